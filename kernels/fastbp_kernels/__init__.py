@@ -1,0 +1,1 @@
+"""What computes for fastbp. Nothing here is public, and nothing here imports `fastbp`."""

@@ -1,0 +1,117 @@
+"""The four operations one by one, on the microkernels that the fused pass uses."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from ..arrays import ArrayBackend
+from ..engine import Engine, spans
+from ..formulas.activations import Activation
+from ..formulas.tracing import trace
+from ..plan import Array, DType, Plan
+from . import scheduling, threads
+from .engine import ROWS_PER_SUM, CpuEngine
+from .matrix import TILE_ROWS, Size
+from .program import Program, Schedule, Workspace
+from .recorder import Recorder
+from .target import Target, host
+from .tiles import TileOperations
+
+
+class CpuBackend(ArrayBackend):
+    name = "numba"
+    threads: int
+
+    def __init__(self, thread_count: int | None = None, target: Target | None = None) -> None:
+        self.target, self.threads = target or host(), thread_count or threads.default_count()
+        self.simd_bits = 8 * self.target.blocking.vector_bytes
+        self._spares: list[Workspace] = []
+
+    def forward(self, A_prev: Array, W: Array, b: Array, f: Activation) -> tuple[Array, Array]:
+        Z, A = (np.empty((len(A_prev), len(W)), W.dtype) for _ in range(2))
+        self._run(_forward, W.shape, f, A_prev, W, b, Z, A)
+        return Z, A
+
+    def delta(self, dA: Array, Z: Array, A: Array | None, f: Activation) -> Array:
+        D = np.empty(Z.shape, Z.dtype)
+        self._run(_delta, (1, 1), f, dA.reshape(-1), Z, D)
+        return D
+
+    def backward(self, D: Array, W: Array) -> Array:
+        dA = np.empty((len(D), W.shape[1]), W.dtype)
+        self._run(_backward, W.shape, None, D, W, dA)
+        return dA
+
+    def reduce(self, D: Array, A_prev: Array, dW: Array, db: Array) -> None:
+        dW[:], db[:] = self.sums(D, A_prev)
+
+    def sums(self, D: Array, A_prev: Array) -> tuple[Array, Array]:
+        n_out, n_in = D.shape[1], A_prev.shape[1]
+        chunks = list(spans(len(D), self.threads * ROWS_PER_SUM))
+        parts = np.empty((len(chunks), n_out * (n_in + 1)), D.dtype)
+        for span, part in zip(chunks, parts, strict=True):
+            self._run(_reduce, (n_out, n_in), None, D[span], A_prev[span], part)
+        sums = parts[0] if len(parts) == 1 else parts.sum(0, np.float64).astype(D.dtype)
+        return sums[:-n_out].reshape(n_out, n_in), sums[-n_out:]
+
+    def engine(self, plan: Plan) -> Engine:
+        return CpuEngine(plan, self, self.target, self.threads)
+
+    @property
+    def device(self) -> str:
+        return f"{super().device} ({self.target.cpu})"
+
+    def _run(
+        self, record: "Recording", shape: tuple[int, int], f: Activation | None, *arrays: Array
+    ) -> None:
+        """`shape` is that of W, and the arrays are contiguous and of one dtype."""
+        rows, dtype = len(arrays[0]), arrays[0].dtype
+        schedule = scheduling.schedule(shape, dtype, rows, self.threads, scheduling.WAKING)
+        if record is _delta:
+            schedule = Schedule(1 << 14, schedule.threads, team=False)
+        program = _program(self.target, dtype, schedule, record, shape, f)
+        program.run(self._spares, rows, rows, *arrays)
+
+
+Recording = Callable[..., None]
+
+
+@functools.lru_cache(maxsize=256)
+def _program(
+    target: Target,
+    dtype: DType,
+    schedule: Schedule,
+    record: Recording,
+    shape: tuple[int, int],
+    f: Activation | None,
+) -> Program:
+    recorder = Recorder(target, dtype, schedule)
+    record(TileOperations(recorder, keep_z=True), *shape, *([f] if f else []))
+    return recorder.program()
+
+
+def _forward(ops: TileOperations, n_out: int, n_in: int, f: Activation) -> None:
+    argument = ops.recorder.argument
+    A_prev = ops.load(argument(TILE_ROWS, n_in), ops.recorder.dtype)
+    for result in ops.forward(A_prev, argument(Size(n_out), n_in), argument(Size(1), n_out), f):
+        ops.recorder.copy(argument(TILE_ROWS, n_out), result)
+
+
+def _delta(ops: TileOperations, n_out: int, n_in: int, f: Activation) -> None:
+    dA, Z, D = (ops.recorder.argument(TILE_ROWS, n_out) for _ in range(3))
+    ops.recorder.elementwise(trace(f.delta_from_z, 2), [dA, Z], [D])
+
+
+def _backward(ops: TileOperations, n_out: int, n_in: int) -> None:
+    argument = ops.recorder.argument
+    D = ops.load(argument(TILE_ROWS, n_out), ops.recorder.dtype)
+    dA = ops.backward(D, argument(Size(n_out), n_in))
+    ops.recorder.copy(argument(TILE_ROWS, n_in), dA)
+
+
+def _reduce(ops: TileOperations, n_out: int, n_in: int) -> None:
+    argument = ops.recorder.argument
+    D, A_prev = (ops.load(argument(TILE_ROWS, n), ops.recorder.dtype) for n in (n_out, n_in))
+    with ops.summing_into(argument(Size(1), n_out * (n_in + 1))) as sums:
+        ops.reduce(D, A_prev, sums.reshaped(0, n_out, n_in), sums.reshaped(n_out * n_in, 1, n_out))

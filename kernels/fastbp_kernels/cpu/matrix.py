@@ -1,0 +1,56 @@
+"""Matrices as a program sees them: places and strides, with no data."""
+
+from typing import NamedTuple
+
+
+class Size(NamedTuple):
+    """`fixed + per_row × the rows of the tile at hand`."""
+
+    fixed: int = 0
+    per_row: int = 0
+
+
+TILE_ROWS = Size(per_row=1)
+
+
+class Matrix(NamedTuple):
+    """Offsets and strides are in bytes. A stride of zero repeats one row or column."""
+
+    region: int
+    offset: int
+    row_stride: int
+    column_stride: int
+    rows: Size
+    columns: Size
+    padded: bool = False
+    """Whether its contiguous lines may be read and written up to a whole number of vectors."""
+
+    @property
+    def T(self) -> "Matrix":
+        region, offset, row_stride, column_stride, rows, columns, padded = self
+        return Matrix(region, offset, column_stride, row_stride, columns, rows, padded)
+
+    def row_span(self, start: int, stop: int) -> "Matrix":
+        return self._replace(offset=self.offset + start * self.row_stride, rows=Size(stop - start))
+
+    def column_span(self, start: int, stop: int) -> "Matrix":
+        return self.T.row_span(start, stop).T
+
+    def reshaped(self, start: int, rows: int, columns: int) -> "Matrix":
+        """Part of a single row, from column `start` on, as a matrix."""
+        size = self.column_stride
+        offset = self.offset + start * size
+        return Matrix(self.region, offset, columns * size, size, Size(rows), Size(columns))
+
+    def repeat_row(self) -> "Matrix":
+        return self._replace(row_stride=0)
+
+    def repeat_column(self) -> "Matrix":
+        return self._replace(column_stride=0)
+
+    def element(self, column: int) -> "Matrix":
+        return self.column_span(column, column + 1).repeat_row().repeat_column()
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

@@ -1,0 +1,109 @@
+"""The two microkernels that carry every matrix product: C = A B, plus an addend if `add`.
+
+Operands are C, A, B and the addend, which may be C itself or a bias with no row stride.
+"""
+
+from dataclasses import dataclass
+
+from ..formulas.tracing import Graph
+from .microkernel import Frame, Microkernel, Operand
+from .simd import Int, Pointer, Variable, Vector, lane_sums
+from .vector_math import evaluator
+
+
+@dataclass(frozen=True)
+class OuterProducts(Microkernel):
+    """Sums broadcast elements of A times rows of B, in a block of registers.
+
+    Rows of B and C are contiguous, and A may lie any way. B may be packed in panels: only the
+    first column of a panel is found by the column stride.
+
+    The `epilogue` takes each finished vector, and further operands like C, to what is stored.
+    """
+
+    epilogue: Graph | None = None
+
+    def emit(self, frame: Frame) -> None:
+        operands = list(frame.operands(3 + (self.epilogue.arity if self.epilogue else 1)))
+        (widest, height), *narrower = frame.target.blocking.blocks
+        B, columns = operands[2], frame.columns()
+        with columns.strides(widest * frame.lanes) as j:
+            self._strip(frame, operands, j, B.start + j * B.column_stride, widest, height)
+
+        # What is left is part of one panel.
+        last_panel = B.start + columns.position * (B.column_stride - frame.itemsize)
+        for vectors, height in narrower[:-1]:
+            with columns.strides(vectors * frame.lanes) as j:
+                self._strip(frame, operands, j, last_panel + j * frame.itemsize, vectors, height)
+        for j, _, mask in columns.vectors(frame.lanes):
+            self._strip(frame, operands, j, last_panel + j * frame.itemsize, *narrower[-1], mask)
+
+    def _strip(
+        self,
+        frame: Frame,
+        operands: list[Operand],
+        j: Int,
+        panel: Pointer,
+        vectors: int,
+        tallest: int,
+        mask: Vector | None = None,
+    ) -> None:
+        """Every row of `vectors` vectors of columns, starting at j."""
+        C, A, B, addend, *others = operands
+        kind, vector_bytes = frame.kind(), frame.lanes * frame.itemsize
+        rows = frame.rows()
+        for height in (tallest, *(h for h in (4, 2, 1) if h < tallest)):
+            with rows.strides(height) as i:
+                sums = {
+                    (r, v): Variable(frame.zero()) for r in range(height) for v in range(vectors)
+                }
+                with frame.depths().strides(1) as k:
+                    line = panel + k * B.row_stride
+                    b = [(line + v * vector_bytes).load(kind, mask) for v in range(vectors)]
+                    for r in range(height):
+                        a = (A.at(i, k) + A.row_stride * r).broadcast(kind)
+                        for v in range(vectors):
+                            sums[r, v].value = a.multiply_add(b[v], sums[r, v].value)
+
+                def cell(operand: Operand, r: int, v: int, i: Int = i) -> Pointer:
+                    return operand.row(i + r) + j * frame.itemsize + v * vector_bytes
+
+                with frame.builder.if_then(frame.add.compare("!=", 0)):
+                    for place, total in sums.items():
+                        total.value += cell(addend, *place).load(kind, mask)
+                for place, total in sums.items():
+                    inputs = [total.value, *(cell(x, *place).load(kind, mask) for x in others)]
+                    cell(C, *place).store(self._finish(frame, inputs), mask)
+
+    def _finish(self, frame: Frame, inputs: list[Vector]) -> Vector:
+        if self.epilogue is None:
+            return inputs[0]
+        (output,) = self.epilogue.outputs
+        return self.epilogue.evaluate(output, dict(enumerate(inputs)), evaluator(frame.zero()))
+
+
+@dataclass(frozen=True)
+class InnerProducts(Microkernel):
+    """Takes dot products of a row of A with a vector's worth of columns of B, all contiguous.
+
+    It needs no packing, and wastes no lanes on a narrow C.
+    """
+
+    def emit(self, frame: Frame) -> None:
+        C, A, B, addend = frame.operands(4)
+        kind, columns = frame.kind(), frame.columns()
+        for j, lanes, edge in columns.vectors(frame.lanes):
+            # At the edge, spare lanes repeat the last column and are not stored.
+            picks = [(j + c).at_most(columns.stop - 1) if edge else j + c for c in range(lanes)]
+            lines = [B.start + pick * B.column_stride for pick in picks]
+            with frame.rows().strides(1) as i:
+                sums = [Variable(frame.zero()) for _ in lines]
+                for k, _, mask in frame.depths().vectors(lanes):
+                    a = (A.row(i) + k * frame.itemsize).load(kind, mask)
+                    for line, total in zip(lines, sums, strict=True):
+                        b = (line + k * frame.itemsize).load(kind, mask)
+                        total.value = a.multiply_add(b, total.value)
+                result = Variable(lane_sums([total.value for total in sums]))
+                with frame.builder.if_then(frame.add.compare("!=", 0)):
+                    result.value += (addend.row(i) + j * frame.itemsize).load(kind, edge)
+                (C.row(i) + j * frame.itemsize).store(result.value, edge)

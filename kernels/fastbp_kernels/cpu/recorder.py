@@ -1,0 +1,232 @@
+"""Records a program: hands out memory, and picks a microkernel for each piece of work."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+
+import numpy as np
+
+from ..formulas.tracing import ROW_REDUCTIONS, Graph
+from ..plan import Array, DType
+from . import tables
+from .copies import Gather, Pack
+from .elementwise import Elementwise
+from .matrix import TILE_ROWS, Matrix, Size, round_up
+from .microkernel import Microkernel
+from .products import InnerProducts, OuterProducts
+from .program import PAGE, Program, Schedule, Step, address_of
+from .target import Target
+
+CACHE_LINE = 64
+LENGTHY = ROW_REDUCTIONS | {"exp", "log", "log1p", "tanh"}
+"""Functions whose code is too long to repeat for each register of a block."""
+
+
+class Phase(IntEnum):
+    PREPARE = 0
+    """Once per batch, split among the threads."""
+    TILE = 1
+    """Once per tile."""
+    SETTLE = 2
+    """Once per batch, on the sums that the tiles left in a thread's or the team's memory."""
+    FINISH = 3
+    """Once per batch, split among the threads."""
+
+
+class Recorder:
+    def __init__(self, target: Target, dtype: DType, schedule: Schedule) -> None:
+        self.target, self.dtype, self.schedule = target, dtype, schedule
+        self.lanes, self.panel, self.itemsize = (
+            target.lanes(dtype),
+            target.panel(dtype),
+            dtype.itemsize,
+        )
+        self._phase = Phase.TILE
+        self._steps: list[list[Step]] = [[] for _ in Phase]
+        self._regions: list[tuple[int, int]] = []
+        self._constants: list[Array] = []
+        self._used = dict.fromkeys((tables.SHARED, tables.PRIVATE), tables.HEADER_BYTES)
+
+    @contextmanager
+    def during(self, phase: Phase) -> Iterator[None]:
+        outer, self._phase = self._phase, phase
+        yield
+        self._phase = outer
+
+    def program(self, flush_subnormals: bool = False) -> Program:
+        prepare, tile, settle, finish = self._steps
+        together = self.schedule.threads > 1
+        for phase in (prepare, settle or tile) if finish else (prepare,):
+            if phase:
+                phase[-1] = phase[-1]._replace(barrier=together)
+        phases = prepare, tile, settle + finish
+        scratch = round_up(self._used[tables.SHARED], PAGE), self.private_bytes
+        return Program(
+            self.target,
+            self.schedule,
+            phases,
+            self._regions,
+            scratch,
+            self._constants,
+            flush_subnormals,
+        )
+
+    # Memory
+
+    @property
+    def private_bytes(self) -> int:
+        return round_up(self._used[tables.PRIVATE], PAGE)
+
+    def argument(
+        self,
+        rows: Size,
+        columns: int,
+        strides: tuple[int, ...] | None = None,
+        batch_step: int = 0,
+        moves: bool = True,
+    ) -> Matrix:
+        """The next array that `Program.run` takes. One of `TILE_ROWS` moves on with the tiles."""
+        row_stride, column_stride = strides or (columns * self.itemsize, self.itemsize)
+        region = tables.FIRST_ARGUMENT + len(self._regions)
+        self._regions.append((row_stride * rows.per_row * moves, batch_step))
+        return Matrix(region, 0, row_stride, column_stride, rows, Size(columns))
+
+    def constant(self, values: Array) -> Matrix:
+        """One row, repeated for each of the tile's."""
+        self._constants.append(np.ascontiguousarray(values, self.dtype))
+        address = address_of(self._constants[-1])
+        return Matrix(tables.ABSOLUTE, address, 0, self.itemsize, TILE_ROWS, Size(len(values)))
+
+    def scratch(self, rows: Size, columns: Size, shared: bool = False) -> Matrix:
+        """A matrix with contiguous, padded rows. Unless `shared`, each tile's owner has its own."""
+        pitch = round_up(self._most(columns), self.lanes) * self.itemsize
+        if pitch % 1024 == 0 and rows != Size(1):
+            pitch += CACHE_LINE  # Or a column's elements would all compete for a few cache sets.
+        region = tables.SHARED if shared or self.schedule.team else tables.PRIVATE
+        offset = self._used[region]
+        self._used[region] += round_up(self._most(rows) * pitch, CACHE_LINE)
+        return Matrix(region, offset, pitch, self.itemsize, rows, columns, padded=True)
+
+    def of_every_thread(self, row: Matrix) -> Matrix:
+        """A private row as a matrix with one row per thread. No private scratch may follow."""
+        rows = Size(self.schedule.threads)
+        return row._replace(region=tables.FIRST_PRIVATE, row_stride=self.private_bytes, rows=rows)
+
+    def by_rows(self, matrix: Matrix) -> bool:
+        return matrix.column_stride == self.itemsize
+
+    def _most(self, size: Size) -> int:
+        return size.fixed + size.per_row * self.schedule.tile_rows
+
+    def _whole_vectors(self, *matrices: Matrix) -> Size:
+        """The first one's columns, with the padding if all have it: masked vectors are slower."""
+        columns = matrices[0].columns
+        if columns.per_row or not all(matrix.padded for matrix in matrices):
+            return columns
+        return Size(round_up(columns.fixed, self.lanes))
+
+    # Work
+
+    def gather(self, to: Matrix, source: Matrix, stored: DType, order: Matrix | None) -> None:
+        by_vectors = self.by_rows(to) and source.column_stride == stored.itemsize
+        kernel = Gather(self.dtype, stored, order is not None, by_vectors)
+        self._add(kernel, [to, source, *([order] if order else [])], to.rows, to.columns)
+
+    def copy(self, to: Matrix, source: Matrix) -> None:
+        kernel = Pack(self.dtype, not self.by_rows(source), to.padded)
+        self._add(kernel, [to, source], to.rows, to.columns, row_grain=self.lanes)
+
+    def packed(self, source: Matrix, in_panels: bool = True) -> Matrix:
+        """A padded copy made before the tiles, in panels that a product can stream through."""
+        rows, columns = source.rows.fixed, source.columns.fixed
+        if in_panels and columns > self.panel and rows > 1:
+            panels = round_up(columns, self.panel) // self.panel
+            block = self.scratch(Size(1), Size(panels * rows * self.panel), shared=True)
+            strides = self.panel * self.itemsize, rows * self.itemsize
+            to = Matrix(block.region, block.offset, *strides, source.rows, source.columns, True)
+        else:
+            to = self.scratch(source.rows, source.columns, shared=True)
+        with self.during(Phase.PREPARE):
+            self.copy(to, source)
+        return to
+
+    def outer_products(
+        self,
+        C: Matrix,
+        A: Matrix,
+        B: Matrix,
+        addend: Matrix | None = None,
+        add: int = tables.NEVER,
+    ) -> None:
+        operands = [C, A, B, addend or C]
+        columns = self._whole_vectors(C, *operands[2:])
+        height = self.target.blocking.blocks[0][1]
+        self._add(
+            OuterProducts(self.dtype), operands, C.rows, columns, B.rows, add, row_grain=height
+        )
+
+    def in_place(self, graph: Graph, matrix: Matrix, others: Sequence[Matrix] = ()) -> None:
+        """Apply a formula, in registers if it is short and a product has just made `matrix`."""
+        steps = self._steps[self._phase]
+        last, plain = steps[-1], OuterProducts(self.dtype)
+        if last.kernel == plain and last.operands[0] == matrix and not graph.uses(LENGTHY):
+            kernel = OuterProducts(self.dtype, graph)
+            steps[-1] = last._replace(kernel=kernel, operands=[*last.operands, *others])
+        else:
+            self.elementwise(graph, [matrix, *others], [matrix])
+
+    def inner_products(
+        self, C: Matrix, A: Matrix, B: Matrix, addend: Matrix | None = None, add: int = tables.NEVER
+    ) -> None:
+        self._add(InnerProducts(self.dtype), [C, A, B, addend or C], C.rows, C.columns, B.rows, add)
+
+    def elementwise(
+        self,
+        graph: Graph,
+        inputs: Sequence[Matrix],
+        outputs: Sequence[Matrix],
+        summed: bool = False,
+    ) -> None:
+        """Outputs lie the same way, and each input does too or is repeated along the lines."""
+        operands = [*inputs, *outputs]
+        transposed = not self.by_rows(outputs[0])
+        if transposed:
+            operands = [matrix.T for matrix in operands]
+        broadcast = tuple(matrix.column_stride == 0 for matrix in operands[: len(inputs)])
+        reduces, lead = graph.uses(ROW_REDUCTIONS), operands[-1]
+        rows, columns = lead.rows, lead.columns
+        varying = [m for m in operands if m.row_stride or m.column_stride]
+        if not (reduces or summed):
+            columns = self._whole_vectors(*reversed(varying))
+        # Lines that follow one another without a gap are one long line.
+        line = (columns.fixed * self.itemsize, self.itemsize)
+        if not (reduces or columns.per_row) and all(m[2:4] == line for m in varying):
+            rows, columns = Size(1), Size(*(columns.fixed * part for part in rows))
+        kernel = Elementwise(self.dtype, graph, broadcast, summed, transposed and reduces)
+        whole = 1 << 30  # A grain so large that no thread gets part of a row to reduce.
+        self._add(
+            kernel,
+            operands,
+            rows,
+            columns,
+            row_grain=whole if reduces and transposed else 1,
+            column_grain=whole if reduces and not transposed else self.panel,
+        )
+
+    def _add(
+        self,
+        kernel: Microkernel,
+        operands: Sequence[Matrix],
+        rows: Size,
+        columns: Size,
+        depth: Size = Size(),  # noqa: B008
+        add: int = tables.NEVER,
+        row_grain: int = 1,
+        column_grain: int | None = None,
+    ) -> None:
+        everyone = self.schedule.team or self._phase in (Phase.PREPARE, Phase.FINISH)
+        split = everyone and self.schedule.threads > 1
+        barrier = split and self._phase != Phase.PREPARE
+        grains = row_grain, column_grain or self.panel
+        step = Step(kernel, operands, rows, columns, depth, grains, add, split, barrier)
+        self._steps[self._phase].append(step)

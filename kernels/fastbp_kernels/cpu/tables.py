@@ -1,0 +1,36 @@
+"""The records through which Python hands a program to the driver. Every field is an int64."""
+
+import numpy as np
+
+from ..plan import DType
+
+
+def _record(fields: str) -> DType:
+    return np.dtype([(name, np.int64) for name in fields.split()])
+
+
+# A size is `fixed + per_row × the tile's rows`. Threads split a step in whole grains.
+STEP = _record(
+    "kernel operands rows rows_per_row columns columns_per_row depth depth_per_row"
+    " row_grain column_grain add split barrier"
+)
+# A region's base moves on by so many bytes with each row, and with each batch.
+REGION = _record("row_step batch_step")
+PROGRAM = _record(
+    "steps prepare_end tile_end finish_end regions region_count tile_rows threads team"
+    " shared_bytes private_bytes flush_subnormals yield_function"
+)
+# The addresses of the program's arguments follow.
+JOB = _record("program workspace rows batch_rows")
+
+ABSOLUTE, SHARED, PRIVATE, FIRST_PRIVATE, FIRST_ARGUMENT = range(5)
+"""The regions that every program has. `FIRST_PRIVATE` is thread 0's, as any thread sees it."""
+
+NEVER, ALWAYS, AFTER_FIRST_TILE = range(3)
+"""When a product takes its addend."""
+
+HEADER_BYTES = 256
+"""The start of the shared region holds the barrier, and that of each private one a `THREAD`."""
+
+# The base address of each region follows.
+THREAD = np.dtype([("total", np.float64), ("barriers", np.int64)])

@@ -1,0 +1,61 @@
+"""The CPU that kernels are compiled for, and the register blocks that suit it."""
+
+import functools
+import os
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from ..plan import DType
+
+
+class Blocking(NamedTuple):
+    vector_bytes: int
+    blocks: tuple[tuple[int, int], ...]
+    """(vectors, rows) of a product's accumulators, widest first. Each leaves registers for one
+    row of vectors and a broadcast, or on NEON for a column of scalars."""
+
+
+BLOCKINGS = {
+    "avx512": Blocking(64, ((4, 6), (2, 8), (1, 8))),
+    "avx2": Blocking(32, ((2, 6), (1, 8))),
+    "neon": Blocking(16, ((4, 5), (2, 8), (1, 8))),
+    "sse2": Blocking(16, ((2, 4), (1, 8))),
+}
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    blocking: Blocking
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    def lanes(self, dtype: DType) -> int:
+        return self.blocking.vector_bytes // dtype.itemsize
+
+    def panel(self, dtype: DType) -> int:
+        """The columns of the widest register block."""
+        return self.blocking.blocks[0][0] * self.lanes(dtype)
+
+
+def describe(triple: str, cpu: str, features: str) -> Target:
+    flags = features.split(",")
+    if triple.startswith(("aarch64", "arm64")):
+        name = "neon"
+    else:
+        name = "avx512" if "+avx512f" in flags else "avx2" if "+avx" in flags else "sse2"
+    return Target(triple, cpu, features, BLOCKINGS[name])
+
+
+@functools.cache
+def host() -> Target:
+    """This CPU, or the one that Numba's own settings name."""
+    cpu = os.environ.get("NUMBA_CPU_NAME", llvm.get_host_cpu_name())
+    features = os.environ.get("NUMBA_CPU_FEATURES")
+    if features is None:
+        features = "" if cpu == "generic" else llvm.get_host_cpu_features().flatten()
+    return describe(llvm.get_process_triple(), cpu, features)

@@ -1,0 +1,17 @@
+"""Activations, losses and update rules, each written once.
+
+A formula is a plain function of a math namespace `xp` and its operands. NumPy runs it as it
+stands; the compiled backends trace it and translate the graph.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+Namespace: TypeAlias = Any
+"""NumPy, CuPy or a `tracing.Tracer`."""
+
+Value: TypeAlias = Any
+"""Whatever the namespace computes on."""
+
+Formula: TypeAlias = Callable[..., tuple[Value, ...]]
+"""`formula(xp, *operands)`, with its results in a tuple."""
