@@ -1,5 +1,7 @@
 """Fast backpropagation for dense networks, on CPUs and CUDA GPUs."""
 
+from fastbp_kernels.engine import Route
+
 from ._backends import Backend, BackendInfo, BackendUnavailableError, backends, get_backend
 from ._network import Gradients, Network, Trace
 from ._optimizers import SGD, Adam, Optimizer
@@ -15,6 +17,7 @@ __all__ = [
     "History",
     "Network",
     "Optimizer",
+    "Route",
     "Trace",
     "backends",
     "get_backend",

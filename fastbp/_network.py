@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastbp_kernels.arrays import ArrayBackend
+from fastbp_kernels.engine import Route
 from fastbp_kernels.plan import Array, Plan
 
 from . import _arguments, _inputs
 from ._architecture import initial_parameters, make_plan
-from ._backends import open_backend
+from ._backends import Placement, on_backend, open_backend
 from ._optimizers import Adam, Optimizer
 from ._training import History, Progress, train
 
@@ -46,6 +47,7 @@ class _Views(list[Array]):
         super().__init__(views)
         self._name, self._backend = name, backend
 
+    @on_backend
     def __setitem__(self, index: Any, value: Any) -> None:
         indices = range(len(self))[index]
         indices, values = (
@@ -72,7 +74,8 @@ class Network:
     """A dense network. `layers` gives every width, from the input's to the output's.
 
     `activation` is one name, or one for each hidden layer. `output` defaults to the activation
-    that suits `loss`. `threads` limits the numba backend.
+    that suits `loss`. `threads` limits the numba backend. On the cupy backend, `device` picks the
+    card, and a `precision` of "tf32" or "bf16" asks for tensor cores.
     """
 
     def __init__(
@@ -86,10 +89,13 @@ class Network:
         backend: str = "auto",
         dtype: DTypeLike = "float32",
         threads: int | None = None,
+        device: int | None = None,
+        precision: str = "full",
     ) -> None:
         plan = make_plan(layers, activation, loss, output, dtype)
         random = np.random.default_rng(seed if seed is None else _arguments.whole("seed", seed, 0))
-        self._settle(plan, initial_parameters(plan, random), Progress(random), backend, threads)
+        placement = Placement(backend, threads, device, precision)
+        self._settle(plan, initial_parameters(plan, random), Progress(random), placement)
 
     @classmethod
     def from_arrays(
@@ -100,8 +106,10 @@ class Network:
         loss: str = "squared_error",
         **options: Any,
     ) -> Self:
-        """A network with copies of these W (n_out, n_in) and b (n_out,). Keywords as for `Network`."""
-        backend = open_backend(options.get("backend", "auto"), None)
+        """A network with copies of these W (n_out, n_in) and b. Keywords are as for `Network`."""
+        backend = open_backend(
+            Placement(options.get("backend", "auto"), device=options.get("device"))
+        )
         matrices = [_inputs.matrix(f"weights[{i}]", W, backend) for i, W in enumerate(weights)]
         if not matrices:
             raise ValueError("weights must have at least one array, got none")
@@ -109,12 +117,14 @@ class Network:
         network.weights, network.biases = matrices, biases
         return network
 
-    def to(self, backend: str, threads: int | None = None) -> Self:
-        """A copy on another backend, with the state of its training."""
+    def to(self, backend: str, **placement: Any) -> Self:
+        """A copy on another backend, with the state of its training.
+
+        It keeps `threads`, `device` and `precision`, unless they are given.
+        """
         other = object.__new__(type(self))
-        other._settle(
-            self._plan, *self._on_host(), backend, self._threads if threads is None else threads
-        )
+        changed = self._placement._replace(backend=backend, **placement)
+        other._settle(self._plan, *self._on_host(), changed)
         return other
 
     @property
@@ -147,6 +157,13 @@ class Network:
     def biases(self, arrays: Sequence[ArrayLike]) -> None:
         self.biases[:] = arrays
 
+    @on_backend
+    def route(self, task: str = "gradients") -> Route:
+        """Whether "gradients", "predict" or "fit" runs "fused" or "per-layer", and why."""
+        tasks = {name: name for name in ("gradients", "predict", "fit")}
+        return self._engine.route(_arguments.choice("task", task, tasks))
+
+    @on_backend
     def predict(self, X: ArrayLike) -> Array:
         """The output layer's A, of shape (m, n_out)."""
         features = _inputs.matrix("X", X, self._backend, self._plan.widths[0])
@@ -155,6 +172,7 @@ class Network:
             _inputs.refuse_non_finite(self.dtype, X=features)
         return out
 
+    @on_backend
     def gradients(
         self,
         X: ArrayLike,
@@ -176,6 +194,7 @@ class Network:
         flat = self._backend.beside(rows.X, flat)
         return Gradients(loss, plan.weights(flat), plan.biases(flat))
 
+    @on_backend
     def trace(self, X: ArrayLike, y: ArrayLike) -> Trace:
         """Every intermediate of backpropagation, computed one operation at a time."""
         rows, _, _ = _inputs.observations(self._plan, self._backend, X, y, None)
@@ -183,6 +202,7 @@ class Network:
         groups = self._engine.trace(self._theta, rows)
         return Trace(*([self._backend.beside(rows.X, a).copy() for a in group] for group in groups))
 
+    @on_backend
     def fit(
         self,
         X: ArrayLike,
@@ -220,32 +240,32 @@ class Network:
         """Names and host arrays only, so that it opens on any machine and in later releases."""
         *hidden, output = (f.name for f in self._plan.activations)
         theta, progress = self._on_host()
+        backend = "auto" if self.backend == "cupy" else self._placement.backend
         return {
             "architecture": (self.layers, hidden, self._plan.loss.name, output, self.dtype.name),
             "theta": theta,
             "progress": vars(progress),
-            "backend": "auto" if self.backend == "cupy" else self.backend,
-            "threads": self._threads,
+            "placement": tuple(self._placement._replace(backend=backend, device=None)),
         }
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         plan, progress = make_plan(*stored["architecture"]), Progress(**stored["progress"])
-        self._settle(plan, stored["theta"], progress, stored["backend"], stored["threads"])
+        self._settle(plan, stored["theta"], progress, Placement(*stored["placement"]))
 
-    def _settle(
-        self, plan: Plan, theta: Array, progress: Progress, backend: str, threads: int | None
-    ) -> None:
-        self._plan, self._progress, self._threads = plan, progress, threads
-        self._backend = open_backend(backend, threads)
-        self._engine = self._backend.engine(plan)
-        self._theta = self._backend.asarray(theta, plan.dtype).copy()
-        if progress.state is not None:
-            progress.state = self._backend.asarray(progress.state, plan.dtype)
+    def _settle(self, plan: Plan, theta: Array, progress: Progress, placement: Placement) -> None:
+        self._plan, self._progress, self._placement = plan, progress, placement
+        self._backend = open_backend(placement)
+        with self._backend.active():
+            self._engine = self._backend.engine(plan)
+            self._theta = self._backend.asarray(theta, plan.dtype).copy()
+            if progress.state is not None:
+                progress.state = self._backend.asarray(progress.state, plan.dtype)
 
+    @on_backend
     def _on_host(self) -> tuple[Array, Progress]:
         progress, to_host = self._progress, self._backend.to_host
         state = None if progress.state is None else to_host(progress.state)
-        copied = Progress(copy.deepcopy(progress.random), progress.rule, state, progress.steps)
+        copied = Progress(copy.deepcopy(progress.random), progress.kind, state, progress.steps)
         return to_host(self._theta), copied
 
 

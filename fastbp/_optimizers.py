@@ -6,18 +6,20 @@ from typing import ClassVar
 
 import numpy as np
 
-from fastbp_kernels.formulas.updates import ADAM, DESCENT, UpdateRule
+from fastbp_kernels.formulas.updates import ADAM, DESCENT, Stage
 from fastbp_kernels.plan import Array
 
 from . import _arguments
 
 
 class Optimizer(ABC):
-    rule: ClassVar[UpdateRule]
+    kind: ClassVar[str]
+    """Optimizers of one kind can take over each other's state."""
+    stages: ClassVar[tuple[Stage, ...]]
 
     @abstractmethod
-    def coefficients(self, steps: Array) -> Array:
-        """For each step number, counted from 1, a row of what the rule's formula takes."""
+    def coefficients(self, steps: Array) -> dict[str, Array]:
+        """What the stages take, for each step number, counted from 1."""
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,13 @@ class SGD(Optimizer):
     """Plain gradient descent: θ ← θ − η ∂J/∂θ."""
 
     learning_rate: float = 0.01
-    rule = DESCENT
+    kind, stages = "sgd", (DESCENT,)
 
     def __post_init__(self) -> None:
         _arguments.non_negative("learning_rate", self.learning_rate)
 
-    def coefficients(self, steps: Array) -> Array:
-        return np.full((len(steps), 1), self.learning_rate)
+    def coefficients(self, steps: Array) -> dict[str, Array]:
+        return {"rate": self.learning_rate}
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Adam(Optimizer):
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-8
-    rule = ADAM
+    kind, stages = "adam", (ADAM,)
 
     def __post_init__(self) -> None:
         _arguments.non_negative("learning_rate", self.learning_rate)
@@ -50,10 +52,11 @@ class Adam(Optimizer):
         _arguments.non_negative("beta2", self.beta2, below=1)
         _arguments.positive("epsilon", self.epsilon)
 
-    def coefficients(self, steps: Array) -> Array:
+    def coefficients(self, steps: Array) -> dict[str, Array]:
         correction = np.sqrt(1 - self.beta2**steps)
-        table = np.empty((len(steps), 4))
-        table[:, 0] = self.learning_rate * correction / (1 - self.beta1**steps)
-        table[:, 1:3] = 1 - self.beta1, 1 - self.beta2
-        table[:, 3] = self.epsilon * correction
-        return table
+        return {
+            "rate": self.learning_rate * correction / (1 - self.beta1**steps),
+            "mean_uptake": 1 - self.beta1,
+            "square_uptake": 1 - self.beta2,
+            "epsilon": self.epsilon * correction,
+        }

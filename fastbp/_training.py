@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fastbp_kernels.engine import Engine, Rows, Training
+from fastbp_kernels.formulas.updates import PENALTY, state_vectors
 from fastbp_kernels.plan import Array
 
 from . import _inputs
@@ -23,7 +24,7 @@ class Progress:
     """What carries over from one call of `fit` to the next."""
 
     random: np.random.Generator
-    rule: str | None = None
+    kind: str | None = None
     state: Array = None
     steps: int = 0
 
@@ -44,25 +45,26 @@ def train(
 
     So bad input, divergence and Ctrl-C all leave the network as the last whole epoch left it.
     """
-    rule, xp = optimizer.rule, engine.xp
-    resumed = progress.rule == rule.name
-    state = (
-        progress.state.copy()
-        if resumed
-        else xp.zeros((rule.state_vectors, len(theta)), theta.dtype)
-    )
-    steps = progress.steps if resumed else 0
-    training = Training(
-        theta.copy(), state, rule, optimizer.coefficients, engine.stage(rows), batch_size, l2
-    )
-    steps_per_epoch = -(-len(rows.X) // batch_size)
+    stages = (PENALTY, *optimizer.stages) if l2 else optimizer.stages
+
+    def coefficients(steps: Array, counts: Array, masses: Array) -> dict[str, Array]:
+        # A batch that weighs nothing has no gradient from its rows, whatever the scale.
+        common = {"scale": 1 / (masses + 1e-30), "tally": 1, "l2": l2, "l2_tally": masses}
+        return common | optimizer.coefficients(steps)
+
+    state, steps = engine.xp.zeros((state_vectors(stages), len(theta)), theta.dtype), 0
+    if progress.kind == optimizer.kind:
+        state, steps = progress.state.copy(), progress.steps
+    training = Training(theta.copy(), state, steps, stages, coefficients, batch_size)
+    staged = engine.stage(rows)
 
     history = History()
     for epoch in range(1, epochs + 1):
-        stream = progress.random.bit_generator.state
-        seed = int(progress.random.integers(2**63)) if shuffle and steps_per_epoch > 1 else None
+        stream, order = progress.random.bit_generator.state, None
         try:
-            loss = engine.epoch(training, steps, seed) / mass
+            if shuffle and batch_size < len(rows.X):
+                order = engine.permutation(staged, int(progress.random.integers(2**63)))
+            loss = float(engine.train(training, staged, order)) / mass
             if not math.isfinite(loss):
                 _inputs.refuse_non_finite(theta.dtype, X=rows.X, y=rows.y)
                 raise FloatingPointError(
@@ -72,8 +74,7 @@ def train(
         except BaseException:
             progress.random.bit_generator.state = stream
             raise
-        steps += steps_per_epoch
+        progress.kind, progress.state, progress.steps = optimizer.kind, state.copy(), training.steps
         theta[:] = training.theta
-        progress.rule, progress.state, progress.steps = rule.name, state.copy(), steps
         history.loss.append(loss)
     return history

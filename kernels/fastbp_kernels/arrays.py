@@ -5,15 +5,15 @@ with `matmul` sent to cuBLAS and `apply` to fused elementwise kernels.
 """
 
 import platform
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
 from . import backprop
 from .backprop import Parameters
-from .engine import GRADIENT_COEFFICIENTS, Engine, Rows, Training
+from .engine import GRADIENT_COEFFICIENTS, Engine, Route, Rows, Stages, coefficient_names
 from .formulas import Formula, Namespace
 from .formulas.activations import Activation
-from .formulas.updates import penalise
 from .plan import Array, DType, Plan
 
 
@@ -68,6 +68,10 @@ class ArrayBackend:
         """`result`, living where `original` does."""
         return self.to_host(result) if isinstance(original, np.ndarray) else result
 
+    def active(self) -> AbstractContextManager[None]:
+        """Whatever touches this backend's arrays does so within this."""
+        return nullcontext()
+
     def engine(self, plan: Plan) -> Engine:
         return ArrayEngine(plan, self)
 
@@ -86,34 +90,33 @@ class ArrayEngine(Engine):
         self.chunk_rows = max(1024, self.chunk_elements // sum(plan.widths))
         self.units = self.xp.arange(plan.widths[-1], dtype=plan.dtype)
 
+    def route(self, task: str) -> Route:
+        return Route("per-layer", "the reference takes one operation at a time")
+
     @np.errstate(all="ignore")
     def trace(self, theta: Array, rows: Rows) -> tuple[list[Array], list[Array], list[Array]]:
-        one = self.plan.dtype.type(1)
-        Zs, entering, Ds, _ = self._backpropagate(theta, rows, one, self.xp.empty_like(theta))
+        ones = self.xp.ones(len(GRADIENT_COEFFICIENTS), self.plan.dtype)
+        Zs, entering, Ds, _ = self._backpropagate(theta, rows, ones, self.xp.empty_like(theta))
         (output,) = self.backend.apply(self.plan.activations[-1].activate, Zs[-1])
         return Zs, [*entering[1:], output], Ds
 
-    def _backpropagate(
-        self, theta: Array, rows: Rows, scale: Array, out: Array
-    ) -> tuple[list[Array], list[Array], list[Array], Array]:
-        """Fill `out`. Returns each layer's Z, entering A and D, and Σ s L."""
-        plan, ops = self.plan, self.backend
-        X, y = ops.asarray(rows.X, plan.dtype), ops.asarray(rows.y, plan.dtype)
-        weight = plan.dtype.type(1)
-        if rows.weights is not None:
-            weight = ops.asarray(rows.weights, plan.dtype)
-        head = plan.head(labels=y.shape[1] != plan.widths[-1])
-        totals = [self._nan_unless_finite(X)]
-
-        def output_delta(Z: Array) -> Array:
-            D, terms = ops.apply(head, Z, y, self.units, weight, scale)
-            totals.append(terms.sum(dtype=np.float64))
-            return D
-
-        layers = backprop.backpropagate(
-            ops, X, self._split(theta), plan.activations, output_delta, self._split(out)
-        )
-        return *layers, sum(totals)
+    @np.errstate(all="ignore")
+    def finish(
+        self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
+    ) -> Array:
+        vectors, total = [gradient, theta, *(() if state is None else state)], 0.0
+        numbers = dict(zip(coefficient_names(stages), coefficients, strict=False))
+        for stage in stages:
+            part = None, slice(self.plan.weight_count if stage.weights_only else None)
+            operands = [vectors[i][part] for i in stage.reads]
+            results = self.backend.apply(
+                stage.formula, *operands, *map(numbers.get, stage.coefficients)
+            )
+            for i, result in zip(stage.writes, results, strict=False):
+                vectors[i][part] = result
+            if stage.summed:
+                total += results[-1].sum(dtype=np.float64)
+        return total
 
     # Overflow is how a sigmoid saturates, and NaN is how bad input is reported: neither warns.
     @np.errstate(all="ignore")
@@ -124,26 +127,31 @@ class ArrayEngine(Engine):
         return self._nan_unless_finite(X)
 
     @np.errstate(all="ignore")
-    def _gradient(
-        self, theta: Array, rows: Rows, coefficients: Array, penalised: bool, out: Array
-    ) -> Array:
-        *_, total = self._backpropagate(theta, rows, coefficients[0], out)
-        return total + self._penalise(theta, coefficients, out) if penalised else total
+    def _gradient(self, theta: Array, rows: Rows, coefficients: Array, out: Array) -> Array:
+        return self._backpropagate(theta, rows, coefficients, out)[-1]
 
-    def _penalise(self, theta: Array, coefficients: Array, gradient: Array) -> Array:
-        weights, (l2, mass) = slice(self.plan.weight_count), coefficients[1:GRADIENT_COEFFICIENTS]
-        gradient[weights], terms = self.backend.apply(
-            penalise, gradient[weights], theta[weights], l2, mass
+    def _backpropagate(
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array
+    ) -> tuple[list[Array], list[Array], list[Array], Array]:
+        """Fill `out`. Returns each layer's Z, entering A and D, and the cost."""
+        plan, ops = self.plan, self.backend
+        X, y, weight = rows.map(lambda array: ops.asarray(array, plan.dtype))
+        weight = plan.dtype.type(1) if weight is None else weight
+        scale, tally = coefficients[: len(GRADIENT_COEFFICIENTS)]
+        head, totals = plan.head(self._has_labels(rows)), [self._nan_unless_finite(X)]
+
+        def output_delta(Z: Array) -> Array:
+            D, terms = ops.apply(head, Z, y, self.units, weight, scale, tally)
+            totals.append(terms.sum(dtype=np.float64))
+            return D
+
+        layers = backprop.backpropagate(
+            ops, X, self._split(theta), plan.activations, output_delta, self._split(out)
         )
-        return terms.sum(dtype=np.float64)
+        return *layers, sum(totals)
 
-    @np.errstate(all="ignore")
-    def _update(self, training: Training, gradient: Array, coefficients: Array) -> None:
-        vectors = (training.theta, *training.state)
-        own = coefficients[GRADIENT_COEFFICIENTS:]
-        updated = self.backend.apply(training.rule.formula, *vectors, gradient, *own)
-        for vector, new in zip(vectors, updated, strict=True):
-            vector[:] = new
+    def _has_labels(self, rows: Rows) -> bool:
+        return bool(rows.y.shape[1] != self.plan.widths[-1])
 
     def _split(self, flat: Array) -> Parameters[Array]:
         return Parameters(self.plan.weights(flat), self.plan.biases(flat))

@@ -1,4 +1,4 @@
-"""What a network asks of a backend: predictions, gradients and epochs of training.
+"""What a network asks of a backend: predictions, gradients and steps of training.
 
 The loops over chunks and over steps are here, once. A backend supplies the work on one chunk,
 and may run many steps in one go.
@@ -7,19 +7,30 @@ NaN or infinity in X makes the number returned beside each result NaN. Backends 
 a chunk is in cache, so that valid input costs no pass of its own.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .formulas import Namespace
-from .formulas.updates import UpdateRule
+from .formulas.updates import PENALTY, Stage
 from .plan import Array, Plan
 
-GRADIENT_COEFFICIENTS = 3
-"""A step's coefficients start with 1/m, λ and m. The update rule's own follow."""
+GRADIENT_COEFFICIENTS = ("scale", "tally")
+"""What multiplies the gradient, which is 1/m for a mean, and what multiplies the sum of losses."""
+
+CONVERTED_ELEMENTS = 1 << 21
+"""How much of an X that a backend cannot read as it lies is converted at a time."""
+
+Stages: TypeAlias = tuple[Stage, ...]
+
+
+def coefficient_names(stages: Stages) -> list[str]:
+    """The order of the numbers that one step takes."""
+    return [*GRADIENT_COEFFICIENTS, *(name for stage in stages for name in stage.coefficients)]
 
 
 class Rows(NamedTuple):
@@ -29,27 +40,41 @@ class Rows(NamedTuple):
     """
 
     X: Array
-    y: Array
-    weights: Array | None
+    y: Array = None
+    weights: Array = None
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [array for array in self if array is not None]
+
+    def map(self, function: Callable[[Array], Array]) -> "Rows":
+        return Rows(*map(function, self.arrays))
 
     def select(self, index: slice | Array) -> "Rows":
-        weights = None if self.weights is None else self.weights[index]
-        return Rows(self.X[index], self.y[index], weights)
+        return self.map(lambda array: array[index])
+
+
+class Route(NamedTuple):
+    """How a task runs, "fused" or "per-layer", and why."""
+
+    name: str
+    reason: str
 
 
 @dataclass
 class Training:
-    """What stays the same from one epoch to the next. Steps change `theta` and `state` in place."""
+    """A run of steps, which change `theta`, `state` and `steps` in place."""
 
     theta: Array
     state: Array
-    """The rule's state vectors, one to a row."""
-    rule: UpdateRule
-    rule_coefficients: Callable[[Array], Array]
-    """Step numbers, counted from 1, to a row of coefficients each."""
-    rows: Rows
+    """The optimizer's vectors, one to a row."""
+    steps: int
+    stages: Stages
+    coefficients: Callable[[Array, Array, Array], Mapping[str, Array]]
+    """From the steps' numbers, counted from 1, and their batches' rows and total weights."""
     batch_size: int
-    l2: float
+    kept: Any = None
+    """For the engine, from one call to the next."""
 
 
 def spans(count: int, size: int) -> Iterable[slice]:
@@ -57,7 +82,10 @@ def spans(count: int, size: int) -> Iterable[slice]:
 
 
 class Engine(ABC):
-    """One plan on one backend. It holds no parameters, and threads may share it."""
+    """One plan on one backend. It holds no parameters, and threads may share it.
+
+    Results live where X does.
+    """
 
     xp: Namespace = np
     chunk_rows: int
@@ -67,106 +95,141 @@ class Engine(ABC):
 
     def predict(self, theta: Array, X: Array) -> tuple[Array, float]:
         """The output layer's A, and 0 or NaN."""
-        out = self.xp.empty((len(X), self.plan.widths[-1]), self.plan.dtype)
-        if len(X) <= self.chunk_rows:
-            return out, float(self._predict(theta, X, out))
-        chunks = spans(len(X), self.chunk_rows)
-        return out, float(sum(self._predict(theta, X[span], out[span]) for span in chunks))
+        out = self._home(X).empty((len(X), self.plan.widths[-1]), self.plan.dtype)
+        chunks = self._chunks(Rows(X), out)
+        return out, float(sum(self._predict(theta, rows.X, part) for _, rows, part in chunks))
 
     def gradients(self, theta: Array, rows: Rows, scale: float, l2: float) -> tuple[Array, float]:
         """The flat gradient of J = scale Σ s L + (λ/2) Σ‖W‖², and J."""
-        coefficients = self.xp.array((scale, l2, 1 / scale), self.plan.dtype)
-        gradient, total = self._sum_chunks(theta, rows, coefficients, l2 > 0)
-        return gradient, float(total) * scale
+        coefficients = self.xp.array((scale, 1, l2, 1), self.plan.dtype)
+        gradient, total = self.sums(theta, rows, coefficients)
+        penalty = self.finish((PENALTY,), gradient, theta, None, coefficients) if l2 else 0
+        return gradient, float(total * scale + penalty)
 
-    def epoch(self, training: Training, steps_done: int, seed: int | None) -> float:
-        """Step through the rows once, shuffled unless `seed` is None. Returns Σ m J over steps."""
-        count, batch = len(training.rows.X), training.batch_size
-        order = None if seed is None else self._permutation(count, seed)
-        total = 0.0
-        for span in spans(count, batch * self._steps_at_once(batch)):
-            first = steps_done + span.start // batch + 1
-            steps = np.arange(first, first - (span.start - span.stop) // batch)
+    def sums(self, theta: Array, rows: Rows, coefficients: Array) -> tuple[Array, Array]:
+        """The rows' share of the gradient, and of the cost."""
+        gradient = self.xp.empty(self.plan.size, self.plan.dtype)
+        exact, total = None, 0.0
+        for span, chunk, _ in self._chunks(rows):
+            if span.start:
+                # Chunks add up in float64, so that the error does not grow with the rows.
+                exact = gradient.astype(np.float64) if exact is None else exact + gradient
+            total += self._gradient(theta, chunk, coefficients, gradient)
+        if exact is not None:
+            gradient[:] = exact + gradient
+        return gradient, total
+
+    def train(self, training: Training, rows: Rows, order: Array) -> Array:
+        """Step through the rows once, in `order` unless that is None. Returns the tallied cost.
+
+        Nothing here waits for a GPU. On the host it stops early if the cost is not finite.
+        """
+        batch, total = training.batch_size, 0.0
+        in_place = all(map(self._reads, rows.arrays))
+        at_once = self._steps_at_once(batch)
+        if not in_place:
+            at_once = min(at_once, max(1, self._rows_at_once(rows.X) // batch))
+        for span in spans(len(rows.X), batch * at_once):
             index = span if order is None else order[span]
-            total += self._steps(training, index, self._coefficients(training, index, steps))
+            table = self.table(training, *self._batches(rows, index, batch))
+            if in_place and order is not None:
+                total += self._steps(training, rows, index, table)
+            else:
+                total += self._steps(training, rows.select(index), None, table)
+            training.steps += len(table)
+            if isinstance(total, float) and not math.isfinite(total):
+                break
         # The last step's update is in no loss yet.
-        return float(total + self._nan_unless_finite(training.theta))
+        return total + self._nan_unless_finite(training.theta)
+
+    def table(self, training: Training, counts: Array, masses: Array) -> Array:
+        """A row of coefficients for each of the next steps."""
+        steps = training.steps + 1 + np.arange(len(counts))
+        columns, names = (
+            training.coefficients(steps, counts, masses),
+            coefficient_names(training.stages),
+        )
+        home = self._home(masses)
+        table = home.empty((len(steps), len(names)), self.plan.dtype)
+        for i, name in enumerate(names):
+            table[:, i] = home.asarray(columns[name])
+        return self.xp.asarray(table)
 
     def stage(self, rows: Rows) -> Rows:
         """The rows as this engine would like them for many epochs."""
         return rows
 
-    def _coefficients(self, training: Training, index: slice | Array, steps: Array) -> Array:
-        xp, batch, weights = self.xp, training.batch_size, training.rows.weights
-        if weights is None:
-            count = index.stop - index.start if isinstance(index, slice) else len(index)
-            mass = xp.minimum(batch, count - batch * xp.arange(len(steps)))
-        else:
-            chosen = weights[index].ravel()
-            padded = xp.zeros(len(steps) * batch, np.float64)
-            padded[: len(chosen)] = chosen
-            mass = padded.reshape(-1, batch).sum(axis=1)
-        own = training.rule_coefficients(steps)
-        table = xp.empty((len(steps), GRADIENT_COEFFICIENTS + own.shape[1]), self.plan.dtype)
-        # A batch that weighs nothing has no gradient from its rows, whatever the scale.
-        table[:, 0] = 1 / xp.maximum(mass, 1e-30)
-        table[:, 1] = training.l2
-        table[:, 2] = mass
-        table[:, GRADIENT_COEFFICIENTS:] = xp.asarray(own)
-        return table
+    def permutation(self, rows: Rows, seed: int) -> Array:
+        return self._home(rows.X).random.RandomState(seed % 2**32).permutation(len(rows.X))
 
-    def _steps(self, training: Training, index: slice | Array, table: Array) -> Array:
-        """One step for each row of `table`, over the rows that `index` picks."""
-        rows = training.rows.select(index) if isinstance(index, slice) else training.rows
-        count = len(rows.X) if isinstance(index, slice) else len(index)
-        total = 0.0
-        for span, coefficients in zip(spans(count, training.batch_size), table, strict=True):
-            batch = rows.select(span if isinstance(index, slice) else index[span])
-            gradient, cost = self._sum_chunks(training.theta, batch, coefficients, training.l2 > 0)
-            self._update(training, gradient, coefficients)
-            total += cost
+    def _batches(self, rows: Rows, index: slice | Array, batch: int) -> tuple[Array, Array]:
+        """How many rows each batch has, and what they weigh."""
+        count = index.stop - index.start if isinstance(index, slice) else len(index)
+        counts = np.minimum(batch, np.arange(count, 0, -batch, dtype=np.float64))
+        if rows.weights is None:
+            return counts, counts
+        home = self._home(rows.weights)
+        padded = home.zeros(len(counts) * batch, np.float64)
+        padded[:count] = rows.weights[index].ravel()
+        return home.asarray(counts), padded.reshape(-1, batch).sum(axis=1)
+
+    def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
+        """One step for each row of `table`, over the rows that `order` picks, or over all."""
+        theta, total = training.theta, 0.0
+        batches = spans(len(rows.X if order is None else order), training.batch_size)
+        for span, coefficients in zip(batches, table, strict=True):
+            batch = rows.select(span if order is None else order[span])
+            gradient, cost = self.sums(theta, batch, coefficients)
+            total += cost + self.finish(
+                training.stages, gradient, theta, training.state, coefficients
+            )
         return total
 
-    def _sum_chunks(
-        self, theta: Array, rows: Rows, coefficients: Array, penalised: bool
-    ) -> tuple[Array, Array]:
-        gradient = self.xp.empty(self.plan.size, self.plan.dtype)
-        if len(rows.X) <= self.chunk_rows:
-            return gradient, self._gradient(theta, rows, coefficients, penalised, gradient)
-        # Chunks add up in float64, so that the error does not grow with the rows.
-        exact, total = self.xp.zeros(self.plan.size, np.float64), 0.0
-        for i, chunk in enumerate(self._chunks(rows)):
-            total += self._gradient(theta, chunk, coefficients, penalised and i == 0, gradient)
-            exact += gradient
-        gradient[:] = exact
-        return gradient, total
+    def _chunks(self, rows: Rows, out: Array = None) -> Iterator[tuple[slice, Rows, Array]]:
+        """Each chunk's place, its rows, and its part of `out`."""
+        count, size = len(rows.X), self._rows_at_once(rows.X)
+        if count <= size and all(map(self._reads, rows.arrays)):
+            yield slice(0, count), rows, out
+            return
+        for span in spans(count, size):
+            yield span, rows.select(span), None if out is None else out[span]
 
-    def _nan_unless_finite(self, array: Array) -> Array:
-        return self.xp.where(self.xp.isfinite(array).all(), 0.0, np.nan)
-
-    def _chunks(self, rows: Rows) -> Iterable[Rows]:
-        return map(rows.select, spans(len(rows.X), self.chunk_rows))
+    def _rows_at_once(self, X: Array) -> int:
+        if self._reads(X):
+            return self.chunk_rows
+        return min(self.chunk_rows, max(256, CONVERTED_ELEMENTS // X.shape[1]))
 
     def _steps_at_once(self, batch_size: int) -> int:
         return max(1, min(4096, self.chunk_rows // batch_size))
 
-    def _permutation(self, count: int, seed: int) -> Array:
-        return self.xp.random.RandomState(seed % 2**32).permutation(count)
+    def _reads(self, array: Array) -> bool:
+        """Whether rows can be picked from the array as it lies."""
+        return isinstance(array, np.ndarray)
+
+    def _home(self, array: Array) -> Namespace:
+        return self.xp if isinstance(array, self.xp.ndarray) else np
+
+    def _nan_unless_finite(self, array: Array) -> Array:
+        return self.xp.where(self.xp.isfinite(array).all(), 0.0, np.nan)
 
     @abstractmethod
-    def trace(self, theta: Array, rows: Rows) -> tuple[list[Array], list[Array], list[Array]]:
+    def route(self, task: str) -> Route:
+        """For "predict", "gradients" or "fit"."""
+
+    @abstractmethod
+    def trace(self, theta: Array, rows: Rows) -> Sequence[list[Array]]:
         """Each layer's Z, A and D for all the rows at once."""
+
+    @abstractmethod
+    def finish(
+        self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
+    ) -> Array:
+        """Apply the stages once. Returns their share of the cost."""
 
     @abstractmethod
     def _predict(self, theta: Array, X: Array, out: Array) -> Array:
         """Fill `out` for one chunk. Returns 0 or NaN."""
 
     @abstractmethod
-    def _gradient(
-        self, theta: Array, rows: Rows, coefficients: Array, penalised: bool, out: Array
-    ) -> Array:
-        """Fill `out` with one chunk's share of the gradient. Returns its share of m J."""
-
-    @abstractmethod
-    def _update(self, training: Training, gradient: Array, coefficients: Array) -> None:
-        """Apply the update rule once."""
+    def _gradient(self, theta: Array, rows: Rows, coefficients: Array, out: Array) -> Array:
+        """Fill `out` with one chunk's share of the gradient. Returns its share of the cost."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from ..arrays import ArrayBackend, ArrayEngine
-from ..engine import Rows, Training
+from ..engine import Route, Rows, Stages, Training
 from ..plan import Array, Plan
 from . import passes, scheduling
 from .passes import Source, Sources
@@ -31,9 +31,22 @@ class CpuEngine(ArrayEngine):
         self._programs: dict[Hashable, Program] = {}
         self._spares: list[Workspace] = []
 
-    def stage(self, rows: Rows) -> Rows:
-        weights = None if rows.weights is None else self._readable(rows.weights)
-        return Rows(self._readable(rows.X), self._readable(rows.y), weights)
+    def route(self, task: str) -> Route:
+        return Route("fused", "each tile of rows goes through every layer while it is in cache")
+
+    def permutation(self, rows: Rows, seed: int) -> Array:
+        order = np.empty(len(rows.X), np.int64)
+        driver_function("shuffle")(address_of(order), len(order), seed)
+        return order
+
+    def finish(
+        self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
+    ) -> float:
+        program = self._programs.get(stages) or self._remember(
+            stages, passes.finish, self._schedule(0, scheduling.WAKING), stages
+        )
+        vectors = gradient, theta, theta if state is None else state
+        return program.run(self._spares, 1, 1, *vectors, coefficients)
 
     def _predict(self, theta: Array, X: Array, out: Array) -> float:
         X, count = self._readable(X), len(X)
@@ -43,50 +56,40 @@ class CpuEngine(ArrayEngine):
         )
         return program.run(self._spares, count, count, theta, X, out)
 
-    def _gradient(
-        self, theta: Array, rows: Rows, coefficients: Array, penalised: bool, out: Array
-    ) -> float:
-        arrays, count = [self._readable(a) for a in rows if a is not None], len(rows.X)
-        key = penalised, *[(a.dtype, a.shape, a.strides) for a in arrays]
+    def _gradient(self, theta: Array, rows: Rows, coefficients: Array, out: Array) -> float:
+        arrays, count = [self._readable(array) for array in rows.arrays], len(rows.X)
+        key = tuple([(array.dtype, array.shape, array.strides) for array in arrays])
         program = self._programs.get(key) or self._remember(
             key,
             passes.gradient,
             self._schedule(count, scheduling.WAKING // 2),
             Sources(*map(_source, arrays)),
-            penalised,
         )
         return program.run(self._spares, count, count, theta, coefficients, out, *arrays)
 
-    def _steps(self, training: Training, index: slice | Array, table: Array) -> Array:
+    def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
         batch = training.batch_size
-        if batch > self.chunk_rows:
-            return super()._steps(training, index, table)
-        if isinstance(index, slice):
-            rows, order, count = training.rows.select(index), [], index.stop - index.start
-        else:
-            rows, order, count = training.rows, [index], len(index)
-        arrays = [a for a in rows if a is not None]
+        if batch > self._rows_at_once(rows.X):
+            return super()._steps(training, rows, order, table)
+        arrays = [self._readable(array) for array in rows.arrays]
         program = passes.steps(
             self.target,
             self.plan,
             self._schedule(batch, max(scheduling.MEETING, scheduling.WAKING // 2 // len(table))),
             Sources(*map(_source, arrays)),
-            training.l2 > 0,
-            training.rule,
-            table.shape[1],
-            bool(order),
+            training.stages,
+            order is not None,
         )
+        arrays = arrays if order is None else [order, *arrays]
         vectors = training.theta, training.state
-        return program.run(self._spares, count, batch, *vectors, table, *order, *arrays)
+        return program.run(self._spares, len(arrays[0]), batch, *vectors, table, *arrays)
 
     def _steps_at_once(self, batch_size: int) -> int:
         # The update costs about as much as sixteen rows.
         return max(1, min(1 << 14, self._rows_per_call // (batch_size + 16)))
 
-    def _permutation(self, count: int, seed: int) -> Array:
-        order = np.empty(count, np.int64)
-        driver_function("shuffle")(address_of(order), count, seed)
-        return order
+    def _reads(self, array: Array) -> bool:
+        return isinstance(array, np.ndarray) and array.dtype in READABLE
 
     def _schedule(self, rows: int, least: int) -> Schedule:
         return scheduling.schedule(self.plan.widths, self.plan.dtype, rows, self.threads, least)

@@ -7,9 +7,9 @@ import numpy as np
 
 from .. import backprop
 from ..backprop import Parameters
-from ..engine import GRADIENT_COEFFICIENTS
+from ..engine import Stages, coefficient_names
 from ..formulas.tracing import trace
-from ..formulas.updates import UpdateRule, penalise
+from ..formulas.updates import STATE, THETA, state_vectors
 from ..plan import DType, Plan
 from .matrix import TILE_ROWS, Matrix, Size
 from .program import Program, Schedule
@@ -46,73 +46,90 @@ def prediction(target: Target, plan: Plan, schedule: Schedule, source: Source) -
 
 
 @functools.lru_cache(maxsize=256)
-def gradient(
-    target: Target, plan: Plan, schedule: Schedule, sources: Sources, penalised: bool
-) -> Program:
+def gradient(target: Target, plan: Plan, schedule: Schedule, sources: Sources) -> Program:
     """Takes theta, the coefficients, the gradient, and then X, y and any sample weights."""
     recorder = Recorder(target, plan.dtype, schedule)
-    theta, coefficients, out = (
-        recorder.argument(Size(1), size) for size in (plan.size, GRADIENT_COEFFICIENTS, plan.size)
-    )
-    _record_gradient(recorder, plan, theta, coefficients, out, sources, None, penalised)
+    theta, coefficients = recorder.argument(Size(1), plan.size), _coefficients(recorder, ())
+    out = recorder.argument(Size(1), plan.size)
+    _record_gradient(recorder, plan, theta, coefficients, out, sources, None)
     return recorder.program()
 
 
 @functools.lru_cache(maxsize=256)
+def finish(target: Target, plan: Plan, schedule: Schedule, stages: Stages) -> Program:
+    """Takes the gradient, theta, the state and the coefficients."""
+    recorder = Recorder(target, plan.dtype, schedule)
+    vectors = [recorder.argument(Size(1), plan.size), *_vectors(recorder, plan, stages)]
+    _record_stages(recorder, plan, stages, vectors, _coefficients(recorder, stages))
+    return recorder.program(flush_subnormals=len(vectors) > STATE)
+
+
+@functools.lru_cache(maxsize=256)
 def steps(
-    target: Target,
-    plan: Plan,
-    schedule: Schedule,
-    sources: Sources,
-    penalised: bool,
-    rule: UpdateRule,
-    coefficient_count: int,
-    shuffled: bool,
+    target: Target, plan: Plan, schedule: Schedule, sources: Sources, stages: Stages, shuffled: bool
 ) -> Program:
     """Takes theta, the state, a row of coefficients per step, any order, and then the rows."""
     recorder = Recorder(target, plan.dtype, schedule)
-    theta = recorder.argument(Size(1), plan.size)
-    state = recorder.argument(Size(rule.state_vectors), plan.size)
-    row_bytes = coefficient_count * plan.dtype.itemsize
-    coefficients = recorder.argument(Size(1), coefficient_count, batch_step=row_bytes)
-    order = recorder.argument(TILE_ROWS, 1, (INDEX_BYTES, INDEX_BYTES)) if shuffled else None
     out = recorder.scratch(Size(1), Size(plan.size), shared=True)._replace(padded=False)
-    _record_gradient(recorder, plan, theta, coefficients, out, sources, order, penalised)
-
-    vectors = [theta, *(state.row_span(i, i + 1) for i in range(rule.state_vectors))]
-    own = map(coefficients.element, range(GRADIENT_COEFFICIENTS, coefficient_count))
-    inputs = [*vectors, out, *own]
-    with recorder.during(Phase.FINISH):
-        recorder.elementwise(trace(rule.formula, len(inputs)), inputs, vectors)
+    vectors, coefficients = (
+        [out, *_vectors(recorder, plan, stages)],
+        _coefficients(recorder, stages),
+    )
+    order = recorder.argument(TILE_ROWS, 1, (INDEX_BYTES, INDEX_BYTES)) if shuffled else None
+    _record_gradient(recorder, plan, vectors[THETA], coefficients, out, sources, order)
+    _record_stages(recorder, plan, stages, vectors, coefficients)
     # Moments that decay towards zero would otherwise stay subnormal, and slow, for good.
     return recorder.program(flush_subnormals=True)
+
+
+def _vectors(recorder: Recorder, plan: Plan, stages: Stages) -> list[Matrix]:
+    theta, count = recorder.argument(Size(1), plan.size), state_vectors(stages)
+    state = recorder.argument(Size(count), plan.size)
+    return [theta, *(state.row_span(i, i + 1) for i in range(count))]
+
+
+def _coefficients(recorder: Recorder, stages: Stages) -> dict[str, Matrix]:
+    names = coefficient_names(stages)
+    row = recorder.argument(Size(1), len(names), batch_step=len(names) * recorder.itemsize)
+    return {name: row.element(i) for i, name in enumerate(names)}
 
 
 def _record_gradient(
     recorder: Recorder,
     plan: Plan,
     theta: Matrix,
-    coefficients: Matrix,
+    coefficients: dict[str, Matrix],
     out: Matrix,
     sources: Sources,
     order: Matrix | None,
-    penalised: bool,
 ) -> None:
     ops = TileOperations(recorder)
     X, y, *weights = (_load(ops, source, order) for source in sources if source)
-    scale, l2, mass = map(coefficients.element, range(GRADIENT_COEFFICIENTS))
     head = plan.head(labels=sources.y.width != plan.widths[-1])
+    factors = weights[0] if weights else None, coefficients["scale"], coefficients["tally"]
 
     def output_delta(Z: Matrix) -> Matrix:
-        return ops.output_delta(head, Z, y, weights[0] if weights else None, scale)
+        return ops.output_delta(head, Z, y, *factors)
 
     with ops.summing_into(out) as sums:
         parameters, gradients = _split(plan, theta), _split(plan, sums)
         backprop.backpropagate(ops, X, parameters, plan.activations, output_delta, gradients)
-    if penalised:
-        dW, W = (flat.column_span(0, plan.weight_count) for flat in (out, theta))
-        with recorder.during(Phase.FINISH):
-            recorder.elementwise(trace(penalise, 4), [dW, W, l2, mass], [dW], summed=True)
+
+
+def _record_stages(
+    recorder: Recorder,
+    plan: Plan,
+    stages: Stages,
+    vectors: list[Matrix],
+    coefficients: dict[str, Matrix],
+) -> None:
+    with recorder.during(Phase.FINISH):
+        for stage in stages:
+            size = plan.weight_count if stage.weights_only else plan.size
+            parts = [vector.column_span(0, size) for vector in vectors]
+            inputs = [parts[i] for i in stage.reads] + [coefficients[c] for c in stage.coefficients]
+            outputs = [parts[i] for i in stage.writes]
+            recorder.elementwise(trace(stage.formula, len(inputs)), inputs, outputs, stage.summed)
 
 
 def _load(ops: TileOperations, source: Source, order: Matrix | None) -> Matrix:

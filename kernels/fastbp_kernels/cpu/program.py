@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,7 +54,7 @@ def address_of(array: Array) -> int:
 
 
 @functools.cache
-def driver_function(name: str, first_argument: type = ctypes.c_int64) -> "ctypes._CFuncPtr":
+def driver_function(name: str, first_argument: type = ctypes.c_int64) -> Callable[..., float]:
     """ctypes releases the GIL for the length of each call."""
     prototype = ctypes.CFUNCTYPE(ctypes.c_double, first_argument, ctypes.c_int64, ctypes.c_int64)
     return prototype(compiler.address(compiler.NumbaFunction(name), host()))
@@ -103,7 +103,7 @@ class Program:
         header = np.array(fields, tables.PROGRAM)
         self._memory = header, step_table, region_table, operands, constants
         self._address = address_of(header)
-        self._job = struct.Struct(f"{len(tables.JOB) + len(regions)}q")
+        self._job = struct.Struct(f"{tables.JOB.itemsize // 8 + len(regions)}q")
         self._run = driver_function("run", ctypes.c_char_p)
         self._helpers = schedule.threads - 1
         self._workspace_bytes = scratch_bytes[0] + schedule.threads * scratch_bytes[1]

@@ -85,13 +85,13 @@ class TileOperations:
         self._accumulate(db, self.ones._replace(rows=Size(1), columns=TILE_ROWS), D)
 
     def output_delta(
-        self, head: Head, Z: Matrix, y: Matrix, weights: Matrix | None, scale: Matrix
+        self, head: Head, Z: Matrix, y: Matrix, weights: Matrix | None, *factors: Matrix
     ) -> Matrix:
-        """Replace Z by D, and add Σ s L to the total."""
+        """Replace Z by D, and add the cost to the total."""
         units = self.recorder.constant(np.arange(Z.columns.fixed))
         y = y.repeat_column() if head.labels else y
-        inputs = [Z, y, units, weights.repeat_column() if weights else self.one, scale]
-        self.recorder.elementwise(trace(head, 5), inputs, [Z], summed=True)
+        inputs = [Z, y, units, weights.repeat_column() if weights else self.one, *factors]
+        self.recorder.elementwise(trace(head, len(inputs)), inputs, [Z], summed=True)
         return Z
 
     @contextmanager

@@ -65,7 +65,7 @@ LOSSES = {
 class Head:
     """The formula that takes the last layer's Z to its δ and its terms of the loss.
 
-    `weight` is each row's sample weight, and `scale` the 1/m that the gradient gets. With
+    `weight` is each row's sample weight, `scale` multiplies δ, and `tally` the loss. With
     `labels`, y is each row's class, which is matched against `unit`, each output's index.
     """
 
@@ -74,7 +74,14 @@ class Head:
     labels: bool
 
     def __call__(
-        self, xp: Namespace, z: Value, y: Value, unit: Value, weight: Value, scale: Value
+        self,
+        xp: Namespace,
+        z: Value,
+        y: Value,
+        unit: Value,
+        weight: Value,
+        scale: Value,
+        tally: Value,
     ) -> tuple[Value, Value]:
         if self.labels:
             y = xp.maximum(1 - xp.abs(y - unit), 0)  # One-hot, and in the network's dtype.
@@ -84,4 +91,4 @@ class Head:
             a = self.output.value(xp, z)
             terms, upstream = self.loss.terms(xp, a, y)
             (delta,) = self.output.delta(xp, upstream, z, a)
-        return delta * (weight * scale), terms * weight
+        return delta * (weight * scale), terms * (weight * tally)

@@ -1,21 +1,40 @@
-"""What happens to the parameters once the gradient sums are in."""
+"""What happens to the parameters once the gradient sums are in: a list of stages."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from . import Formula, Namespace, Value
 
+GRADIENT, THETA, STATE = range(3)
+"""The flat vectors that stages work on. The optimizer's own are numbered from `STATE` on."""
 
-@dataclass(frozen=True, eq=False)
-class UpdateRule:
-    """`formula(xp, theta, *state, gradient, *coefficients)` gives the new theta and state."""
 
-    name: str
+class Stage(NamedTuple):
+    """`formula(xp, *reads, *coefficients)` gives the new values of `writes`.
+
+    With `summed` it also gives terms of the cost. A vector is one row, as a formula sees it.
+    """
+
     formula: Formula
-    state_vectors: int
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    coefficients: tuple[str, ...]
+    weights_only: bool = False
+    summed: bool = False
 
 
-def descent(xp: Namespace, theta: Value, gradient: Value, rate: Value) -> tuple[Value]:
-    return (theta - rate * gradient,)
+def state_vectors(stages: Sequence[Stage]) -> int:
+    return max((i + 1 - STATE for stage in stages for i in stage.reads if i >= STATE), default=0)
+
+
+def penalise(xp: Namespace, slope: Value, w: Value, l2: Value, tally: Value) -> tuple[Value, Value]:
+    """The gradient with λW added, and the terms of (λ/2)‖W‖², counted `tally` times."""
+    pull = l2 * w
+    return slope + pull, (0.5 * tally) * (pull * w)
+
+
+def descent(xp: Namespace, theta: Value, slope: Value, rate: Value) -> tuple[Value]:
+    return (theta - rate * slope,)
 
 
 def adam(
@@ -23,25 +42,25 @@ def adam(
     theta: Value,
     mean: Value,
     square: Value,
-    gradient: Value,
+    slope: Value,
     rate: Value,
     mean_uptake: Value,
     square_uptake: Value,
     epsilon: Value,
 ) -> tuple[Value, Value, Value]:
     """An uptake is 1 − β. The bias corrections come folded into `rate` and `epsilon`."""
-    mean = mean + mean_uptake * (gradient - mean)
-    square = square + square_uptake * (gradient * gradient - square)
+    mean = mean + mean_uptake * (slope - mean)
+    square = square + square_uptake * (slope * slope - square)
     return theta - rate * mean / (xp.sqrt(square) + epsilon), mean, square
 
 
-def penalise(
-    xp: Namespace, gradient: Value, w: Value, l2: Value, mass: Value
-) -> tuple[Value, Value]:
-    """The gradient with λW added, and the terms of (λ/2)‖W‖², counted `mass` times."""
-    pull = l2 * w
-    return gradient + pull, (0.5 * mass) * (pull * w)
-
-
-DESCENT = UpdateRule("sgd", descent, state_vectors=0)
-ADAM = UpdateRule("adam", adam, state_vectors=2)
+PENALTY = Stage(
+    penalise, (GRADIENT, THETA), (GRADIENT,), ("l2", "l2_tally"), weights_only=True, summed=True
+)
+DESCENT = Stage(descent, (THETA, GRADIENT), (THETA,), ("rate",))
+ADAM = Stage(
+    adam,
+    (THETA, STATE, STATE + 1, GRADIENT),
+    (THETA, STATE, STATE + 1),
+    ("rate", "mean_uptake", "square_uptake", "epsilon"),
+)

@@ -1,0 +1,110 @@
+"""JAX: each task is one jitted call, with `scan` for chunks and for the steps of an epoch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from ..workloads import LEARNING_RATE, Workload
+from . import Forms, chunk_sizes, named
+
+Tree: TypeAlias = Any
+
+SUMMED_LOSSES = {
+    "squared_error": lambda z, y: 0.5 * jnp.sum((z - y) ** 2),
+    "logistic": lambda z, y: jnp.sum(jax.nn.softplus(z) - y * z),
+    "cross_entropy": lambda z, y: -jnp.sum(jax.nn.log_softmax(z) * jax.nn.one_hot(y, z.shape[1])),
+}
+OUTPUTS = {
+    "squared_error": lambda z: z,
+    "logistic": jax.nn.sigmoid,
+    "cross_entropy": jax.nn.softmax,
+}
+
+
+def logits(workload: Workload, parameters: Tree, A: Tree) -> Tree:
+    depth = len(parameters) // 2
+    for i in range(depth):
+        A = getattr(jax.nn, workload.activation)(A) if i else A
+        A = A @ parameters[i] + parameters[depth + i]
+    return A
+
+
+def loss(workload: Workload, parameters: Tree, X: Tree, y: Tree) -> Tree:
+    return SUMMED_LOSSES[workload.loss](logits(workload, parameters, X), y)
+
+
+def fold(step: Callable[..., Tree], carry: Tree, size: int, *arrays: Tree) -> Tree:
+    """`step(carry, *pieces)` over pieces of `size` rows, and then over any that are left."""
+    whole = len(arrays[0]) // size * size
+    pieces = [array[:whole].reshape(-1, size, *array.shape[1:]) for array in arrays]
+    carry, _ = jax.lax.scan(lambda carry, piece: (step(carry, *piece), None), carry, pieces)
+    return step(carry, *(array[whole:] for array in arrays)) if whole < len(arrays[0]) else carry
+
+
+def gradients(workload: Workload, chunk: int, parameters: Tree, X: Tree, y: Tree) -> Tree:
+    def add(sums: Tree, X: Tree, y: Tree) -> Tree:
+        return jax.tree.map(jnp.add, sums, jax.grad(loss, 1)(workload, parameters, X, y))
+
+    zeros = jax.tree.map(jnp.zeros_like, parameters)
+    sums = add(zeros, X, y) if chunk == len(X) else fold(add, zeros, chunk, X, y)
+    return [total / len(X) for total in sums]
+
+
+def predict(workload: Workload, chunk: int, parameters: Tree, X: Tree, y: Tree) -> Tree:
+    def output(X: Tree) -> Tree:
+        return OUTPUTS[workload.loss](logits(workload, parameters, X))
+
+    return output(X) if chunk == len(X) else jax.lax.map(output, X, batch_size=chunk)
+
+
+def epoch(workload: Workload, state: Tree, X: Tree, y: Tree) -> Tree:
+    def step(carry: Tree, rows: Tree) -> Tree:
+        parameters, means, squares, t, total = carry
+        cost, sums = jax.value_and_grad(loss, 1)(workload, parameters, X[rows], y[rows])
+        means = [0.9 * m + 0.1 * g / len(rows) for m, g in zip(means, sums, strict=True)]
+        squares = [
+            0.999 * v + 0.001 * (g / len(rows)) ** 2 for v, g in zip(squares, sums, strict=True)
+        ]
+        parameters = [
+            p - LEARNING_RATE * m / (1 - 0.9**t) / (jnp.sqrt(v / (1 - 0.999**t)) + 1e-8)
+            for p, m, v in zip(parameters, means, squares, strict=True)
+        ]
+        return parameters, means, squares, t + 1, total + cost
+
+    order = jax.random.permutation(jax.random.key(state[-1].astype(int)), len(X))
+    *state, total = fold(step, (*state, jnp.zeros((), X.dtype)), workload.batch, order)
+    return tuple(state), total / len(X)
+
+
+def forms(workload: Workload, task: str, device: str) -> Forms:
+    jax.config.update("jax_enable_x64", workload.dtype == "float64")
+    jax.config.update("jax_default_matmul_precision", "highest")
+    X, y, weights, biases = workload.problem()
+    # JAX's own layout is (n_in, n_out).
+    arrays = X, y, [*(W.T.copy() for W in weights), *biases]
+    X, y, parameters = jax.device_put(arrays, jax.devices(device)[0])
+
+    if task == "epoch":
+        zeros = jax.tree.map(jnp.zeros_like, parameters)
+        states = [(parameters, zeros, zeros, jnp.ones((), X.dtype))]
+        jitted = jax.jit(functools.partial(epoch, workload))
+
+        def train() -> float:
+            states[0], cost = jitted(states[0], X, y)
+            return float(cost)
+
+        return {"JAX, scan": train}
+
+    def form(chunk: int) -> Callable[[], Tree]:
+        jitted = jax.jit(
+            functools.partial(predict if task == "predict" else gradients, workload, chunk)
+        )
+        return lambda: jax.block_until_ready(jitted(parameters, X, y))
+
+    return {named("JAX", chunk, len(X)): form(chunk) for chunk in chunk_sizes(len(X), device)}
+
+
+TRANSPOSED = True

@@ -1,0 +1,130 @@
+"""Times each library in a process of its own, since idle thread pools spin and slow the next."""
+
+import importlib
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastbp_kernels.plan import Array
+
+from .contenders import Forms, ours
+from .workloads import Workload
+
+ROUNDS = 5
+TURN_SECONDS = 0.12
+"""A turn repeats a form for this long, or runs it once."""
+SETTLING_SECONDS = 0.15
+"""Long enough for the last library's threads to stop spinning."""
+HOPELESS = 3
+"""A peer's form so many times slower than that library's best gets no further rounds."""
+
+TOLERANCES = {"full": 2e-3, "tf32": 5e-2, "bf16": 2e-1, "epoch": 0.25}
+"""Enough to tell that the work is the same: a ReLU may flip, and each shuffles its own way."""
+
+
+class Timing(NamedTuple):
+    library: str
+    form: str
+    seconds: float | None
+    failure: str | None = None
+
+
+_forms: Forms = {}
+
+
+def _prepare(library: str, workload: Workload, task: str, device: str) -> dict[str, Array | str]:
+    """In the library's process: what each form first gives, or why it fails."""
+    module = importlib.import_module(f"{__package__}.contenders.{library}")
+    _forms.clear()
+    _forms.update(module.forms(workload, task, device))
+    results: dict[str, Array | str] = {}
+    for name, form in _forms.items():
+        try:
+            results[name] = _flat(form(), getattr(module, "TRANSPOSED", False))
+        except Exception as error:
+            results[name] = repr(error)
+    return results
+
+
+def _flat(result: Any, transposed: bool = False) -> Array:
+    if isinstance(result, list):
+        return np.concatenate([_flat(part.T if transposed else part) for part in result])
+    on_host = np.from_dlpack(result, device="cpu") if hasattr(result, "__dlpack__") else result
+    return np.ravel(on_host).astype(np.float64)
+
+
+def median_seconds(call: Callable[[], object], duration: float = TURN_SECONDS) -> float:
+    times: list[float] = []
+    deadline = time.perf_counter() + duration
+    while (start := time.perf_counter()) < deadline or not times:
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _turn(names: Iterable[str]) -> dict[str, float]:
+    time.sleep(SETTLING_SECONDS)
+    return {name: median_seconds(_forms[name]) for name in names}
+
+
+def _reference(workload: Workload, task: str) -> Array:
+    X, y, _, _ = workload.problem()
+    return _flat(
+        ours.call(workload.network("numpy", dtype="float64"), task, X, y, workload.batch)()
+    )
+
+
+class Arena:
+    def __init__(self, libraries: Iterable[str], device: str = "cpu") -> None:
+        self.device = device
+        self.processes = {library: self._start() for library in libraries}
+
+    def race(self, workload: Workload, task: str) -> list[Timing]:
+        """Check that each form computes the same thing, then time them in turns."""
+        expected = _reference(workload, task)
+        tolerance = TOLERANCES["epoch" if task == "epoch" else workload.precision]
+        failures: list[Timing] = []
+        times: dict[str, dict[str, list[float]]] = {library: {} for library in self.processes}
+        for library, process in self.processes.items():
+            try:
+                results = process.submit(_prepare, library, workload, task, self.device).result()
+            except Exception as error:
+                self.processes[library], results = self._start(), {library: repr(error)}
+            for form, result in results.items():
+                if isinstance(result, str):
+                    failures.append(Timing(library, form, None, result))
+                elif np.linalg.norm(result - expected) <= tolerance * np.linalg.norm(expected):
+                    times[library][form] = []
+                else:
+                    failures.append(Timing(library, form, None, "a different result"))
+
+        for _ in range(ROUNDS):
+            for library, forms in times.items():
+                if forms:
+                    turn = self.processes[library].submit(_turn, _worth_timing(forms))
+                    for form, seconds in turn.result().items():
+                        forms[form].append(seconds)
+        return failures + [
+            Timing(library, form, statistics.median(samples))
+            for library, forms in times.items()
+            for form, samples in forms.items()
+        ]
+
+    def close(self) -> None:
+        for process in self.processes.values():
+            process.shutdown()
+
+    def _start(self) -> ProcessPoolExecutor:
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _worth_timing(forms: dict[str, list[float]]) -> list[str]:
+    if any(len(samples) < 2 for samples in forms.values()):
+        return list(forms)
+    best = min(map(min, forms.values()))
+    return [form for form, samples in forms.items() if min(samples) < HOPELESS * best]

@@ -1,0 +1,41 @@
+"""The CPU's limit: multiply-adds on registers, on every core at once."""
+
+import ctypes
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastbp_kernels.cpu import compiler, threads
+from fastbp_kernels.cpu.microkernel import Frame, Microkernel
+from fastbp_kernels.cpu.simd import Variable, Vector
+from fastbp_kernels.cpu.target import host
+
+CHAINS, ITERATIONS = 12, 20_000_000
+
+
+@dataclass(frozen=True)
+class MultiplyAdds(Microkernel):
+    chains: int
+
+    def emit(self, frame: Frame) -> Vector:
+        sums = [Variable(frame.zero().constant(i + 2)) for i in range(self.chains)]
+        with frame.depths().strides(1):
+            for total in sums:
+                total.value = total.value.multiply_add(0.999, 0.001)
+        return sum((total.value for total in sums), frame.zero())
+
+
+def flops_per_second() -> float:
+    """In float32, and the best of several tries. float64 has half of it."""
+    dtype, cores = np.dtype(np.float32), threads.default_count()
+    prototype = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_int64] * 8)
+    kernel = prototype(compiler.address(MultiplyAdds(dtype, CHAINS), host()))
+    times = []
+    with ThreadPoolExecutor(cores) as pool:
+        for _ in range(15):
+            start = time.perf_counter()
+            list(pool.map(lambda _: kernel(0, 0, 0, 0, 0, 0, ITERATIONS, 0), range(cores)))
+            times.append(time.perf_counter() - start)
+    return 2 * CHAINS * ITERATIONS * host().lanes(dtype) * cores / min(times)

@@ -1,0 +1,101 @@
+"""What is measured."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import fastbp
+from fastbp_kernels.plan import Array
+
+TASKS = ("gradients", "epoch", "predict")
+LEARNING_RATE = 1e-3
+
+
+class Problem(NamedTuple):
+    X: Array
+    y: Array
+    weights: list[Array]
+    biases: list[Array]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    layers: tuple[int, ...]
+    activation: str
+    loss: str
+    rows: int
+    batch: int
+    dtype: str = "float32"
+    precision: str = "full"
+
+    def network(self, backend: str, **options: Any) -> fastbp.Network:
+        settings: dict[str, Any] = {"dtype": self.dtype, "precision": self.precision, "seed": 0}
+        settings |= options
+        return fastbp.Network(self.layers, self.activation, self.loss, backend=backend, **settings)
+
+    def problem(self) -> Problem:
+        """The same rows and initial parameters in every process."""
+        random, n_out = np.random.default_rng(0), self.layers[-1]
+        X = random.standard_normal((self.rows, self.layers[0]), np.float32).astype(self.dtype)
+        y: Array
+        if self.loss == "cross_entropy":
+            y = random.integers(n_out, size=self.rows)
+        elif self.loss == "logistic":
+            y = random.integers(2, size=(self.rows, n_out)).astype(self.dtype)
+        else:
+            y = random.standard_normal((self.rows, n_out)).astype(self.dtype)
+        network = self.network("numpy")
+        return Problem(X, y, list(network.weights), list(network.biases))
+
+    def flops(self, task: str) -> int:
+        """Of the products alone. The first layer needs no D W."""
+        sizes = [n_in * n_out for n_in, n_out in pairwise(self.layers)]
+        return 2 * self.rows * (sum(sizes) if task == "predict" else 3 * sum(sizes) - sizes[0])
+
+    def describe(self) -> str:
+        return (
+            f"{'-'.join(map(str, self.layers))} {self.activation} {self.dtype}, {self.rows:,} rows"
+        )
+
+
+NARROW = (
+    Workload("logistic", (20, 32, 1), "sigmoid", "logistic", 262_144, 256),
+    Workload("tiny", (4, 32, 16, 4), "tanh", "squared_error", 262_144, 64),
+    Workload("tabular", (54, 64, 64, 7), "relu", "cross_entropy", 131_072, 256),
+    Workload("field", (3, 64, 64, 64, 1), "tanh", "squared_error", 131_072, 4096),
+)
+STANDARD = (
+    *NARROW,
+    Workload("mnist", (784, 128, 10), "relu", "cross_entropy", 16_384, 128),
+    Workload("wide", (512, 1024, 1024, 10), "relu", "cross_entropy", 4096, 512),
+)
+
+
+def drawn(count: int, seed: int) -> list[Workload]:
+    """Widths to 2,048 and rows to a million, both log-uniform, and depths to 8.
+
+    Draws of over 200 GFLOP, or whose activations would fill 1 GB in a peer, are drawn again.
+    """
+    random = np.random.default_rng(seed)
+
+    def log_uniform(most: int) -> int:
+        return round(math.exp(random.uniform(0, math.log(most))))
+
+    workloads: list[Workload] = []
+    while len(workloads) < count:
+        layers = tuple(log_uniform(2048) for _ in range(random.integers(2, 10)))
+        losses = ["squared_error", "logistic", "cross_entropy"][: 3 if layers[-1] > 1 else 2]
+        activation, loss, dtype = (
+            str(random.choice(options))
+            for options in (["relu", "tanh", "sigmoid"], losses, ["float32", "float64"])
+        )
+        rows = log_uniform(1_000_000)
+        name = f"random{len(workloads)}"
+        workload = Workload(name, layers, activation, loss, rows, min(rows, 256), dtype)
+        if workload.flops("gradients") < 2e11 and 8 * rows * sum(layers) < 1e9:
+            workloads.append(workload)
+    return workloads

@@ -1,0 +1,52 @@
+"""`python -m fastbp`: the backends found, and one large-batch gradient on each."""
+
+import functools
+import timeit
+
+import numpy as np
+
+import fastbp
+from fastbp_kernels.plan import Array
+
+LAYERS, ROWS = [54, 64, 64, 7], 131_072
+
+
+def flat(gradients: fastbp.Gradients) -> Array:
+    return np.concatenate([array.ravel() for array in gradients.weights + gradients.biases])
+
+
+def main() -> None:
+    found = fastbp.backends()
+    for info in found.values():
+        simd = f", {info.simd_bits}-bit SIMD, {info.threads} threads" if info.threads else ""
+        print(
+            f"{info.name:<6} {f'{info.device}{simd}' if info.usable else f'missing: {info.reason}'}"
+        )
+
+    random = np.random.default_rng(0)
+    X = random.standard_normal((ROWS, LAYERS[0]), np.float32)
+    y = random.integers(LAYERS[-1], size=ROWS)
+    network = fastbp.Network(LAYERS, "tanh", "cross_entropy", seed=0, backend="numpy")
+    reference = fastbp.Network.from_arrays(
+        network.weights, network.biases, "tanh", "cross_entropy", backend="numpy", dtype="float64"
+    )
+    exact = flat(reference.gradients(X, y))
+
+    print(
+        f"\nThe float32 gradient of a {'-'.join(map(str, LAYERS))} network on {ROWS:,} host rows:"
+    )
+    print(f"{'':<6} {'route':<9} {'time':>10} {'over numpy':>11} {'error against float64':>22}")
+    seconds: dict[str, float] = {}
+    for name in (name for name in reversed(found) if found[name].usable):
+        network = network.to(name)
+        error = np.linalg.norm(flat(network.gradients(X, y)) - exact) / np.linalg.norm(exact)
+        times = timeit.repeat(functools.partial(network.gradients, X, y), number=1, repeat=7)
+        seconds[name] = float(np.median(times))
+        print(
+            f"{name:<6} {network.route().name:<9} {1e3 * seconds[name]:>7.1f} ms "
+            f"{seconds['numpy'] / seconds[name]:>10.1f}x {error:>22.1e}"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""The four operations on a GPU: the reference's, with cuBLAS and fused elementwise kernels."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..arrays import ArrayBackend
+from ..engine import Engine
+from ..formulas import Formula
+from ..formulas.tracing import trace
+from ..plan import Array, DType, Plan
+from . import elementwise
+from .engine import CudaEngine
+
+if TYPE_CHECKING:
+    from .card import Card
+
+TENSOR_CORES = 80
+"""The first compute capability with tf32 and bfloat16."""
+
+
+class CudaBackend(ArrayBackend):
+    name = "cupy"
+
+    def __init__(self, card: Card, precision: str = "full") -> None:
+        self.card, self.xp = card, card.xp
+        self.precision = precision if card.capability >= TENSOR_CORES else "full"
+
+    def reduce(self, D: Array, A_prev: Array, dW: Array, db: Array) -> None:
+        self.matmul(D.T, A_prev, out=dW)
+        # As a product, since CuPy's own sums are tuned for the contiguous axis.
+        self.matmul(self.xp.ones((1, len(D)), D.dtype), D, out=db[None])
+
+    def matmul(self, a: Array, b: Array, out: Array | None = None) -> Array:
+        if out is None:
+            out = self.xp.empty((len(a), b.shape[1]), a.dtype)
+        self.card.multiply(a, b, out, self.precision)
+        return out
+
+    def apply(self, formula: Formula, *operands: Array) -> tuple[Array, ...]:
+        return elementwise.run(self.card, trace(formula, len(operands)), operands)
+
+    def asarray(self, array: Array, dtype: DType) -> Array:
+        if isinstance(array, np.ndarray):
+            return self.xp.asarray(super().asarray(array, dtype))
+        return self.xp.ascontiguousarray(array, dtype)
+
+    def adopt(self, argument: str, device_array: Any) -> Array:
+        if (index := device_array.__dlpack_device__()[1]) != self.card.index:
+            raise ValueError(f"{argument} must be on GPU {self.card.index}, got one on GPU {index}")
+        if isinstance(device_array, self.xp.ndarray):
+            return device_array
+        return self.xp.from_dlpack(device_array)
+
+    def to_host(self, array: Array) -> Array:
+        return self.xp.asnumpy(array)
+
+    def active(self) -> AbstractContextManager[None]:
+        return self.card.active()
+
+    def engine(self, plan: Plan) -> Engine:
+        return CudaEngine(plan, self)
+
+    @property
+    def device(self) -> str:
+        return f"{self.card.name} (sm_{self.card.capability})"
+
+
+shared_backend = functools.cache(CudaBackend)
+"""One for each card and precision, so that what is checked for one network serves the next."""

@@ -1,0 +1,150 @@
+"""One GPU. Everything that fastbp asks of CuPy, beyond NumPy's functions, is here."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import cupy
+import cupyx
+import numpy as np
+from cupy import cuda
+
+from ..plan import Array
+
+# A pedantic product is one that no process-wide setting can lower.
+COMPUTE_TYPES = {"full": "32F_PEDANTIC", "tf32": "32F_FAST_TF32", "bf16": "32F_FAST_16BF"}
+WARP = 32
+
+
+class Launcher(NamedTuple):
+    function: Any
+    threads: int
+    shared_bytes: int
+    resident: int
+    """How many programs the card runs at once."""
+
+    def __call__(self, programs: int, *arguments: Array | int) -> None:
+        values = [np.int64(value) if isinstance(value, int) else value for value in arguments]
+        # Triton appends two pointers to scratch memory, which these kernels do not use.
+        nulls = np.uint64(0), np.uint64(0)
+        self.function((programs,), (self.threads,), (*values, *nulls), self.shared_bytes)
+
+
+class Card:
+    xp = cupy
+
+    def __init__(self, index: int) -> None:
+        properties = cuda.runtime.getDeviceProperties(index)
+        self.index, self.name = index, str(properties["name"].decode())
+        self.capability = int(10 * properties["major"] + properties["minor"])
+        self.processors = int(properties["multiProcessorCount"])
+        self.shared_limit = int(properties["sharedMemPerBlockOptin"])
+        with self.active():
+            # A missing NVRTC or cuBLAS shows here, and not in the middle of a user's call.
+            one = cupy.ones((1, 1), np.float32)
+            self.multiply(one, one, one + one, "full")
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with cuda.Device(self.index):
+                yield
+        except cuda.memory.OutOfMemoryError as error:
+            raise MemoryError(
+                f"GPU {self.index} ({self.name}) is out of memory: free some, or pass host arrays, "
+                f"which stream through it. {error}"
+            ) from None
+
+    def free_bytes(self) -> int:
+        return int(
+            cuda.Device(self.index).mem_info[0] + cupy.get_default_memory_pool().free_bytes()
+        )
+
+    def multiply(self, a: Array, b: Array, out: Array, precision: str) -> None:
+        """out = a b. `out` lies by rows, and a and b by rows or by columns."""
+        cublas, single = cuda.cublas, out.dtype == np.float32
+        kind = cuda.runtime.CUDA_R_32F if single else cuda.runtime.CUDA_R_64F
+        compute = COMPUTE_TYPES[precision] if single else "64F"
+        one, zero = np.ones(1, out.dtype), np.zeros(1, out.dtype)
+
+        # cuBLAS reads by columns, so it is asked for outᵀ = bᵀ aᵀ.
+        def operand(matrix: Array) -> tuple[int, ...]:
+            if matrix.flags.c_contiguous:
+                return cublas.CUBLAS_OP_N, matrix.data.ptr, kind, matrix.shape[1]
+            return cublas.CUBLAS_OP_T, matrix.data.ptr, kind, matrix.shape[0]
+
+        (a_order, *a_memory), (b_order, *b_memory) = operand(a), operand(b)
+        cublas.gemmEx(
+            cuda.get_cublas_handle(), b_order, a_order, b.shape[1], *a.shape,
+            one.ctypes.data, *b_memory, *a_memory, zero.ctypes.data, *operand(out)[1:],
+            getattr(cublas, f"CUBLAS_COMPUTE_{compute}"), cublas.CUBLAS_GEMM_DEFAULT,
+        )  # fmt: skip
+
+    def elementwise(self, inputs: str, outputs: str, body: str) -> Callable[..., tuple[Array, ...]]:
+        kernel: Callable[..., tuple[Array, ...]] = cupy.ElementwiseKernel(
+            inputs, outputs, body, "fastbp_formula", return_tuple=True
+        )
+        return kernel
+
+    def load(self, cubin: bytes, name: str, warps: int, shared_bytes: int) -> Launcher:
+        module, driver, threads = cuda.Module(), cuda.driver, WARP * warps
+        module.load(cubin)
+        function = module.get_function(name)
+        # Above 48 KiB, shared memory has to be asked for.
+        attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        driver.funcSetAttribute(function.ptr, attribute, shared_bytes)
+        each = driver.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, threads, shared_bytes)
+        return Launcher(function, threads, shared_bytes, max(1, each) * self.processors)
+
+    def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
+        """A call that replays `launches` on the current stream. They must allocate nothing."""
+        with cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                launches()
+            finally:
+                graph = stream.end_capture()
+        replay: Callable[[], None] = graph.launch
+        return replay
+
+    def uploader(self, like: Sequence[Array], rows: int, dtype: np.dtype[Any]) -> "Uploader":
+        return Uploader([(rows, array.shape[1]) for array in like], dtype)
+
+
+class Uploader:
+    """Two sets of pinned and device buffers: one is filled while kernels read the other."""
+
+    def __init__(self, shapes: Sequence[tuple[int, int]], dtype: np.dtype[Any]) -> None:
+        self._stream = cuda.Stream(non_blocking=True)
+        self._buffers = [
+            [(cupyx.empty_pinned(shape, dtype), cupy.empty(shape, dtype)) for shape in shapes]
+            for _ in range(2)
+        ]
+        # Work that is still queued may be using the memory that the pool has just handed out.
+        self._next_is_free = cuda.get_current_stream().record()
+
+    @np.errstate(over="ignore")  # The kernels report the infinity.
+    def put(self, arrays: Sequence[Array]) -> list[Array]:
+        """Device copies, for the work that is queued before the next `put`."""
+        current, copies = cuda.get_current_stream(), []
+        self._buffers.reverse()
+        self._next_is_free.synchronize()
+        self._next_is_free = current.record()
+        for array, (pinned, device) in zip(arrays, self._buffers[0], strict=True):
+            pinned[: len(array)] = array
+            copies.append(device[: len(array)])
+            copies[-1].set(pinned[: len(array)], stream=self._stream)
+        current.wait_event(self._stream.record())
+        return copies
+
+
+def open_card(index: int | None) -> Card:
+    """The card with this index, or CuPy's current one."""
+    count = cuda.runtime.getDeviceCount()
+    if index is not None and index >= count > 0:
+        raise ValueError(f"device must be below {count}, the number of GPUs, got {index}")
+    return _card(cuda.runtime.getDevice() if index is None else index)
+
+
+_card = functools.cache(Card)

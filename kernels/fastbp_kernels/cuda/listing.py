@@ -1,0 +1,45 @@
+"""Traced formulas as source text. CUDA C and Triton differ only in a few spellings."""
+
+from collections.abc import Iterable, Mapping
+
+from ..formulas.tracing import Graph, Node
+
+OPERATORS = {
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "divide": "{} / {}",
+    "negative": "-{}",
+    "less": "{} < {}",
+    "greater": "{} > {}",
+}
+
+
+class Listing:
+    """Lines of one assignment each. Only numbers and names made here get into them."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._variables = 0
+
+    def let(self, expression: str) -> str:
+        self._variables += 1
+        self.lines.append(self.assignment(f"v{self._variables}", expression))
+        return f"v{self._variables}"
+
+    def formula(self, graph: Graph, known: Mapping[int, str], wanted: Iterable[int]) -> list[str]:
+        """The variables that hold the `wanted` nodes, given those that hold the `known`."""
+
+        def apply(node: Node, operands: list[str]) -> str:
+            if node.op in OPERATORS:
+                return self.let(OPERATORS[node.op].format(*operands))
+            return self.let(self.expression(node, operands))
+
+        values = dict(known)
+        return [graph.evaluate(index, values, apply) for index in wanted]
+
+    def assignment(self, name: str, expression: str) -> str:
+        raise NotImplementedError
+
+    def expression(self, node: Node, operands: list[str]) -> str:
+        raise NotImplementedError

@@ -1,0 +1,71 @@
+import functools
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import fastbp
+from fastbp_kernels.cuda import compiler
+
+from .simulator import interpreter, simulated_gpu
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def real_gpu():
+    return fastbp.backends()["cupy"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not real_gpu().usable:
+        pytest.skip(f"no GPU: {real_gpu().reason}")
+
+
+@pytest.fixture
+def simulator():
+    with simulated_gpu() as gpu:
+        yield gpu
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """A simulated card on which the fused kernels run in Triton's interpreter."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr(compiler, "build", interpreter.build)
+    with simulated_gpu(capability=90) as gpu:
+        yield gpu
+
+
+def _backend(request):
+    if request.param in ("simulator", "interpreted"):
+        request.getfixturevalue(request.param)
+        return "cupy"
+    return request.param
+
+
+GPU = pytest.param("cupy", marks=pytest.mark.gpu)
+INTERPRETED = pytest.param("interpreted", marks=pytest.mark.cuda_offline)
+
+
+@pytest.fixture(params=["numpy", "numba", "simulator", GPU])
+def backend(request):
+    return _backend(request)
+
+
+@pytest.fixture(params=["numpy", "numba", "simulator", INTERPRETED, GPU])
+def every_route(request):
+    """A backend's name, for tests so small that the interpreter can run them too."""
+    return _backend(request)
+
+
+@pytest.fixture(params=[INTERPRETED, GPU])
+def fused_gpu(request):
+    return _backend(request)

@@ -1,0 +1,78 @@
+"""The same network in PyTorch, in float64. It uses none of fastbp's formulas."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from .helpers import host
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+FUNCTIONS = {
+    "identity": lambda z: z,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "softmax": lambda z: torch.softmax(z, 1),
+}
+LOSSES = {
+    "squared_error": lambda z, a, y: F.mse_loss(a, y, reduction="none") / 2,
+    "logistic": lambda z, a, y: F.binary_cross_entropy_with_logits(z, y, reduction="none"),
+    "cross_entropy": lambda z, a, y: F.cross_entropy(z, y, reduction="none")[:, None],
+}
+DEFAULT_OUTPUTS = {"logistic": "sigmoid", "cross_entropy": "softmax"}
+
+
+def tensor(array, **options):
+    array = host(array)
+    return torch.tensor(array if array.dtype.kind == "i" else array.astype(np.float64), **options)
+
+
+class Oracle:
+    def __init__(self, case):
+        network, hidden = case.reference(), case.activation
+        self.weights = [tensor(W, requires_grad=True) for W in network.weights]
+        self.biases = [tensor(b, requires_grad=True) for b in network.biases]
+        names = [hidden] * (len(case.layers) - 2) if isinstance(hidden, str) else hidden
+        output = case.output or DEFAULT_OUTPUTS.get(case.loss, "identity")
+        self.functions, self.loss = [FUNCTIONS[f] for f in (*names, output)], LOSSES[case.loss]
+
+    def layers(self, X):
+        Zs, As = [], [X]
+        for W, b, f in zip(self.weights, self.biases, self.functions, strict=True):
+            Zs.append(F.linear(As[-1], W, b))
+            As.append(f(Zs[-1]))
+        return Zs, As[1:]
+
+    def predict(self, X):
+        return self.layers(tensor(X))[1][-1].detach().numpy()
+
+    def cost(self, X, y, l2=0.0, reduction="mean", sample_weight=None):
+        self.Z, self.A = self.layers(tensor(X))
+        s = tensor(np.ones(len(X)) if sample_weight is None else sample_weight)
+        total = (s * self.loss(self.Z[-1], self.A[-1], tensor(y)).sum(1)).sum()
+        penalty = l2 / 2 * sum(W.square().sum() for W in self.weights)
+        return (total / s.sum() if reduction == "mean" else total) + penalty
+
+    def gradients(self, X, y, **options):
+        cost, depth = self.cost(X, y, **options), len(self.weights)
+        slopes = [g.numpy() for g in torch.autograd.grad(cost, self.weights + self.biases)]
+        return SimpleNamespace(loss=cost.item(), weights=slopes[:depth], biases=slopes[depth:])
+
+    def fit(self, X, y, optimizer, epochs, batch_size, sample_weight, **options):
+        """Unshuffled. Returns each epoch's loss."""
+        losses = np.zeros(epochs)
+        for epoch in range(epochs):
+            for start in range(0, len(X), batch_size):
+                rows = slice(start, start + batch_size)
+                optimizer.zero_grad()
+                cost = self.cost(X[rows], y[rows], sample_weight=sample_weight[rows], **options)
+                cost.backward()
+                optimizer.step()
+                losses[epoch] += cost.item() * sample_weight[rows].sum() / sample_weight.sum()
+        return losses
+
+    def parameters(self):
+        return torch.cat([p.detach().ravel() for p in self.weights + self.biases]).numpy()

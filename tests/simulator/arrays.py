@@ -1,0 +1,143 @@
+"""CuPy's array, and those of NumPy's functions that the backend calls on it."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from .state import GPU
+
+
+def garbage(shape, dtype):
+    return np.full(shape, np.nan if np.dtype(dtype).kind == "f" else -(2**30), dtype)
+
+
+def unwrap(value):
+    if isinstance(value, tuple):
+        return tuple(map(unwrap, value))
+    if isinstance(value, np.ndarray):
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    if isinstance(value, ndarray):
+        assert value.device_id == GPU.device, "an array of a card that is not current"
+        return value.host
+    return value
+
+
+def wrap(result):
+    result = np.asarray(result)
+    if result.base is None:
+        GPU.allocate(result)
+    return ndarray(result, GPU.device)
+
+
+def kernel(function):
+    def launch(*arguments, **keywords):
+        GPU.enqueue("array function", *(a.data.ptr for a in arguments if isinstance(a, ndarray)))
+        with np.errstate(all="ignore"):
+            return wrap(function(*unwrap(arguments), **keywords))
+
+    return launch
+
+
+def _method(name):
+    return kernel(lambda host, *arguments, **keywords: getattr(host, name)(*arguments, **keywords))
+
+
+def _awaited(convert):
+    return lambda self: convert(self.get())
+
+
+class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
+    def __init__(self, host, device_id):
+        self.host, self.device_id = host, device_id
+        self.shape, self.dtype, self.flags = host.shape, host.dtype, host.flags
+        self.ndim, self.size, self.strides = host.ndim, host.size, host.strides
+        self.data = SimpleNamespace(ptr=host.ctypes.data)
+
+    all, any, argmax, astype = map(_method, ("all", "any", "argmax", "astype"))
+    copy, max, min, round, sum = map(_method, ("copy", "max", "min", "round", "sum"))
+    __bool__, __float__, __int__, __str__ = map(_awaited, (bool, float, int, str))
+
+    def __array__(self, *arguments, **keywords):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    def __array_ufunc__(self, ufunc, method, *inputs, out=()):
+        result = kernel(ufunc)(*inputs)
+        for target in out:
+            target[...] = result
+        return out[0] if out else result
+
+    def __dlpack_device__(self):
+        return 2, self.device_id
+
+    def __len__(self):
+        return len(self.host)
+
+    def __iter__(self):
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index):
+        parts = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(part, ndarray | np.ndarray) for part in parts):
+            return kernel(lambda host, picks: host[picks].copy())(self, index)
+        return self._view(self.host[parts if ... in parts else (*parts, ...)])
+
+    def __setitem__(self, index, value):
+        GPU.enqueue("copy", *(a.data.ptr for a in (self, value) if isinstance(a, ndarray)))
+        unwrap(self)[unwrap(index)] = unwrap(value)
+
+    def reshape(self, *shape):
+        return self._view(self.host.reshape(*shape))
+
+    def ravel(self):
+        return self._view(self.host.ravel())
+
+    @property
+    def T(self):
+        return self._view(self.host.T)
+
+    def get(self):
+        GPU.synchronise()
+        return self.host.copy()
+
+    def set(self, host, stream):
+        assert (host.shape, host.dtype) == (self.shape, self.dtype)
+        assert GPU.last_use.get(self.data.ptr, 0) <= GPU.awaited, "a buffer that is still in use"
+        GPU.calls["pinned upload"] += 1
+        GPU.in_flight.add(self.data.ptr)
+        self.host[...] = host
+
+    def _view(self, host):
+        return ndarray(host, self.device_id)
+
+
+def asarray(value, dtype=None):
+    if isinstance(value, ndarray):
+        return value if dtype in (None, value.dtype) else value.astype(dtype)
+    assert np.asarray(value).dtype.isnative
+    return wrap(np.array(value, dtype))
+
+
+def ascontiguousarray(array, dtype):
+    if array.flags.c_contiguous and array.dtype == dtype:
+        return array
+    return array.astype(dtype, order="C")
+
+
+def random_state(seed):
+    return SimpleNamespace(permutation=kernel(np.random.RandomState(seed).permutation))
+
+
+FUNCTIONS = {
+    name: kernel(getattr(np, name))
+    for name in ("arange", "isfinite", "max", "ones", "sum", "where", "zeros", "zeros_like")
+} | {
+    "ndarray": ndarray,
+    "array": asarray,
+    "asarray": asarray,
+    "ascontiguousarray": ascontiguousarray,
+    "asnumpy": lambda array: array.get() if isinstance(array, ndarray) else np.asarray(array),
+    "empty": lambda shape, dtype: wrap(garbage(shape, dtype)),
+    "empty_like": lambda array: wrap(garbage(array.shape, array.dtype)),
+    "from_dlpack": lambda foreign: foreign.__dlpack__(),
+    "random": SimpleNamespace(RandomState=random_state),
+}

@@ -1,0 +1,165 @@
+"""Devices, streams, graphs, cuBLAS and kernels."""
+
+import ctypes
+import functools
+import re
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
+
+import numpy as np
+import scipy.special
+
+from . import interpreter
+from .arrays import ndarray, unwrap, wrap
+from .state import GPU, OutOfMemoryError
+
+
+class Device(AbstractContextManager):
+    def __init__(self, index):
+        self.index = index
+        self.mem_info = GPU.capacity - GPU.live_bytes, GPU.capacity
+
+    def __enter__(self):
+        self.outer, GPU.device = GPU.device, self.index
+
+    def __exit__(self, *error):
+        GPU.device = self.outer
+
+
+class Event:
+    def __init__(self):
+        self.queued = GPU.queued
+
+    def synchronize(self):
+        GPU.awaited = max(GPU.awaited, self.queued)
+
+
+class Stream(AbstractContextManager):
+    def __init__(self, non_blocking=False):
+        self.record = Event
+
+    def __exit__(self, *error):
+        assert GPU.capture is None
+
+    def wait_event(self, event):
+        GPU.in_flight.clear()
+
+    def begin_capture(self):
+        GPU.capture = []
+
+    def end_capture(self):
+        launches, GPU.capture = GPU.capture, None
+        GPU.calls["capture"] += 1
+
+        def launch():
+            GPU.calls["graph"] += 1
+            for recorded in launches:
+                recorded()
+
+        return SimpleNamespace(launch=launch)
+
+
+def gemm_ex(handle, a_flipped, b_flipped, m, n, k, alpha, *rest):
+    """C = alpha op(A) op(B) + beta C, with every matrix by columns."""
+    a, b, beta, c, (compute, _) = rest[0:3], rest[3:6], rest[6], rest[7:10], rest[10:]
+    GPU.enqueue("gemm", a[0], b[0], c[0])
+    GPU.compute_types.add(compute)
+
+    def matrix(address, kind, leading, rows, columns):
+        assert leading >= rows
+        flat = np.ctypeslib.as_array(
+            (kind * (leading * (columns - 1) + rows)).from_address(address)
+        )
+        strides = flat.itemsize, leading * flat.itemsize
+        return np.ndarray((rows, columns), flat.dtype, flat, strides=strides)
+
+    A = matrix(*a, k, m).T if a_flipped else matrix(*a, m, k)
+    B = matrix(*b, n, k).T if b_flipped else matrix(*b, k, n)
+    assert (c[1].from_address(alpha).value, c[1].from_address(beta).value) == (1, 0)
+    with np.errstate(all="ignore"):
+        matrix(*c, m, n)[:] = A @ B
+
+
+C_FUNCTIONS = vars(np) | {"erf": scipy.special.erf, "unsigned": np.uint32}
+
+
+def elementwise_kernel(inputs, outputs, body, name, return_tuple):
+    """With one operation to a line, the C is Python but for `auto` and `?:`."""
+    inputs, outputs = (re.findall(r"T (\w+)", names) for names in (inputs, outputs))
+    python = re.sub(r"= (.*) \? (.*) : (.*);", r"= where(\1, \2, \3)", body.replace("auto ", ""))
+    code = compile(python, name, "exec")
+
+    def launch(*operands):
+        GPU.enqueue("elementwise", *(a.data.ptr for a in operands if isinstance(a, ndarray)))
+        (dtype,) = {operand.dtype for operand in operands}
+        values = np.broadcast_arrays(*unwrap(operands))
+        scope = dict(zip(inputs, values, strict=True), T=dtype.type)
+        with np.errstate(all="ignore"):
+            exec(code, C_FUNCTIONS, scope)
+        return tuple(wrap(np.full(values[0].shape, scope[name], dtype)) for name in outputs)
+
+    return launch
+
+
+class Module:
+    """Its "cubin" is Triton source, for the interpreter."""
+
+    ptr = 0
+
+    def load(self, cubin):
+        self.source = cubin.decode()
+
+    def get_function(self, name):
+        assert self.source.startswith(f"def {name}(")
+        return self
+
+    def __call__(self, grid, block, arguments, shared_bytes):
+        if GPU.capture is not None:
+            GPU.capture.append(functools.partial(self, grid, block, arguments, shared_bytes))
+            return
+        *arguments, scratch, profile = arguments
+        assert scratch == profile == 0
+        GPU.enqueue("fused", *(a.data.ptr for a in arguments if isinstance(a, ndarray)))
+        source = GPU.sabotage(self.source) if GPU.sabotage else self.source
+        interpreter.launch(source, grid, unwrap(tuple(arguments)))
+
+
+def device_properties(index):
+    major, minor = divmod(GPU.capability, 10)
+    limits = {"multiProcessorCount": 3, "sharedMemPerBlockOptin": GPU.shared_limit}
+    return {"name": b"Simulator", "major": major, "minor": minor} | limits
+
+
+COMPUTE_TYPES = "32F_PEDANTIC", "32F_FAST_TF32", "32F_FAST_16BF", "64F"
+
+FUNCTIONS = {
+    "ElementwiseKernel": elementwise_kernel,
+    "get_default_memory_pool": lambda: SimpleNamespace(free_bytes=lambda: 0),
+    "cuda": SimpleNamespace(
+        Device=Device,
+        Module=Module,
+        Stream=Stream,
+        get_current_stream=Stream,
+        get_cublas_handle=object,
+        memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
+        cublas=SimpleNamespace(
+            gemmEx=gemm_ex,
+            CUBLAS_OP_N=0,
+            CUBLAS_OP_T=1,
+            CUBLAS_GEMM_DEFAULT=-1,
+            **{f"CUBLAS_COMPUTE_{name}": name for name in COMPUTE_TYPES},
+        ),
+        driver=SimpleNamespace(
+            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8,
+            funcSetAttribute=lambda function, attribute, value: None,
+            occupancyMaxActiveBlocksPerMultiprocessor=lambda function, threads, shared: 1,
+        ),
+        runtime=SimpleNamespace(
+            CUDA_R_32F=ctypes.c_float,
+            CUDA_R_64F=ctypes.c_double,
+            getDevice=lambda: GPU.device,
+            getDeviceCount=lambda: 2,
+            getDeviceProperties=device_properties,
+        ),
+    ),
+}

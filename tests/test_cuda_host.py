@@ -1,0 +1,245 @@
+"""The cupy backend's side of the host: where arrays live, what waits, and which route runs."""
+
+import pickle
+import sys
+
+import numpy as np
+import pytest
+
+import fastbp
+from fastbp_kernels.cuda import compiler, engine, fused
+
+from .helpers import Case, assert_close, assert_same_gradients, parameters
+
+CASE = Case(loss="cross_entropy", rows=1000)
+X, Y = CASE.data()
+WANTED = CASE.reference().gradients(X, Y)
+
+offline = pytest.mark.cuda_offline
+
+
+@pytest.fixture(params=["simulator", pytest.param("real", marks=pytest.mark.gpu)])
+def cupy(request):
+    if request.param == "simulator":
+        request.getfixturevalue("simulator")
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(engine.CudaEngine, "chunk_elements", 1)
+    monkeypatch.setattr(engine, "UPLOADED_ELEMENTS", 1)
+
+
+def test_results_live_where_x_does(cupy):
+    network, ops = CASE.network("cupy"), fastbp.get_backend("cupy")
+    assert isinstance(network.weights[0], cupy.ndarray)
+    for rows, kind in [(X, np.ndarray), (cupy.asarray(X), cupy.ndarray)]:
+        for labels in (Y, cupy.asarray(Y)):
+            g = network.gradients(rows, labels)
+            assert_same_gradients(g, WANTED, 1e-5)
+            results = [*g.weights, network.predict(rows), *network.trace(rows, labels).D]
+            results += [*ops.reduce(rows, rows), ops.delta(rows, rows, "tanh")]
+            assert {type(result) for result in results} == {kind}
+
+
+def test_device_arrays_of_any_dtype_and_order(cupy):
+    def trained(rows):
+        network = CASE.network("cupy")
+        network.fit(rows, cupy.asarray(Y), epochs=2)
+        return parameters(network)
+
+    odd = cupy.asarray(X.T.astype(np.float64).copy()).T
+    assert_same_gradients(CASE.network("cupy").gradients(odd, Y), WANTED, 1e-5)
+    assert_close(trained(odd), trained(cupy.asarray(X)), 1e-6)
+
+
+def test_a_cpu_backend_refuses_device_arrays(cupy):
+    with pytest.raises(TypeError, match="X is on a GPU, but the backend is numba"):
+        CASE.network("numba").predict(cupy.asarray(X))
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_host_rows_stream_in_chunks(cupy):
+    case = CASE._replace(rows=3000)
+    (X, y), network, weights = case.data(), case.network("cupy"), case.sample_weight()
+    wanted = case.reference().gradients(X, y, sample_weight=weights)
+    for rows in (np.asfortranarray(X, ">f8"), cupy.asarray(X)):
+        assert_same_gradients(network.gradients(rows, y, sample_weight=weights), wanted, 1e-5)
+        assert_close(network.predict(rows), case.reference().predict(X), 1e-5)
+
+
+def test_foreign_device_arrays_come_in_without_a_copy(simulator):
+    on_card = sys.modules["cupy"].asarray(X)
+
+    class Foreign:
+        __dlpack_device__ = staticmethod(on_card.__dlpack_device__)
+        __dlpack__ = staticmethod(lambda: on_card)
+
+    assert_close(CASE.network("cupy").predict(Foreign()), CASE.reference().predict(X), 1e-5)
+    assert simulator.calls["pinned upload"] == 0
+    assert on_card.data.ptr in simulator.last_use
+
+
+@pytest.mark.gpu
+def test_pytorch_tensors_on_a_side_stream():
+    torch = pytest.importorskip("torch")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        rows = torch.zeros(X.shape, device="cuda")
+        source = torch.tensor(X, device="cuda")
+        torch.cuda._sleep(100_000_000)
+        rows += source
+        assert_same_gradients(CASE.network("cupy").gradients(rows, Y), WANTED, 1e-5)
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_device_memory_does_not_grow_with_host_rows(simulator):
+    network, peaks = CASE.network("cupy"), []
+    for copies in (2, 20):
+        rows, labels = np.tile(X, (copies, 1)), np.tile(Y, copies)
+        simulator.capacity = simulator.live_bytes + 200_000 + 4 * copies
+        simulator.peak_bytes = 0
+        assert_same_gradients(network.gradients(rows, labels), WANTED, 1e-5)
+        network.predict(rows)
+        peaks.append(simulator.peak_bytes)
+    assert peaks[1] < 1.1 * peaks[0]
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("card", ["simulator", pytest.param("interpreted", marks=offline)])
+@pytest.mark.parametrize("batch_size", [100, 600])
+def test_training_on_more_rows_than_the_card_holds(request, monkeypatch, card, batch_size):
+    gpu = request.getfixturevalue(card)
+    monkeypatch.setattr(sys.modules["fastbp_kernels.cuda.card"].Card, "free_bytes", lambda card: 0)
+    network, reference = CASE.network("cupy"), CASE.reference()
+    for each in (network, reference):
+        each.fit(X, Y, epochs=1, batch_size=batch_size, sample_weight=CASE.sample_weight())
+    assert_close(parameters(network), parameters(reference), 1e-5)
+    assert gpu.calls["pinned upload"] >= 12
+
+
+@pytest.mark.parametrize("card", ["simulator", pytest.param("interpreted", marks=offline)])
+def test_an_epoch_waits_for_the_card_once(request, monkeypatch, card):
+    gpu = request.getfixturevalue(card)
+    monkeypatch.setattr(fused, "GRAPH_STEPS", 2)
+    network, reference, counts = CASE.network("cupy"), CASE.reference(), []
+    for epochs in (1, 1, 3):
+        gpu.calls.clear()
+        for each in (network, reference):
+            each.fit(X[:100], Y[:100], epochs=epochs, batch_size=21, sample_weight=X[:100, 0] ** 2)
+        counts.append(gpu.calls.copy())
+    assert counts[2]["synchronise"] - counts[1]["synchronise"] == 2
+    assert_close(parameters(network), parameters(reference), 1e-5)
+    if card == "interpreted":
+        assert (counts[2]["capture"], counts[2]["graph"], counts[2]["gemm"]) == (2, 9, 0)
+
+
+def test_running_out_of_memory_leaves_the_network_whole(simulator):
+    network = CASE.network("cupy")
+    before, simulator.capacity = pickle.dumps(network), simulator.live_bytes + 5000
+    for call in (network.gradients, network.fit):
+        with pytest.raises(MemoryError, match=r"GPU 0 \(Simulator\) is out of memory"):
+            call(X, Y)
+    assert pickle.dumps(network) == before
+
+
+def test_device_picks_the_card(simulator):
+    network = CASE.network("cupy", device=1)
+    assert network.weights[0].device_id == 1
+    assert_same_gradients(network.gradients(X, Y), WANTED, 1e-5)
+    network.fit(X, Y, epochs=1)
+    network.biases[1] = [0, 1, 2]
+    assert simulator.device == 0
+    with pytest.raises(ValueError, match="X must be on GPU 1, got one on GPU 0"):
+        network.predict(sys.modules["cupy"].asarray(X))
+    with pytest.raises(ValueError, match="device must be below 2"):
+        CASE.network("auto", device=2)
+
+
+def test_a_pickle_opens_with_no_gpu(simulator, monkeypatch):
+    stored = pickle.dumps(CASE.network("cupy", device=1))
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    assert_same_gradients(pickle.loads(stored).gradients(X, Y), WANTED, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision", "compute"),
+    [
+        (90, "full", "PEDANTIC"),
+        (90, "tf32", "FAST_TF32"),
+        (90, "bf16", "FAST_16BF"),
+        (75, "bf16", "PEDANTIC"),
+    ],
+)
+def test_cublas_is_told_the_precision(simulator, capability, precision, compute):
+    simulator.capability = capability
+    network = fastbp.Network([300, 2], backend="cupy", precision=precision)
+    simulator.compute_types.clear()
+    network.gradients(np.ones((2, 300)), np.ones((2, 2)))
+    assert simulator.compute_types == {f"32F_{compute}"}
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("tf32", 3e-3), ("bf16", 3e-2)])
+def test_lower_precision_is_close_but_not_the_same(fused_gpu, precision, tolerance):
+    network = CASE.network(fused_gpu, precision=precision)
+    g = network.gradients(X[:100], Y[:100])
+    wanted = CASE.reference().gradients(X[:100], Y[:100])
+    assert network.route().name == "fused"
+    assert_same_gradients(g, wanted, tolerance)
+    assert abs(parameters(g) - parameters(wanted)).max() > 1e-6
+
+
+def test_a_cpu_computes_in_full_precision():
+    assert_same_gradients(CASE.network("numba", precision="bf16").gradients(X, Y), WANTED, 1e-5)
+
+
+def test_fused_sums_are_deterministic(fused_gpu):
+    network = CASE.network(fused_gpu)
+    assert [network.route(task).name for task in ("gradients", "predict", "fit")] == ["fused"] * 3
+    assert_same_gradients(network.gradients(X, Y), network.gradients(X, Y), 0)
+
+
+@offline
+def test_reasons_for_the_per_layer_route(interpreted, monkeypatch):
+    def reason(layers, **options):
+        route = fastbp.Network(layers, backend="cupy", **options).route()
+        assert route.name == "per-layer"
+        return route.reason
+
+    assert "not float64" in reason([4, 4], dtype="float64")
+    assert "too many to keep on chip" in reason([784, 128, 10])
+    monkeypatch.setattr(compiler, "build", lambda *_: compiler.Binary(b"", 300_000, 0))
+    assert "300,000 bytes of shared memory, of 232,448" in reason([4, 5])
+    monkeypatch.setattr(compiler, "build", lambda *_: compiler.Binary(b"", 0, 2000))
+    assert "spills 2,000 bytes" in reason([4, 6])
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert "Triton is not installed" in reason([4, 7])
+
+
+def test_an_older_card_takes_the_per_layer_route(simulator):
+    assert CASE.network("auto").route() == (
+        "per-layer",
+        "the fused kernels need sm_80 or later, not sm_75",
+    )
+
+
+@offline
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("tile_math.tanh", "tl.exp", "disagrees with the per-layer route"),
+        ("tile_math.tanh", "float('nan') * tl.exp", "disagrees with the per-layer route"),
+        ("tl.dot", "tl.no_such_thing", "the fused kernel failed"),
+    ],
+)
+def test_a_kernel_that_fails_its_first_use_is_not_used(interpreted, old, new, message):
+    interpreted.sabotage = lambda source: source.replace(old, new)
+    network = CASE.network("cupy")
+    with pytest.warns(RuntimeWarning, match=message):
+        assert_same_gradients(network.gradients(X, Y), WANTED, 1e-5)
+    with pytest.warns(RuntimeWarning, match=message):
+        assert_close(network.predict(X), CASE.reference().predict(X), 1e-5)
+    assert message in network.route().reason
+    interpreted.calls.clear()
+    CASE.network("cupy").gradients(X, Y)
+    assert interpreted.calls["fused"] == 0

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+import fastbp
+
+from .helpers import Case, assert_close, parameters
+
+CASE = Case()
+X, Y = CASE.data()
+
+
+def test_it_learns_the_digits(backend):
+    X, y = load_digits(return_X_y=True)
+    network = fastbp.Network([64, 32, 10], "relu", "cross_entropy", seed=0, backend=backend)
+    history = network.fit(
+        X[::2] / 16, y[::2], epochs=30, batch_size=64, optimizer=fastbp.Adam(0.01)
+    )
+    assert len(history.loss) == 30
+    assert (network.predict(X[1::2] / 16).argmax(1) == y[1::2]).mean() > 0.93
+
+
+def test_a_full_batch_is_one_step_of_descent(every_route):
+    network = CASE.network(every_route)
+    g, before = network.gradients(X, Y, l2=0.1), parameters(network)
+    history = network.fit(X, Y, epochs=1, batch_size=None, optimizer=fastbp.SGD(0.5), l2=0.1)
+    assert_close(parameters(network), before - 0.5 * parameters(g), 1e-6)
+    assert_close(history.loss, [g.loss], 1e-6)
+
+
+@pytest.mark.parametrize("batch_size", [1, 5, 24])
+def test_a_shuffled_epoch_takes_each_row_once_with_its_own_target_and_weight(
+    every_route, batch_size
+):
+    network = fastbp.Network.from_arrays([np.zeros((1, 25))], [[0]], backend=every_route, seed=0)
+    targets, weights = np.arange(1.0, 26), np.arange(25) % 3 + 1
+    history = network.fit(
+        np.eye(25),
+        targets,
+        epochs=1,
+        batch_size=batch_size,
+        optimizer=fastbp.SGD(0),
+        sample_weight=weights,
+    )
+    assert_close(history.loss, [np.average(targets**2 / 2, weights=weights)], 1e-6)
+
+
+def test_shuffles_follow_the_seed_and_differ_from_epoch_to_epoch(backend):
+    def trained(seed, *epochs):
+        start = CASE.reference()
+        network = fastbp.Network.from_arrays(
+            start.weights, start.biases, backend=backend, seed=seed
+        )
+        for count in epochs:
+            network.fit(X, Y, epochs=count, batch_size=4)
+        return parameters(network)
+
+    assert np.array_equal(trained(0, 3), trained(0, 3))
+    assert np.array_equal(trained(0, 3), trained(0, 1, 0, 2))
+    assert not np.array_equal(trained(0, 3), trained(1, 3))
+
+
+def test_every_order_is_equally_likely():
+    # Descent on a lone bias ends at a mean that weighs each target by its place in the order.
+    counts = {}
+    network = fastbp.Network([1, 1], backend="numba", seed=0)
+    for _ in range(1200):
+        network.biases[0] = [0]
+        network.fit(
+            np.zeros((3, 1)), [1, 10, 100], epochs=1, batch_size=1, optimizer=fastbp.SGD(0.5)
+        )
+        counts[network.biases[0][0]] = counts.get(network.biases[0][0], 0) + 1
+    assert len(counts) == 6
+    assert all(150 < count < 250 for count in counts.values())
+
+
+def test_a_batch_that_weighs_nothing_is_harmless(every_route):
+    network, other = CASE.network(every_route), CASE.network(every_route)
+    options = {"epochs": 1, "batch_size": 20, "optimizer": fastbp.SGD(0.1), "shuffle": False}
+    network.fit(X, Y, sample_weight=np.arange(len(X)) >= 20, **options)
+    other.fit(X[20:], Y[20:], **options)
+    assert_close(parameters(network), parameters(other), 1e-6)
+
+
+def test_divergence_leaves_finite_weights(backend):
+    network = Case(activation="identity").network(backend)
+    with pytest.raises(
+        FloatingPointError, match=r"diverged in epoch \d+.* lower the learning rate"
+    ):
+        network.fit(X, Y, epochs=100, batch_size=None, optimizer=fastbp.SGD(10))
+    assert np.isfinite(parameters(network)).all()
