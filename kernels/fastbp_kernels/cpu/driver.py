@@ -22,6 +22,7 @@ from .tables import (
     FIRST_ARGUMENT,
     FIRST_PRIVATE,
     JOB,
+    MAILBOX,
     PRIVATE,
     PROGRAM,
     REGION,
@@ -34,11 +35,17 @@ Record: TypeAlias = Any
 F = TypeVar("F", bound=Callable[..., Any])
 
 SPINS_BEFORE_YIELDING = 400
-JOB_BYTES, THREAD_BYTES = JOB.itemsize, THREAD.itemsize
+"""Spinning on would cost a whole time slice when threads outnumber cores."""
+YIELDS_BEFORE_SLEEPING = 400
+"""A tenth of a millisecond or so, in which a loop of calls finds its workers awake."""
+
+JOB_BYTES, THREAD_BYTES, SIGNAL_AT = JOB.itemsize, THREAD.itemsize, MAILBOX["no_program"].itemsize
+DATA_AT = object.__basicsize__
+"""Where NumPy's ABI has an array's data pointer. Asking Python takes a microsecond."""
 OPTIONS = {"error_model": "numpy", "_nrt": False}
 
-job_at, program_at, region_at, step_at, thread_at = map(
-    record_reader, (JOB, PROGRAM, REGION, STEP, THREAD)
+job_at, mailbox_at, program_at, region_at, step_at, thread_at = map(
+    record_reader, (JOB, MAILBOX, PROGRAM, REGION, STEP, THREAD)
 )
 
 
@@ -48,14 +55,49 @@ def native(function: F) -> F:
 
 def lower(name: str) -> tuple[str, str]:
     """The LLVM IR of `run` or `shuffle`, and the name of its entry point."""
-    function = {"run": run, "shuffle": shuffle}[name]
-    compiled = numba.cfunc("float64(int64, int64, int64)", **OPTIONS)(function)
+    compiled = numba.cfunc("float64(int64)", **OPTIONS)({"run": run, "shuffle": shuffle}[name])
     return compiled.inspect_llvm(), compiled.native_name
 
 
-def run(job_address: int, thread: int, _: int) -> float:
-    """One thread's part of a job. Thread 0 returns last, with the sum of every step's total."""
-    job, arguments = job_at(job_address, 0), integers_at(job_address + JOB_BYTES)
+def run(address: int) -> float:
+    """Run a job, and return the sum of every step's total. Given a mailbox, serve it for good."""
+    job = job_at(address, 0)
+    while job.program == 0:
+        mailbox = mailbox_at(address, 0)
+        await_job(mailbox, address + SIGNAL_AT)
+        workspace = job_at(mailbox.job, 0).workspace
+        take_part(mailbox.job, mailbox.thread)
+        atomic_add(workspace, 1)  # From here on the job may be gone.
+
+    program, mailboxes = program_at(job.program, 0), integers_at(job.mailboxes)
+    integers_at(job.workspace)[0] = 0
+    for i in range(program.threads - 1):
+        mailbox = mailbox_at(mailboxes[i], 0)
+        mailbox.job = address
+        if atomic_add(mailboxes[i] + SIGNAL_AT, 1) < 0:
+            call_function(mailbox.release, mailbox.lock)
+    take_part(address, np.int64(0))
+    barrier(job, program, thread_at(private(job, program, np.int64(0)), 0))
+    total = 0.0
+    for thread in range(program.threads):
+        total += thread_at(private(job, program, thread), 0).total
+    return total
+
+
+@native
+def await_job(mailbox: Record, signal: int) -> None:
+    for spins in range(SPINS_BEFORE_YIELDING + YIELDS_BEFORE_SLEEPING):
+        if atomic_load(signal) > 0:
+            break
+        if spins > SPINS_BEFORE_YIELDING:
+            call_function(mailbox.give_way)
+    if atomic_add(signal, -1) == 0:
+        call_function(mailbox.acquire, mailbox.lock, 1)
+
+
+@native
+def take_part(job_address: int, thread: int) -> None:
+    job, arrays = job_at(job_address, 0), integers_at(job_address + JOB_BYTES)
     program = program_at(job.program, 0)
     mine = private(job, program, thread)
     me, bases = thread_at(mine, 0), integers_at(mine + THREAD_BYTES)
@@ -74,25 +116,20 @@ def run(job_address: int, thread: int, _: int) -> float:
         # A thread with no rows still runs one empty tile, which zeroes its sums.
         tiles = max(1, (stop - start + program.tile_rows - 1) // program.tile_rows)
         for tile in range(tiles):
-            row = start + tile * program.tile_rows
+            row, is_last = start + tile * program.tile_rows, tile == tiles - 1
+            rows = min(program.tile_rows, stop - row)
+            next_row = min(start + job.batch_rows if is_last else row + rows, job.rows - rows)
             for i in range(program.region_count):
                 region = region_at(program.regions, i)
                 moved = row * region.row_step + batch * region.batch_step
-                bases[FIRST_ARGUMENT + i] = arguments[i] + moved
+                moved += next_row * region.next_row_step
+                bases[FIRST_ARGUMENT + i] = integers_at(arrays[i] + DATA_AT)[0] + moved
             first = 0 if tile == 0 else program.prepare_end
-            last = program.finish_end if tile == tiles - 1 else program.tile_end
-            rows = min(program.tile_rows, stop - row)
+            last = program.finish_end if is_last else program.tile_end
             total += run_steps(job, program, thread, first, last, rows, tile)
 
     flush_subnormals(mode)
     me.total = total
-    if thread > 0:
-        atomic_add(job.workspace, 1)  # From here on the workspace may belong to the next job.
-        return 0.0
-    barrier(job, program, me)
-    for other in range(1, program.threads):
-        total += thread_at(private(job, program, other), 0).total
-    return total
 
 
 @native
@@ -140,22 +177,20 @@ def share(count: int, grain: int, thread: int, threads: int) -> tuple[int, int]:
 
 @native
 def barrier(job: Record, program: Record, me: Record) -> None:
-    """Arrivals only ever add up, so setting the count very high releases a job for good."""
     arrivals = job.workspace
     me.barriers += 1
     atomic_add(arrivals, 1)
     spins = 0
     while atomic_load(arrivals) < me.barriers * program.threads:
         spins += 1
-        # Spinning on would cost a whole time slice when threads outnumber cores.
         if spins > SPINS_BEFORE_YIELDING:
-            call_function(program.yield_function)
+            call_function(program.give_way)
 
 
-def shuffle(order_at: int, count: int, seed: int) -> float:
+def shuffle(address: int) -> float:
     """Write a random permutation: Fisher–Yates from the inside out, driven by SplitMix64."""
-    order = integers_at(order_at)
-    state = np.uint64(seed)
+    arguments = integers_at(address)
+    order, count, state = integers_at(arguments[0]), arguments[1], np.uint64(arguments[2])
     for i in range(count):
         state += np.uint64(0x9E3779B97F4A7C15)
         bits = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..formulas.tracing import ROW_REDUCTIONS, Graph
 from .microkernel import Frame, Microkernel, Operand
-from .simd import Int, Variable, Vector
+from .simd import Int, Variable, Vector, narrowed
 from .vector_math import evaluator
 
 FLOAT64 = np.dtype(np.float64)
@@ -63,7 +63,7 @@ class Elementwise(Microkernel):
                 for output, result in zip(operands[graph.arity :], results, strict=False):
                     (output.row(place.i) + place.j * frame.itemsize).store(result, place.mask)
                 if self.summed:
-                    terms = _narrowed(_masked(results[-1], place, 0), frame.lanes)
+                    terms = narrowed(_masked(results[-1], place, 0), frame.lanes)
                     total.value += terms.like(frame.builder.fpext(terms.raw, total.value.raw.type))
         return total.value if self.summed else None
 
@@ -105,11 +105,3 @@ class Elementwise(Microkernel):
 
 def _masked(x: Vector, place: Place, neutral: float) -> Vector:
     return x if place.mask is None else x.constant(neutral).replace(place.mask, x)
-
-
-def _narrowed(x: Vector, lanes: int) -> Vector:
-    """A vector of `lanes` lanes with the same sum."""
-    while x.lanes > lanes:
-        half = x.lanes // 2
-        x = x.shuffle(x, range(half)) + x.shuffle(x, range(half, 2 * half))
-    return x

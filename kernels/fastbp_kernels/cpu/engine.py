@@ -1,5 +1,6 @@
 """A network's engine on the CPU: each call is one run of a recorded program."""
 
+import struct
 from collections.abc import Callable, Hashable
 
 import numpy as np
@@ -8,6 +9,7 @@ from ..arrays import ArrayBackend, ArrayEngine
 from ..engine import Route, Rows, Stages, Training
 from ..plan import Array, Plan
 from . import passes, scheduling
+from .compiler import NumbaFunction
 from .passes import Source, Sources
 from .program import Program, Schedule, Workspace, address_of, driver_function
 from .target import Target
@@ -31,12 +33,20 @@ class CpuEngine(ArrayEngine):
         self._programs: dict[Hashable, Program] = {}
         self._spares: list[Workspace] = []
 
+    def predict(self, theta: Array, X: Array) -> tuple[Array, float]:
+        # A shape that has been seen before goes straight to its program, for one row's sake.
+        program = type(X) is np.ndarray and self._programs.get((len(X), X.dtype, X.strides))
+        if not program:
+            return super().predict(theta, X)
+        out = np.empty((len(X), self.plan.widths[-1]), self.plan.dtype)
+        return out, program.run(self._spares, len(X), len(X), theta, X, out)
+
     def route(self, task: str) -> Route:
         return Route("fused", "each tile of rows goes through every layer while it is in cache")
 
     def permutation(self, rows: Rows, seed: int) -> Array:
         order = np.empty(len(rows.X), np.int64)
-        driver_function("shuffle")(address_of(order), len(order), seed)
+        driver_function(NumbaFunction("shuffle"))(struct.pack("3q", address_of(order), len(order), seed))
         return order
 
     def finish(
@@ -80,7 +90,7 @@ class CpuEngine(ArrayEngine):
             training.stages,
             order is not None,
         )
-        arrays = arrays if order is None else [order, *arrays]
+        arrays = arrays if order is None else [order, order, *arrays]
         vectors = training.theta, training.state
         return program.run(self._spares, len(arrays[0]), batch, *vectors, table, *arrays)
 
@@ -109,4 +119,5 @@ class CpuEngine(ArrayEngine):
 
 
 def _source(array: Array) -> Source:
-    return Source(array.dtype, array.shape[1], array.strides)
+    width, (row_stride, column_stride) = array.shape[1], array.strides
+    return Source(array.dtype, width, (row_stride, column_stride if width > 1 else array.itemsize))

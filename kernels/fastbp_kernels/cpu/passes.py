@@ -28,6 +28,13 @@ class Source(NamedTuple):
     strides: tuple[int, ...]
 
 
+class Order(NamedTuple):
+    """The indices of a thread's rows, in this tile and in its next."""
+
+    current: Matrix
+    following: Matrix
+
+
 class Sources(NamedTuple):
     X: Source
     y: Source
@@ -39,9 +46,12 @@ def prediction(target: Target, plan: Plan, schedule: Schedule, source: Source) -
     """Takes theta, X and the output."""
     recorder = Recorder(target, plan.dtype, schedule)
     ops, theta = TileOperations(recorder), recorder.argument(Size(1), plan.size)
-    X = _load(ops, source, None)
-    _, As = backprop.forward(ops, X, _split(plan, theta), plan.activations)
-    recorder.copy(recorder.argument(TILE_ROWS, plan.widths[-1]), As[-1])
+    X, out = _argument(recorder, source), recorder.argument(TILE_ROWS, plan.widths[-1])
+    with ops.entering(X, source.dtype, plan.widths[1]) as tile:
+        recorder.prefetch(X, source.dtype.itemsize)
+        recorder.prefetch(out, recorder.itemsize)
+        _, As = backprop.forward(ops, tile, _split(plan, theta), plan.activations)
+    recorder.copy(out, As[-1])
     return recorder.program()
 
 
@@ -68,14 +78,17 @@ def finish(target: Target, plan: Plan, schedule: Schedule, stages: Stages) -> Pr
 def steps(
     target: Target, plan: Plan, schedule: Schedule, sources: Sources, stages: Stages, shuffled: bool
 ) -> Program:
-    """Takes theta, the state, a row of coefficients per step, any order, and then the rows."""
+    """Takes theta, the state, a row of coefficients per step, any order twice, and then the rows."""
     recorder = Recorder(target, plan.dtype, schedule)
     out = recorder.scratch(Size(1), Size(plan.size), shared=True)._replace(padded=False)
     vectors, coefficients = (
         [out, *_vectors(recorder, plan, stages)],
         _coefficients(recorder, stages),
     )
-    order = recorder.argument(TILE_ROWS, 1, (INDEX_BYTES, INDEX_BYTES)) if shuffled else None
+    order = None
+    if shuffled:
+        strides = INDEX_BYTES, INDEX_BYTES
+        order = Order(*(recorder.argument(TILE_ROWS, 1, strides, ahead=a) for a in (False, True)))
     _record_gradient(recorder, plan, vectors[THETA], coefficients, out, sources, order)
     _record_stages(recorder, plan, stages, vectors, coefficients)
     # Moments that decay towards zero would otherwise stay subnormal, and slow, for good.
@@ -101,17 +114,28 @@ def _record_gradient(
     coefficients: dict[str, Matrix],
     out: Matrix,
     sources: Sources,
-    order: Matrix | None,
+    order: Order | None,
 ) -> None:
-    ops = TileOperations(recorder)
-    X, y, *weights = (_load(ops, source, order) for source in sources if source)
+    ops, picks = TileOperations(recorder), order.current if order else None
+    present = [source for source in sources if source]
+    stored = [_argument(recorder, source, moves=not order) for source in present]
     head = plan.head(labels=sources.y.width != plan.widths[-1])
-    factors = weights[0] if weights else None, coefficients["scale"], coefficients["tally"]
+
+    def prefetch(i: int) -> None:
+        recorder.prefetch(stored[i], present[i].dtype.itemsize, order.following if order else None)
 
     def output_delta(Z: Matrix) -> Matrix:
+        y, *weights = (ops.load(stored[i], present[i].dtype, picks) for i in range(1, len(stored)))
+        for i in range(1, len(stored)):
+            prefetch(i)
+        factors = weights[0] if weights else None, coefficients["scale"], coefficients["tally"]
         return ops.output_delta(head, Z, y, *factors)
 
-    with ops.summing_into(out) as sums:
+    with (
+        ops.entering(stored[0], sources.X.dtype, plan.widths[1], picks, reduced=True) as X,
+        ops.summing_into(out) as sums,
+    ):
+        prefetch(0)
         parameters, gradients = _split(plan, theta), _split(plan, sums)
         backprop.backpropagate(ops, X, parameters, plan.activations, output_delta, gradients)
 
@@ -132,9 +156,8 @@ def _record_stages(
             recorder.elementwise(trace(stage.formula, len(inputs)), inputs, outputs, stage.summed)
 
 
-def _load(ops: TileOperations, source: Source, order: Matrix | None) -> Matrix:
-    stored = ops.recorder.argument(TILE_ROWS, source.width, source.strides, moves=order is None)
-    return ops.load(stored, source.dtype, order)
+def _argument(recorder: Recorder, source: Source, moves: bool = True) -> Matrix:
+    return recorder.argument(TILE_ROWS, source.width, source.strides, moves=moves)
 
 
 def _split(plan: Plan, flat: Matrix) -> Parameters[Matrix]:

@@ -56,8 +56,9 @@ def call_kernel(builder: Raw, kernel: Raw, operands: Raw, bases: Raw, *sizes: Ra
 
 
 @_primitive(types.int32)
-def call_function(builder: Raw, function: Raw) -> Raw:
-    return builder.call(builder.inttoptr(function, ir.FunctionType(I32, []).as_pointer()), [])
+def call_function(builder: Raw, function: Raw, *arguments: Raw) -> Raw:
+    signature = ir.FunctionType(I32, [I64] * len(arguments))
+    return builder.call(builder.inttoptr(function, signature.as_pointer()), arguments)
 
 
 @_primitive(types.int64)

@@ -3,12 +3,21 @@
 Operands are C, A, B and the addend, which may be C itself or a bias with no row stride.
 """
 
+import functools
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..formulas.tracing import Graph
 from .microkernel import Frame, Microkernel, Operand
-from .simd import Int, Pointer, Variable, Vector, lane_sums
+from .simd import Cursor, Int, Pointer, Variable, Vector, lane_sums
 from .vector_math import evaluator
+
+CHAINS = 8
+"""Independent sums that keep two FMA units busy."""
+
+PREFETCHING_DEPTH = 128
+"""Beyond this a block takes so long that its C can come from memory meanwhile, at no cost."""
 
 
 @dataclass(frozen=True)
@@ -19,29 +28,38 @@ class OuterProducts(Microkernel):
     first column of a panel is found by the column stride.
 
     The `epilogue` takes each finished vector, and further operands like C, to what is stored.
+
+    With `streams`, each turn of the inner loop prefetches from a last operand, and moves on by its
+    row stride. Memory then works while the FMA units do.
     """
 
     epilogue: Graph | None = None
+    streams: bool = False
 
     def emit(self, frame: Frame) -> None:
-        operands = list(frame.operands(3 + (self.epilogue.arity if self.epilogue else 1)))
+        count = 3 + (self.epilogue.arity if self.epilogue else 1)
+        operands, turn = list(frame.operands(count + self.streams)), lambda: None
+        if self.streams:
+            turn = _prefetcher(operands.pop())
+        strip = functools.partial(self._strip, frame, operands, turn)
         (widest, height), *narrower = frame.target.blocking.blocks
         B, columns = operands[2], frame.columns()
         with columns.strides(widest * frame.lanes) as j:
-            self._strip(frame, operands, j, B.start + j * B.column_stride, widest, height)
+            strip(j, B.start + j * B.column_stride, widest, height)
 
         # What is left is part of one panel.
         last_panel = B.start + columns.position * (B.column_stride - frame.itemsize)
         for vectors, height in narrower[:-1]:
             with columns.strides(vectors * frame.lanes) as j:
-                self._strip(frame, operands, j, last_panel + j * frame.itemsize, vectors, height)
+                strip(j, last_panel + j * frame.itemsize, vectors, height)
         for j, _, mask in columns.vectors(frame.lanes):
-            self._strip(frame, operands, j, last_panel + j * frame.itemsize, *narrower[-1], mask)
+            strip(j, last_panel + j * frame.itemsize, *narrower[-1], mask)
 
     def _strip(
         self,
         frame: Frame,
         operands: list[Operand],
+        turn: Callable[[], None],
         j: Int,
         panel: Pointer,
         vectors: int,
@@ -54,19 +72,31 @@ class OuterProducts(Microkernel):
         rows = frame.rows()
         for height in (tallest, *(h for h in (4, 2, 1) if h < tallest)):
             with rows.strides(height) as i:
-                sums = {
-                    (r, v): Variable(frame.zero()) for r in range(height) for v in range(vectors)
-                }
-                with frame.depths().strides(1) as k:
-                    line = panel + k * B.row_stride
-                    b = [(line + v * vector_bytes).load(kind, mask) for v in range(vectors)]
-                    for r in range(height):
-                        a = (A.at(i, k) + A.row_stride * r).broadcast(kind)
-                        for v in range(vectors):
-                            sums[r, v].value = a.multiply_add(b[v], sums[r, v].value)
 
                 def cell(operand: Operand, r: int, v: int, i: Int = i) -> Pointer:
                     return operand.row(i + r) + j * frame.itemsize + v * vector_bytes
+
+                places = list(itertools.product(range(height), range(vectors)))
+                if height == tallest:
+                    with frame.builder.if_then(frame.depth.compare(">", PREFETCHING_DEPTH)):
+                        for operand, place in itertools.product((C, *others[-1:]), places):
+                            cell(operand, *place).prefetch()
+                # A block too small to hide an FMA's latency sums several runs of k side by side.
+                ways, depths = CHAINS // len(places) if height == 1 else 1, frame.depths()
+                runs = [{place: Variable(frame.zero()) for place in places} for _ in range(ways)]
+                for stride in sorted({ways, 1}, reverse=True):
+                    with depths.strides(stride) as first:
+                        turn()
+                        for k, sums in ((first + way, runs[way]) for way in range(stride)):
+                            line = panel + k * B.row_stride
+                            b = [(line + v * vector_bytes).load(kind, mask) for v in range(vectors)]
+                            for r in range(height):
+                                a = (A.at(i, k) + A.row_stride * r).broadcast(kind)
+                                for v in range(vectors):
+                                    sums[r, v].value = a.multiply_add(b[v], sums[r, v].value)
+                sums = runs[0]
+                for run, place in itertools.product(runs[1:], places):
+                    sums[place].value += run[place].value
 
                 with frame.builder.if_then(frame.add.compare("!=", 0)):
                     for place, total in sums.items():
@@ -82,6 +112,16 @@ class OuterProducts(Microkernel):
         return self.epilogue.evaluate(output, dict(enumerate(inputs)), evaluator(frame.zero()))
 
 
+def _prefetcher(stream: Operand) -> Callable[[], None]:
+    position = Variable(stream.start)
+
+    def turn() -> None:
+        position.value.prefetch()
+        position.value += stream.row_stride
+
+    return turn
+
+
 @dataclass(frozen=True)
 class InnerProducts(Microkernel):
     """Takes dot products of a row of A with a vector's worth of columns of B, all contiguous.
@@ -92,18 +132,22 @@ class InnerProducts(Microkernel):
     def emit(self, frame: Frame) -> None:
         C, A, B, addend = frame.operands(4)
         kind, columns = frame.kind(), frame.columns()
-        for j, lanes, edge in columns.vectors(frame.lanes):
-            # At the edge, spare lanes repeat the last column and are not stored.
-            picks = [(j + c).at_most(columns.stop - 1) if edge else j + c for c in range(lanes)]
-            lines = [B.start + pick * B.column_stride for pick in picks]
-            with frame.rows().strides(1) as i:
-                sums = [Variable(frame.zero()) for _ in lines]
-                for k, _, mask in frame.depths().vectors(lanes):
-                    a = (A.row(i) + k * frame.itemsize).load(kind, mask)
-                    for line, total in zip(lines, sums, strict=True):
-                        b = (line + k * frame.itemsize).load(kind, mask)
-                        total.value = a.multiply_add(b, total.value)
-                result = Variable(lane_sums([total.value for total in sums]))
-                with frame.builder.if_then(frame.add.compare("!=", 0)):
-                    result.value += (addend.row(i) + j * frame.itemsize).load(kind, edge)
-                (C.row(i) + j * frame.itemsize).store(result.value, edge)
+        lanes, few = frame.lanes, min(4, frame.lanes)
+        for group in sorted({lanes, few}, reverse=True):
+            with columns.strides(group, partial=group == few) as j:
+                # Spare lanes repeat the last column, and are not stored.
+                edge = Cursor(j, columns.stop).mask(group) if group == few else None
+                picks = [(j + c).at_most(columns.stop - 1) if edge else j + c for c in range(group)]
+                lines = [B.start + pick * B.column_stride for pick in picks]
+                with frame.rows().strides(1) as i:
+                    sums = [Variable(frame.zero()) for _ in lines]
+                    for k, _, mask in frame.depths().vectors(lanes):
+                        a = (A.row(i) + k * frame.itemsize).load(kind, mask)
+                        for line, total in zip(lines, sums, strict=True):
+                            b = (line + k * frame.itemsize).load(kind, mask)
+                            total.value = a.multiply_add(b, total.value)
+                    result = Variable(lane_sums([total.value for total in sums]))
+                    with frame.builder.if_then(frame.add.compare("!=", 0)):
+                        place = addend.row(i) + j * frame.itemsize
+                        result.value += place.load(frame.kind(group), edge)
+                    (C.row(i) + j * frame.itemsize).store(result.value, edge)

@@ -15,7 +15,9 @@ from .microkernel import Microkernel
 from .target import Target, host
 
 PAGE = 4096
-ABANDONED = 1 << 62
+FEW_ROWS = 8
+"""Up to here, packing the weights costs more than it saves."""
+DRIVER = compiler.NumbaFunction("run")
 
 
 class Step(NamedTuple):
@@ -46,7 +48,6 @@ class Workspace:
         self.size = size
         self.memory = np.zeros(size + PAGE, np.uint8)
         self.address = round_up(address_of(self.memory), PAGE)
-        self.arrivals = ctypes.c_int64.from_address(self.address)
 
 
 def address_of(array: Array) -> int:
@@ -54,10 +55,9 @@ def address_of(array: Array) -> int:
 
 
 @functools.cache
-def driver_function(name: str, first_argument: type = ctypes.c_int64) -> Callable[..., float]:
+def driver_function(function: compiler.NumbaFunction) -> Callable[[bytes], float]:
     """ctypes releases the GIL for the length of each call."""
-    prototype = ctypes.CFUNCTYPE(ctypes.c_double, first_argument, ctypes.c_int64, ctypes.c_int64)
-    return prototype(compiler.address(compiler.NumbaFunction(name), host()))
+    return ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_char_p)(compiler.address(function, host()))
 
 
 class Program:
@@ -68,7 +68,7 @@ class Program:
         target: Target,
         schedule: Schedule,
         phases: Sequence[Sequence[Step]],
-        regions: Sequence[tuple[int, int]],
+        regions: Sequence[tuple[int, int, int]],
         scratch_bytes: tuple[int, int],
         constants: Sequence[Array],
         flush_subnormals: bool,
@@ -98,13 +98,13 @@ class Program:
             *schedule,
             *scratch_bytes,
             flush_subnormals,
-            threads.yield_function(),
+            threads.system_calls()[0],
         )
         header = np.array(fields, tables.PROGRAM)
         self._memory = header, step_table, region_table, operands, constants
         self._address = address_of(header)
         self._job = struct.Struct(f"{tables.JOB.itemsize // 8 + len(regions)}q")
-        self._run = driver_function("run", ctypes.c_char_p)
+        self._run = driver_function(DRIVER)
         self._helpers = schedule.threads - 1
         self._workspace_bytes = scratch_bytes[0] + schedule.threads * scratch_bytes[1]
 
@@ -119,28 +119,22 @@ class Program:
             workspace = Workspace(self._workspace_bytes)
         if workspace.size < self._workspace_bytes:
             workspace = Workspace(self._workspace_bytes)
-        workspace.arrivals.value = 0
-        addresses = map(address_of, arguments)
-        job = self._job.pack(self._address, workspace.address, rows, batch_rows, *addresses)
-        total: float = (
-            self._run_together(job, workspace, arguments) if self._helpers else self._run(job, 0, 0)
-        )
+        if self._helpers:
+            total = self._run_with_crew(workspace.address, rows, batch_rows, *map(id, arguments))
+        else:
+            fields = self._address, workspace.address, 0, rows, batch_rows
+            total = self._run(self._job.pack(*fields, *map(id, arguments)))
         spares.append(workspace)
         return total
 
-    def _run_together(self, job: bytes, workspace: Workspace, arguments: Sequence[Array]) -> float:
-        def take_part(thread: int, _kept_alive: object = (workspace, arguments)) -> float:
-            return float(self._run(job, thread, 0))
-
-        workers = [threads.hire() for _ in range(self._helpers)]
+    def _run_with_crew(self, workspace: int, *fields: int) -> float:
         try:
-            for thread, inbox in enumerate(workers, 1):
-                inbox.put(functools.partial(take_part, thread))
-            return take_part(0)
-        except BaseException:
-            # Ctrl-C can come before every thread has started: let those that have run out.
-            workspace.arrivals.value = ABANDONED
-            threads.wait_for(workers)
-            raise
+            crew = threads.idle.pop()
+        except IndexError:
+            crew = threads.Crew()
+        try:
+            if len(crew.mailboxes) < self._helpers:
+                crew.grow(self._helpers, compiler.address(DRIVER, host()))
+            return self._run(self._job.pack(self._address, workspace, crew.address, *fields))
         finally:
-            threads.release(workers)
+            threads.idle.append(crew)

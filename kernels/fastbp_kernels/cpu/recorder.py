@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import IntEnum
 
 import numpy as np
@@ -9,15 +10,20 @@ import numpy as np
 from ..formulas.tracing import ROW_REDUCTIONS, Graph
 from ..plan import Array, DType
 from . import tables
-from .copies import Gather, Pack
+from .copies import CACHE_LINE, Gather, Pack, Prefetch, Way
 from .elementwise import Elementwise
 from .matrix import TILE_ROWS, Matrix, Size, round_up
 from .microkernel import Microkernel
 from .products import InnerProducts, OuterProducts
-from .program import PAGE, Program, Schedule, Step, address_of
+from .program import FEW_ROWS, PAGE, Program, Schedule, Step, address_of
 from .target import Target
 
-CACHE_LINE = 64
+CONFLICTING_PITCH = 1024
+"""With rows a multiple of this apart, a column's elements compete for a few cache sets."""
+
+WHOLE = 1 << 30
+"""A grain so large that no thread gets only part of that side."""
+
 LENGTHY = ROW_REDUCTIONS | {"exp", "log", "log1p", "tanh"}
 """Functions whose code is too long to repeat for each register of a block."""
 
@@ -43,7 +49,8 @@ class Recorder:
         )
         self._phase = Phase.TILE
         self._steps: list[list[Step]] = [[] for _ in Phase]
-        self._regions: list[tuple[int, int]] = []
+        self._regions: list[tuple[int, int, int]] = []
+        self._streams: list[Matrix] = []
         self._constants: list[Array] = []
         self._used = dict.fromkeys((tables.SHARED, tables.PRIVATE), tables.HEADER_BYTES)
 
@@ -54,6 +61,7 @@ class Recorder:
         self._phase = outer
 
     def program(self, flush_subnormals: bool = False) -> Program:
+        self._attach_streams()
         prepare, tile, settle, finish = self._steps
         together = self.schedule.threads > 1
         for phase in (prepare, settle or tile) if finish else (prepare,):
@@ -84,11 +92,16 @@ class Recorder:
         strides: tuple[int, ...] | None = None,
         batch_step: int = 0,
         moves: bool = True,
+        ahead: bool = False,
     ) -> Matrix:
-        """The next array that `Program.run` takes. One of `TILE_ROWS` moves on with the tiles."""
+        """The next array that `Program.run` takes.
+
+        One of `TILE_ROWS` moves on with the tiles, or with `ahead` is at the thread's next tile.
+        """
         row_stride, column_stride = strides or (columns * self.itemsize, self.itemsize)
         region = tables.FIRST_ARGUMENT + len(self._regions)
-        self._regions.append((row_stride * rows.per_row * moves, batch_step))
+        step = row_stride * rows.per_row * moves
+        self._regions.append((0, 0, step) if ahead else (step, batch_step, 0))
         return Matrix(region, 0, row_stride, column_stride, rows, Size(columns))
 
     def constant(self, values: Array) -> Matrix:
@@ -100,8 +113,8 @@ class Recorder:
     def scratch(self, rows: Size, columns: Size, shared: bool = False) -> Matrix:
         """A matrix with contiguous, padded rows. Unless `shared`, each tile's owner has its own."""
         pitch = round_up(self._most(columns), self.lanes) * self.itemsize
-        if pitch % 1024 == 0 and rows != Size(1):
-            pitch += CACHE_LINE  # Or a column's elements would all compete for a few cache sets.
+        if pitch % CONFLICTING_PITCH == 0 and rows != Size(1):
+            pitch += CACHE_LINE
         region = tables.SHARED if shared or self.schedule.team else tables.PRIVATE
         offset = self._used[region]
         self._used[region] += round_up(self._most(rows) * pitch, CACHE_LINE)
@@ -128,11 +141,52 @@ class Recorder:
     # Work
 
     def gather(self, to: Matrix, source: Matrix, stored: DType, order: Matrix | None) -> None:
-        by_vectors = self.by_rows(to) and source.column_stride == stored.itemsize
-        kernel = Gather(self.dtype, stored, order is not None, by_vectors)
-        self._add(kernel, [to, source, *([order] if order else [])], to.rows, to.columns)
+        way, grains = Way.SCALARS, (1, self.panel)
+        if not (order or self.by_rows(to)) and source.row_stride == stored.itemsize:
+            to, source = to.T, source.T
+        if source.column_stride == stored.itemsize:
+            if self.by_rows(to):
+                way = Way.VECTORS
+            elif 2 < to.columns.fixed <= self.lanes // 2:
+                way, grains = Way.TURNING, (self.lanes, WHOLE)
+        kernel = Gather(self.dtype, stored, order is not None, way)
+        operands = [to, source, order] if order else [to, source]
+        self._add(kernel, operands, to.rows, to.columns, row_grain=grains[0], column_grain=grains[1])
+
+    def prefetch(self, matrix: Matrix, itemsize: int, order: Matrix | None = None) -> None:
+        """Have the rows that `order` picks, or else the next tile's, on their way to the cache."""
+        size = matrix.columns.fixed * itemsize
+        if self.schedule.team or self.schedule.tile_rows <= FEW_ROWS or matrix.column_stride != itemsize:
+            return
+        if order is not None:
+            if size <= 4 * CACHE_LINE:
+                self._add(Prefetch(self.dtype, True), [matrix, order], TILE_ROWS, Size(1), Size(size))
+        elif matrix.row_stride == size:
+            following = matrix._replace(offset=matrix.offset + self.schedule.tile_rows * size)
+            if size > CACHE_LINE // 2:
+                self._streams.append(following)
+            else:
+                self._add(Prefetch(self.dtype, False), [following], Size(1), Size(1), Size(0, size))
+
+    def _attach_streams(self) -> None:
+        """Spread each long prefetch over one of the longest products."""
+        steps = self._steps[Phase.TILE]
+
+        def turns(step: Step) -> int:
+            rows, columns, depth = map(self._most, (step.rows, step.columns, step.depth))
+            blocks = self.target.blocking.blocks
+            vectors, height = next((b for b in blocks if b[0] * self.lanes <= columns), blocks[-1])
+            return rows // height * max(1, columns // (vectors * self.lanes)) * depth
+
+        products = [(turns(s), i, s.kernel) for i, s in enumerate(steps) if isinstance(s.kernel, OuterProducts)]
+        for stream, (count, i, kernel) in zip(self._streams, sorted(products, reverse=True), strict=False):
+            stride = -(-self.schedule.tile_rows * stream.row_stride // max(1, count))
+            operands = [*steps[i].operands, stream._replace(row_stride=min(stride, CACHE_LINE))]
+            steps[i] = steps[i]._replace(kernel=replace(kernel, streams=True), operands=operands)
 
     def copy(self, to: Matrix, source: Matrix) -> None:
+        if to.columns == Size(1) and to.row_stride == source.row_stride == self.itemsize:
+            to, source = to.T, source.T
         kernel = Pack(self.dtype, not self.by_rows(source), to.padded)
         self._add(kernel, [to, source], to.rows, to.columns, row_grain=self.lanes)
 
@@ -189,7 +243,7 @@ class Recorder:
     ) -> None:
         """Outputs lie the same way, and each input does too or is repeated along the lines."""
         operands = [*inputs, *outputs]
-        transposed = not self.by_rows(outputs[0])
+        transposed = not self.by_rows(operands[-1])
         if transposed:
             operands = [matrix.T for matrix in operands]
         broadcast = tuple(matrix.column_stride == 0 for matrix in operands[: len(inputs)])
@@ -203,14 +257,13 @@ class Recorder:
         if not (reduces or columns.per_row) and all(m[2:4] == line for m in varying):
             rows, columns = Size(1), Size(*(columns.fixed * part for part in rows))
         kernel = Elementwise(self.dtype, graph, broadcast, summed, transposed and reduces)
-        whole = 1 << 30  # A grain so large that no thread gets part of a row to reduce.
         self._add(
             kernel,
             operands,
             rows,
             columns,
-            row_grain=whole if reduces and transposed else 1,
-            column_grain=whole if reduces and not transposed else self.panel,
+            row_grain=WHOLE if reduces and transposed else 1,
+            column_grain=WHOLE if reduces and not transposed else self.panel,
         )
 
     def _add(

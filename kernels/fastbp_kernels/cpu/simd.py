@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from llvmlite import ir
 
@@ -173,6 +173,7 @@ def butterfly(x: Vector, y: Vector, span: int) -> tuple[Vector, Vector]:
 
 
 def transposed(square: Sequence[Vector]) -> list[Vector]:
+    """Fewer vectors than lanes hold several squares side by side, and each is transposed."""
     rows, span = list(square), len(square)
     while span := span // 2:
         for i in range(len(rows)):
@@ -187,7 +188,15 @@ def lane_sums(square: Sequence[Vector]) -> Vector:
     while span := len(rows) // 2:
         pairs = (butterfly(rows[i], rows[i + span], span) for i in range(span))
         rows = [low + high for low, high in pairs]
-    return rows[0]
+    return narrowed(rows[0], len(square))
+
+
+def narrowed(x: Vector, lanes: int) -> Vector:
+    """The sum of x's runs of `lanes` lanes."""
+    while x.lanes > lanes:
+        half = x.lanes // 2
+        x = x.shuffle(x, range(half)) + x.shuffle(x, range(half, 2 * half))
+    return x
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,21 +238,25 @@ class Pointer:
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.raw, I32(0), I32(3), I32(1))
 
 
-class Variable:
-    """A vector that changes from one iteration to the next. LLVM keeps it in a register."""
+V = TypeVar("V", Vector, Pointer)
 
-    def __init__(self, initial: Vector) -> None:
+
+class Variable(Generic[V]):
+    """A value that changes from one iteration to the next. LLVM keeps it in a register."""
+
+    def __init__(self, initial: V) -> None:
         self.builder = initial.builder
+        self._wrap: type[V] = type(initial)
         with self.builder.goto_entry_block():
             self.slot = self.builder.alloca(initial.raw.type)
         self.value = initial
 
     @property
-    def value(self) -> Vector:
-        return Vector(self.builder, self.builder.load(self.slot))
+    def value(self) -> V:
+        return self._wrap(self.builder, self.builder.load(self.slot))
 
     @value.setter
-    def value(self, new: Vector) -> None:
+    def value(self, new: V) -> None:
         self.builder.store(new.raw, self.slot)
 
 
@@ -282,6 +295,10 @@ class Cursor:
                 yield index, lanes, None
         builder, lanes = self.stop.builder, widths[-1]
         with builder.if_then(self.position.compare("<", self.stop)):
-            left = splat(builder, builder.trunc((self.stop - self.position).raw, I32), lanes)
-            mask = builder.icmp_signed("<", left.type(list(range(lanes))), left)
-            yield self.position, lanes, Vector(builder, mask)
+            yield self.position, lanes, self.mask(lanes)
+
+    def mask(self, lanes: int) -> Vector:
+        """Which lanes of a vector at this position are short of the stop."""
+        builder = self.stop.builder
+        left = splat(builder, builder.trunc((self.stop - self.position).raw, I32), lanes)
+        return Vector(builder, builder.icmp_signed("<", left.type(list(range(lanes))), left))

@@ -14,14 +14,16 @@ STEP = _record(
     "kernel operands rows rows_per_row columns columns_per_row depth depth_per_row"
     " row_grain column_grain add split barrier"
 )
-# A region's base moves on by so many bytes with each row, and with each batch.
-REGION = _record("row_step batch_step")
+# A region's base moves on by so many bytes with each row, batch, and row of the tile to come.
+REGION = _record("row_step batch_step next_row_step")
 PROGRAM = _record(
     "steps prepare_end tile_end finish_end regions region_count tile_rows threads team"
-    " shared_bytes private_bytes flush_subnormals yield_function"
+    " shared_bytes private_bytes flush_subnormals give_way"
 )
-# The addresses of the program's arguments follow.
-JOB = _record("program workspace rows batch_rows")
+# The `id` of each NumPy array that the program takes follows.
+JOB = _record("program workspace mailboxes rows batch_rows")
+# `signal` counts jobs that wait, and is -1 while the worker sleeps on `lock`.
+MAILBOX = _record("no_program signal job thread lock give_way acquire release")
 
 ABSOLUTE, SHARED, PRIVATE, FIRST_PRIVATE, FIRST_ARGUMENT = range(5)
 """The regions that every program has. `FIRST_PRIVATE` is thread 0's, as any thread sees it."""

@@ -6,16 +6,17 @@ the lanes. Each product then takes the microkernel that can read its operands as
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
 from ..formulas.activations import IDENTITY, Activation
 from ..formulas.losses import Head
-from ..formulas.tracing import trace
+from ..formulas.tracing import ROW_REDUCTIONS, Graph, trace
 from ..plan import DType
 from . import tables
 from .matrix import TILE_ROWS, Matrix, Size, round_up
+from .program import FEW_ROWS
 from .recorder import Phase, Recorder
 
 PANEL_BYTES = 1 << 17
@@ -24,12 +25,14 @@ PANEL_BYTES = 1 << 17
 UNPACKED_DEPTH = 16
 """How many rows of an unpacked W one step reads side by side."""
 
-FEW_ROWS = 8
-"""Up to here, packing the weights costs more than it saves."""
 
 
 def _add(xp: object, x: float, y: float) -> tuple[float]:
     return (x + y,)
+
+
+def _nan_unless_finite(xp: object, x: float) -> tuple[float]:
+    return (x - x,)
 
 
 class TileOperations:
@@ -55,7 +58,8 @@ class TileOperations:
             A = self.activations(W.rows.fixed)
             recorder.elementwise(trace(f.activate, 1), [Z], [A])
             return Z, A
-        recorder.in_place(trace(f.activate, 1), Z)
+        with self._laid_out_for(trace(f.activate, 1), Z) as laid:
+            recorder.in_place(trace(f.activate, 1), laid)
         return Z, Z
 
     def delta(self, dA: Matrix, Z: Matrix, A: Matrix, f: Activation) -> Matrix:
@@ -89,9 +93,11 @@ class TileOperations:
     ) -> Matrix:
         """Replace Z by D, and add the cost to the total."""
         units = self.recorder.constant(np.arange(Z.columns.fixed))
-        y = y.repeat_column() if head.labels else y
-        inputs = [Z, y, units, weights.repeat_column() if weights else self.one, *factors]
-        self.recorder.elementwise(trace(head, len(inputs)), inputs, [Z], summed=True)
+        others = [units, weights.repeat_column() if weights else self.one, *factors]
+        graph = trace(head, 2 + len(others))
+        with self._laid_out_for(graph, Z) if head.labels else nullcontext(Z) as laid:
+            inputs = [laid, y.repeat_column() if head.labels else y, *others]
+            self.recorder.elementwise(graph, inputs, [laid], summed=True)
         return Z
 
     @contextmanager
@@ -107,15 +113,59 @@ class TileOperations:
             recorder.outer_products(out, self.one, recorder.of_every_thread(own))
 
     def load(self, source: Matrix, stored: DType, order: Matrix | None = None) -> Matrix:
-        """The tile's rows of a user's array, in the network's dtype."""
+        """The tile's rows of a user's array, in the network's dtype, as activations lie."""
         tile = self.activations(source.columns.fixed)
         self.recorder.gather(tile, source, stored, order)
         return tile
 
+    @contextmanager
+    def entering(
+        self, source: Matrix, stored: DType, n_out: int, order: Matrix | None = None, reduced: bool = False
+    ) -> Iterator[Matrix]:
+        """As `load`, for a layer's A_prev: products can read that in more ways, and in place.
+
+        One that is `reduced` is also read by vectors, for which a wide one repays an aligned copy.
+        """
+        recorder, width = self.recorder, source.columns.fixed
+        by_rows = source.column_stride == stored.itemsize
+        if order is None and self.packs and not by_rows and source.row_stride == stored.itemsize:
+            tile = recorder.scratch(Size(width), TILE_ROWS).T
+            recorder.gather(tile, source, stored, None)
+            yield tile
+        elif (
+            order is None
+            and by_rows
+            and stored == recorder.dtype
+            and not (self._is_narrow(width) and self._is_narrow(n_out))
+            and not (reduced and width > recorder.panel)
+        ):
+            yield source
+            recorder.elementwise(trace(_nan_unless_finite, 1), [source], [], summed=True)
+        else:
+            yield self.load(source, stored, order)
+
     def activations(self, width: int) -> Matrix:
-        if self.packs and width <= self.recorder.lanes // 2:
-            return self.recorder.scratch(Size(width), TILE_ROWS).T
+        if self._is_narrow(width):
+            # With room for the whole half vector of columns that a turning gather writes.
+            block = self.recorder.scratch(Size(self.recorder.lanes // 2), TILE_ROWS)
+            return block.row_span(0, width).T
         return self.recorder.scratch(TILE_ROWS, Size(width))
+
+    @contextmanager
+    def _laid_out_for(self, graph: Graph, Z: Matrix) -> Iterator[Matrix]:
+        """Z, to be changed in place. Short rows are reduced faster by way of its transpose."""
+        recorder = self.recorder
+        short = self.packs and recorder.by_rows(Z) and Z.columns.fixed <= 3 * recorder.lanes
+        if not (short and graph.uses(ROW_REDUCTIONS)):
+            yield Z
+            return
+        turned = recorder.scratch(Z.columns, TILE_ROWS)
+        recorder.copy(turned, Z.T)
+        yield turned.T
+        recorder.copy(Z, turned.T)
+
+    def _is_narrow(self, width: int) -> bool:
+        return self.packs and width <= self.recorder.lanes // 2
 
     def _multiply(self, C: Matrix, A: Matrix, B: Matrix, bias: Matrix | None = None) -> None:
         recorder, depth = self.recorder, B.rows.fixed
