@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import statistics
 from importlib.metadata import version
@@ -15,7 +16,7 @@ from . import peak, workloads
 from .harness import Arena
 from .report import Race, chart, markdown_header, markdown_row, milliseconds
 
-LIBRARIES = ("ours", "pytorch", "jax_jit", "onnx_runtime", "scikit_learn")
+PEERS = ("pytorch", "jax_jit", "onnx_runtime", "scikit_learn")
 PACKAGES = ("numpy", "numba", "torch", "jax", "onnxruntime", "scikit-learn")
 OURS = "fastbp numba"
 
@@ -41,10 +42,14 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=standard, default=standard)
     parser.add_argument("--random", type=int, metavar="N", help="draw N networks instead")
     parser.add_argument("--seed", type=int, default=0, help="for --random")
+    parser.add_argument("--rows", type=int, help="instead of each workload's own")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     options = parser.parse_args()
     chosen = [standard[name] for name in options.workloads]
     if options.random:
         chosen = workloads.drawn(options.random, options.seed)
+    if options.rows:
+        chosen = [dataclasses.replace(workload, rows=options.rows) for workload in chosen]
 
     limit, cpu = peak.flops_per_second(), fastbp.backends()["numba"]
     hardware = (
@@ -63,7 +68,7 @@ def main() -> None:
     say(f"{hardware}. {', '.join(f'{name} {version(name)}' for name in PACKAGES)}.\n")
     times = ("numba, ms", "numpy, ms", "fastest peer, ms")
     say(markdown_header("task", "workload", *times, "which", "ratio", "of peak"))
-    with contextlib.closing(Arena(LIBRARIES)) as arena:
+    with contextlib.closing(Arena(["ours", *options.peers])) as arena:
         for task in options.tasks:
             for workload in chosen:
                 races.append(Race(workload, task, arena.race(workload, task)))

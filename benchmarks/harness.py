@@ -16,9 +16,9 @@ from .contenders import Forms, ours
 from .workloads import Workload
 
 ROUNDS = 5
-TURN_SECONDS = 0.12
+TURN_SECONDS = 0.05
 """A turn repeats a form for this long, or runs it once."""
-SETTLING_SECONDS = 0.15
+SETTLING_SECONDS = 0.12
 """Long enough for the last library's threads to stop spinning."""
 HOPELESS = 3
 """A peer's form so many times slower than that library's best gets no further rounds."""

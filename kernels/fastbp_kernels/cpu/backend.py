@@ -12,7 +12,7 @@ from ..formulas.tracing import trace
 from ..plan import Array, DType, Plan
 from . import scheduling, threads
 from .engine import ROWS_PER_SUM, CpuEngine
-from .matrix import TILE_ROWS, Size
+from .matrix import TILE_ROWS, Matrix, Size
 from .program import Program, Schedule, Workspace
 from .recorder import Recorder
 from .target import Target, host
@@ -30,7 +30,7 @@ class CpuBackend(ArrayBackend):
 
     def forward(self, A_prev: Array, W: Array, b: Array, f: Activation) -> tuple[Array, Array]:
         Z, A = (np.empty((len(A_prev), len(W)), W.dtype) for _ in range(2))
-        self._run(_forward, W.shape, f, A_prev, W, b, Z, A)
+        self._run(_forward, W.shape, f, A_prev, Z, A, W, b)
         return Z, A
 
     def delta(self, dA: Array, Z: Array, A: Array | None, f: Activation) -> Array:
@@ -40,7 +40,7 @@ class CpuBackend(ArrayBackend):
 
     def backward(self, D: Array, W: Array) -> Array:
         dA = np.empty((len(D), W.shape[1]), W.dtype)
-        self._run(_backward, W.shape, None, D, W, dA)
+        self._run(_backward, W.shape, None, D, dA, W)
         return dA
 
     def reduce(self, D: Array, A_prev: Array, dW: Array, db: Array) -> None:
@@ -67,7 +67,7 @@ class CpuBackend(ArrayBackend):
     ) -> None:
         """`shape` is that of W, and the arrays are contiguous and of one dtype."""
         rows, dtype = len(arrays[0]), arrays[0].dtype
-        schedule = scheduling.schedule(shape, dtype, rows, self.threads, scheduling.WAKING)
+        schedule = scheduling.schedule(shape, dtype, rows, self.threads, passes=1)
         if record is _delta:
             schedule = Schedule(1 << 14, schedule.threads, team=False)
         program = _program(self.target, dtype, schedule, record, shape, f)
@@ -91,11 +91,20 @@ def _program(
     return recorder.program()
 
 
+def _rows(ops: TileOperations, *widths: int) -> list[Matrix]:
+    """The next arguments, which have a row for each observation."""
+    matrices = [ops.recorder.argument(TILE_ROWS, width) for width in widths]
+    for matrix in matrices:
+        ops.recorder.prefetch(matrix, ops.recorder.itemsize)
+    return matrices
+
+
 def _forward(ops: TileOperations, n_out: int, n_in: int, f: Activation) -> None:
-    argument = ops.recorder.argument
-    A_prev = ops.load(argument(TILE_ROWS, n_in), ops.recorder.dtype)
-    for result in ops.forward(A_prev, argument(Size(n_out), n_in), argument(Size(1), n_out), f):
-        ops.recorder.copy(argument(TILE_ROWS, n_out), result)
+    recorder, (A_prev, *outputs) = ops.recorder, _rows(ops, n_in, n_out, n_out)
+    W, b = recorder.argument(Size(n_out), n_in), recorder.argument(Size(1), n_out)
+    with ops.entering(A_prev, recorder.dtype, n_out) as tile:
+        for output, result in zip(outputs, ops.forward(tile, W, b, f), strict=True):
+            recorder.copy(output, result)
 
 
 def _delta(ops: TileOperations, n_out: int, n_in: int, f: Activation) -> None:
@@ -104,14 +113,12 @@ def _delta(ops: TileOperations, n_out: int, n_in: int, f: Activation) -> None:
 
 
 def _backward(ops: TileOperations, n_out: int, n_in: int) -> None:
-    argument = ops.recorder.argument
-    D = ops.load(argument(TILE_ROWS, n_out), ops.recorder.dtype)
-    dA = ops.backward(D, argument(Size(n_out), n_in))
-    ops.recorder.copy(argument(TILE_ROWS, n_in), dA)
+    recorder, (D, dA) = ops.recorder, _rows(ops, n_out, n_in)
+    with ops.entering(D, recorder.dtype, n_in) as tile:
+        recorder.copy(dA, ops.backward(tile, recorder.argument(Size(n_out), n_in)))
 
 
 def _reduce(ops: TileOperations, n_out: int, n_in: int) -> None:
-    argument = ops.recorder.argument
-    D, A_prev = (ops.load(argument(TILE_ROWS, n), ops.recorder.dtype) for n in (n_out, n_in))
-    with ops.summing_into(argument(Size(1), n_out * (n_in + 1))) as sums:
+    D, A_prev = (ops.load(matrix, ops.recorder.dtype) for matrix in _rows(ops, n_out, n_in))
+    with ops.summing_into(ops.recorder.argument(Size(1), n_out * (n_in + 1))) as sums:
         ops.reduce(D, A_prev, sums.reshaped(0, n_out, n_in), sums.reshaped(n_out * n_in, 1, n_out))

@@ -58,7 +58,9 @@ class Gather(Microkernel):
                 def move(j: Int, mask: Vector | None = None) -> None:
                     if self.indexed:
                         (ahead + j * self.stored.itemsize).prefetch()
-                    write(to + j * frame.itemsize, read(row + j * self.stored.itemsize, lanes, mask))
+                    write(
+                        to + j * frame.itemsize, read(row + j * self.stored.itemsize, lanes, mask)
+                    )
 
                 with columns.strides(lanes) as j:
                     move(j)

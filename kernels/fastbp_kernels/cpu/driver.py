@@ -76,8 +76,8 @@ def run(address: int) -> float:
         mailbox.job = address
         if atomic_add(mailboxes[i] + SIGNAL_AT, 1) < 0:
             call_function(mailbox.release, mailbox.lock)
-    take_part(address, np.int64(0))
-    barrier(job, program, thread_at(private(job, program, np.int64(0)), 0))
+    take_part(address, 0)
+    barrier(job, program, thread_at(private(job, program, 0), 0))
     total = 0.0
     for thread in range(program.threads):
         total += thread_at(private(job, program, thread), 0).total

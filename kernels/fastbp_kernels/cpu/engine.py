@@ -1,5 +1,6 @@
 """A network's engine on the CPU: each call is one run of a recorded program."""
 
+import math
 import struct
 from collections.abc import Callable, Hashable
 
@@ -8,10 +9,10 @@ import numpy as np
 from ..arrays import ArrayBackend, ArrayEngine
 from ..engine import Route, Rows, Stages, Training
 from ..plan import Array, Plan
-from . import passes, scheduling
+from . import passes, scheduling, sparse
 from .compiler import NumbaFunction
 from .passes import Source, Sources
-from .program import Program, Schedule, Workspace, address_of, driver_function
+from .program import FEW_ROWS, Program, Schedule, Workspace, address_of, driver_function
 from .target import Target
 
 ROWS_PER_SUM = 1 << 16
@@ -19,6 +20,9 @@ ROWS_PER_SUM = 1 << 16
 
 WORK_PER_CALL = 1 << 32
 """Bytes of weights times rows for one thread: under a tenth of a second, so Ctrl-C is heard."""
+
+SAMPLED_WORK = 1 << 24
+"""Multiply-adds in the first layer, beside which a look at some rows of X costs nothing."""
 
 READABLE = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 """The dtypes that `Gather` converts by itself."""
@@ -30,6 +34,9 @@ class CpuEngine(ArrayEngine):
         self.target, self.threads = target, threads
         self._rows_per_call = WORK_PER_CALL // (plan.size * plan.dtype.itemsize)
         self.chunk_rows = threads * min(ROWS_PER_SUM, max(2048, self._rows_per_call))
+        n_in, n_out = plan.widths[:2]
+        may_skip = n_in >= sparse.BLOCK and sparse.pays(0, n_out, target.lanes(plan.dtype))
+        self._sampled_rows = max(32, SAMPLED_WORK / (n_in * n_out)) if may_skip else math.inf
         self._programs: dict[Hashable, Program] = {}
         self._spares: list[Workspace] = []
 
@@ -46,34 +53,34 @@ class CpuEngine(ArrayEngine):
 
     def permutation(self, rows: Rows, seed: int) -> Array:
         order = np.empty(len(rows.X), np.int64)
-        driver_function(NumbaFunction("shuffle"))(struct.pack("3q", address_of(order), len(order), seed))
+        driver_function(NumbaFunction("shuffle"))(
+            struct.pack("3q", address_of(order), len(order), seed)
+        )
         return order
 
     def finish(
         self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
     ) -> float:
         program = self._programs.get(stages) or self._remember(
-            stages, passes.finish, self._schedule(0, scheduling.WAKING), stages
+            stages, passes.finish, self._schedule(1, passes=1, steps=1), stages
         )
         vectors = gradient, theta, theta if state is None else state
         return program.run(self._spares, 1, 1, *vectors, coefficients)
 
     def _predict(self, theta: Array, X: Array, out: Array) -> float:
         X, count = self._readable(X), len(X)
-        key = count, X.dtype, X.strides
+        source = self._entering(X, count)
+        key = (count, X.dtype, X.strides) if count < self._sampled_rows else (count, source)
         program = self._programs.get(key) or self._remember(
-            key, passes.prediction, self._schedule(count, scheduling.WAKING), _source(X)
+            key, passes.prediction, self._schedule(count, passes=1), source
         )
         return program.run(self._spares, count, count, theta, X, out)
 
     def _gradient(self, theta: Array, rows: Rows, coefficients: Array, out: Array) -> float:
         arrays, count = [self._readable(array) for array in rows.arrays], len(rows.X)
-        key = tuple([(array.dtype, array.shape, array.strides) for array in arrays])
-        program = self._programs.get(key) or self._remember(
-            key,
-            passes.gradient,
-            self._schedule(count, scheduling.WAKING // 2),
-            Sources(*map(_source, arrays)),
+        sources = Sources(self._entering(arrays[0], count), *map(_source, arrays[1:]))
+        program = self._programs.get((count, sources)) or self._remember(
+            (count, sources), passes.gradient, self._schedule(count, passes=3), sources
         )
         return program.run(self._spares, count, count, theta, coefficients, out, *arrays)
 
@@ -85,8 +92,8 @@ class CpuEngine(ArrayEngine):
         program = passes.steps(
             self.target,
             self.plan,
-            self._schedule(batch, max(scheduling.MEETING, scheduling.WAKING // 2 // len(table))),
-            Sources(*map(_source, arrays)),
+            self._schedule(batch, passes=3, steps=len(table)),
+            Sources(self._entering(arrays[0], batch), *map(_source, arrays[1:])),
             training.stages,
             order is not None,
         )
@@ -101,8 +108,18 @@ class CpuEngine(ArrayEngine):
     def _reads(self, array: Array) -> bool:
         return isinstance(array, np.ndarray) and array.dtype in READABLE
 
-    def _schedule(self, rows: int, least: int) -> Schedule:
-        return scheduling.schedule(self.plan.widths, self.plan.dtype, rows, self.threads, least)
+    def _entering(self, X: Array, batch: int) -> Source:
+        """A sample of a large X tells whether to skip its zeros."""
+        if len(X) < self._sampled_rows or batch <= FEW_ROWS:
+            return _source(X)
+        sample, lanes = X[:: -(-len(X) // 16)], self.target.lanes(self.plan.dtype)
+        density = np.count_nonzero(sample != 0) / sample.size
+        return _source(X)._replace(sparse=sparse.pays(density, self.plan.widths[1], lanes))
+
+    def _schedule(self, rows: int, passes: int, steps: int = 0) -> Schedule:
+        return scheduling.schedule(
+            self.plan.widths, self.plan.dtype, rows, self.threads, passes, steps
+        )
 
     def _remember(self, key: Hashable, record: Callable[..., Program], *details: object) -> Program:
         """Keep a program under a key that is quicker to make than its schedule."""

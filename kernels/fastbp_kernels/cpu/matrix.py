@@ -24,11 +24,13 @@ class Matrix(NamedTuple):
     columns: Size
     padded: bool = False
     """Whether its contiguous lines may be read and written up to a whole number of vectors."""
+    sparse: bool = False
+    """Whether so much of it is zero that products should skip those."""
 
     @property
     def T(self) -> "Matrix":
-        region, offset, row_stride, column_stride, rows, columns, padded = self
-        return Matrix(region, offset, column_stride, row_stride, columns, rows, padded)
+        region, offset, row_stride, column_stride, rows, columns, *flags = self
+        return Matrix(region, offset, column_stride, row_stride, columns, rows, *flags)
 
     def row_span(self, start: int, stop: int) -> "Matrix":
         return self._replace(offset=self.offset + start * self.row_stride, rows=Size(stop - start))

@@ -26,6 +26,7 @@ class Source(NamedTuple):
     dtype: DType
     width: int
     strides: tuple[int, ...]
+    sparse: bool = False
 
 
 class Order(NamedTuple):
@@ -78,7 +79,7 @@ def finish(target: Target, plan: Plan, schedule: Schedule, stages: Stages) -> Pr
 def steps(
     target: Target, plan: Plan, schedule: Schedule, sources: Sources, stages: Stages, shuffled: bool
 ) -> Program:
-    """Takes theta, the state, a row of coefficients per step, any order twice, and then the rows."""
+    """Takes theta, the state, coefficients for each step, any order twice, and then the rows."""
     recorder = Recorder(target, plan.dtype, schedule)
     out = recorder.scratch(Size(1), Size(plan.size), shared=True)._replace(padded=False)
     vectors, coefficients = (
@@ -157,7 +158,8 @@ def _record_stages(
 
 
 def _argument(recorder: Recorder, source: Source, moves: bool = True) -> Matrix:
-    return recorder.argument(TILE_ROWS, source.width, source.strides, moves=moves)
+    matrix = recorder.argument(TILE_ROWS, source.width, source.strides, moves=moves)
+    return matrix._replace(sparse=source.sparse)
 
 
 def _split(plan: Plan, flat: Matrix) -> Parameters[Matrix]:

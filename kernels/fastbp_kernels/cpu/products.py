@@ -6,11 +6,12 @@ Operands are C, A, B and the addend, which may be C itself or a bias with no row
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..formulas.tracing import Graph
 from .microkernel import Frame, Microkernel, Operand
 from .simd import Cursor, Int, Pointer, Variable, Vector, lane_sums
+from .target import Target
 from .vector_math import evaluator
 
 CHAINS = 8
@@ -21,26 +22,49 @@ PREFETCHING_DEPTH = 128
 
 
 @dataclass(frozen=True)
-class OuterProducts(Microkernel):
+class StreamingProducts(Microkernel):
+    """With `streams`, each turn of the loop prefetches from a last operand, and moves on by its
+    row stride. Memory then works while the FMA units do."""
+
+    streams: bool = field(default=False, kw_only=True)
+
+    def turns(self, target: Target, rows: int, columns: int, depth: int) -> int:
+        raise NotImplementedError
+
+    def _operands(self, frame: Frame, count: int) -> tuple[list[Operand], Callable[[], None]]:
+        """The others, and what emits a turn."""
+        operands = list(frame.operands(count + self.streams))
+        if not self.streams:
+            return operands, lambda: None
+        stream = operands.pop()
+        position = Variable(stream.start)
+
+        def turn() -> None:
+            position.value.prefetch()
+            position.value += stream.row_stride
+
+        return operands, turn
+
+
+@dataclass(frozen=True)
+class OuterProducts(StreamingProducts):
     """Sums broadcast elements of A times rows of B, in a block of registers.
 
     Rows of B and C are contiguous, and A may lie any way. B may be packed in panels: only the
     first column of a panel is found by the column stride.
 
     The `epilogue` takes each finished vector, and further operands like C, to what is stored.
-
-    With `streams`, each turn of the inner loop prefetches from a last operand, and moves on by its
-    row stride. Memory then works while the FMA units do.
     """
 
     epilogue: Graph | None = None
-    streams: bool = False
+
+    def turns(self, target: Target, rows: int, columns: int, depth: int) -> int:
+        blocks, vectors = target.blocking.blocks, columns // target.lanes(self.dtype)
+        width, height = next((block for block in blocks if block[0] <= vectors), blocks[-1])
+        return rows // height * max(1, vectors // width) * depth
 
     def emit(self, frame: Frame) -> None:
-        count = 3 + (self.epilogue.arity if self.epilogue else 1)
-        operands, turn = list(frame.operands(count + self.streams)), lambda: None
-        if self.streams:
-            turn = _prefetcher(operands.pop())
+        operands, turn = self._operands(frame, 3 + (self.epilogue.arity if self.epilogue else 1))
         strip = functools.partial(self._strip, frame, operands, turn)
         (widest, height), *narrower = frame.target.blocking.blocks
         B, columns = operands[2], frame.columns()
@@ -110,16 +134,6 @@ class OuterProducts(Microkernel):
             return inputs[0]
         (output,) = self.epilogue.outputs
         return self.epilogue.evaluate(output, dict(enumerate(inputs)), evaluator(frame.zero()))
-
-
-def _prefetcher(stream: Operand) -> Callable[[], None]:
-    position = Variable(stream.start)
-
-    def turn() -> None:
-        position.value.prefetch()
-        position.value += stream.row_stride
-
-    return turn
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from .microkernel import Microkernel
 from .target import Target, host
 
 PAGE = 4096
-FEW_ROWS = 8
+FEW_ROWS = 6
 """Up to here, packing the weights costs more than it saves."""
 DRIVER = compiler.NumbaFunction("run")
 

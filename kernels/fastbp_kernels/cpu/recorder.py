@@ -14,8 +14,9 @@ from .copies import CACHE_LINE, Gather, Pack, Prefetch, Way
 from .elementwise import Elementwise
 from .matrix import TILE_ROWS, Matrix, Size, round_up
 from .microkernel import Microkernel
-from .products import InnerProducts, OuterProducts
+from .products import CHAINS, InnerProducts, OuterProducts, StreamingProducts
 from .program import FEW_ROWS, PAGE, Program, Schedule, Step, address_of
+from .sparse import SparseProducts
 from .target import Target
 
 CONFLICTING_PITCH = 1024
@@ -151,16 +152,24 @@ class Recorder:
                 way, grains = Way.TURNING, (self.lanes, WHOLE)
         kernel = Gather(self.dtype, stored, order is not None, way)
         operands = [to, source, order] if order else [to, source]
-        self._add(kernel, operands, to.rows, to.columns, row_grain=grains[0], column_grain=grains[1])
+        self._add(
+            kernel, operands, to.rows, to.columns, row_grain=grains[0], column_grain=grains[1]
+        )
 
     def prefetch(self, matrix: Matrix, itemsize: int, order: Matrix | None = None) -> None:
         """Have the rows that `order` picks, or else the next tile's, on their way to the cache."""
         size = matrix.columns.fixed * itemsize
-        if self.schedule.team or self.schedule.tile_rows <= FEW_ROWS or matrix.column_stride != itemsize:
+        if (
+            self.schedule.team
+            or self.schedule.tile_rows <= FEW_ROWS
+            or matrix.column_stride != itemsize
+        ):
             return
         if order is not None:
             if size <= 4 * CACHE_LINE:
-                self._add(Prefetch(self.dtype, True), [matrix, order], TILE_ROWS, Size(1), Size(size))
+                self._add(
+                    Prefetch(self.dtype, True), [matrix, order], TILE_ROWS, Size(1), Size(size)
+                )
         elif matrix.row_stride == size:
             following = matrix._replace(offset=matrix.offset + self.schedule.tile_rows * size)
             if size > CACHE_LINE // 2:
@@ -172,14 +181,18 @@ class Recorder:
         """Spread each long prefetch over one of the longest products."""
         steps = self._steps[Phase.TILE]
 
-        def turns(step: Step) -> int:
-            rows, columns, depth = map(self._most, (step.rows, step.columns, step.depth))
-            blocks = self.target.blocking.blocks
-            vectors, height = next((b for b in blocks if b[0] * self.lanes <= columns), blocks[-1])
-            return rows // height * max(1, columns // (vectors * self.lanes)) * depth
-
-        products = [(turns(s), i, s.kernel) for i, s in enumerate(steps) if isinstance(s.kernel, OuterProducts)]
-        for stream, (count, i, kernel) in zip(self._streams, sorted(products, reverse=True), strict=False):
+        products = [
+            (
+                kernel.turns(self.target, *map(self._most, (step.rows, step.columns, step.depth))),
+                i,
+                kernel,
+            )
+            for i, step in enumerate(steps)
+            if isinstance(kernel := step.kernel, StreamingProducts)
+        ]
+        for stream, (count, i, kernel) in zip(
+            self._streams, sorted(products, reverse=True), strict=False
+        ):
             stride = -(-self.schedule.tile_rows * stream.row_stride // max(1, count))
             operands = [*steps[i].operands, stream._replace(row_stride=min(stride, CACHE_LINE))]
             steps[i] = steps[i]._replace(kernel=replace(kernel, streams=True), operands=operands)
@@ -214,6 +227,17 @@ class Recorder:
     ) -> None:
         operands = [C, A, B, addend or C]
         columns = self._whole_vectors(C, *operands[2:])
+        if A.sparse:
+            self._add(
+                SparseProducts(self.dtype),
+                operands,
+                C.rows,
+                columns,
+                B.rows,
+                add,
+                column_grain=CHAINS * self.lanes,
+            )
+            return
         height = self.target.blocking.blocks[0][1]
         self._add(
             OuterProducts(self.dtype), operands, C.rows, columns, B.rows, add, row_grain=height

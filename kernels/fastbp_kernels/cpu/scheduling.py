@@ -1,7 +1,9 @@
-"""How many threads a batch gets, and how its rows are cut into tiles."""
+"""How many threads a batch gets, and how they share it: whatever a rough model finds quickest.
 
-import math
-from collections.abc import Sequence
+Times are in nanoseconds, measured on a pair of Zen 5 cores. Only their ratios matter.
+"""
+
+import functools
 from itertools import pairwise
 
 from ..plan import DType
@@ -10,23 +12,33 @@ from .program import FEW_ROWS, Schedule
 TILE, TEAM_TILE = 192, 528
 """Whole register blocks and whole vectors, for nearly every blocking."""
 
-WAKING = 2_000_000
-"""The work that repays waking a thread, in bytes of multiply-adds of one pass."""
+MULTIPLYING, SHARING = 1 / 480, 1 / 15
+"""For each byte of weights that meets a row, and for each byte that moves between cores."""
 
-MEETING = 200_000
-"""The same for a thread that is awake, and only has to meet the others at barriers."""
+MEETING, WAKING = 1500, 1200
+"""For two threads to wait for each other in one pass, and for each thread that a call starts."""
 
 
-def schedule(widths: Sequence[int], dtype: DType, rows: int, threads: int, least: int) -> Schedule:
-    """For a batch of `rows`, giving no thread less work than `least`."""
+@functools.lru_cache(maxsize=4096)
+def schedule(
+    widths: tuple[int, ...], dtype: DType, rows: int, threads: int, passes: int, steps: int = 0
+) -> Schedule:
+    """For a batch of `rows`. A gradient is three `passes`. A call of `steps` also updates."""
     weights, units = sum(i * o for i, o in pairwise(widths)), sum(widths)
-    # Reading the weights costs about as much as a few rows, and a unit as a few weights.
-    work = dtype.itemsize * ((rows + 4) * weights + 16 * rows * units)
-    # The time is work / threads + least × threads, which is lowest here.
-    threads = min(threads, round(math.sqrt(0.25 + work / least) + 1e-9))
-    # Threads on their own rows each pass over all the weights. A team passes its activations
-    # from core to core instead.
-    team = threads > 1 and rows * units < threads * weights
-    if rows <= FEW_ROWS:
-        return Schedule(FEW_ROWS, threads, threads > 1)
-    return Schedule(TEAM_TILE if team else TILE, threads, team)
+    # Reading, packing and updating the weights each cost as much as some more rows.
+    overhead = (4 if rows <= FEW_ROWS else 16) + (8 if steps else 0)
+    work = dtype.itemsize * MULTIPLYING * ((rows + overhead) * weights + 12 * rows * units)
+
+    def time(count: int, team: bool) -> float:
+        if count == 1:
+            return passes * work
+        # Threads on their own rows each take in all the weights. A team meets at each layer, and
+        # passes its activations round instead.
+        meetings, shared = (len(widths) - 1, rows * units) if team else (1, weights)
+        together = meetings * MEETING * (6 + count) / 8 + shared * dtype.itemsize * SHARING
+        return passes * (work / count + together) + count * WAKING / max(1, steps)
+
+    ways = (True,) if rows <= FEW_ROWS else (False, True)
+    options = [(1, False), *((count, team) for count in range(2, threads + 1) for team in ways)]
+    count, team = min(options, key=lambda option: time(*option))
+    return Schedule(FEW_ROWS if rows <= FEW_ROWS else TEAM_TILE if team else TILE, count, team)

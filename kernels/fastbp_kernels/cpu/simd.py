@@ -238,7 +238,7 @@ class Pointer:
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.raw, I32(0), I32(3), I32(1))
 
 
-V = TypeVar("V", Vector, Pointer)
+V = TypeVar("V", Vector, Pointer, Int)
 
 
 class Variable(Generic[V]):

@@ -65,7 +65,9 @@ class Crew:
             mailbox = _python("PyMem_RawCalloc", 1, tables.HEADER_BYTES)
             lock = _python("PyThread_allocate_lock")
             _python("PyThread_acquire_lock", lock, 1)
-            fields = np.array((0, 0, 0, len(self.mailboxes) + 1, lock, *system_calls()), tables.MAILBOX)
+            fields = np.array(
+                (0, 0, 0, len(self.mailboxes) + 1, lock, *system_calls()), tables.MAILBOX
+            )
             ctypes.memmove(mailbox, fields.tobytes(), fields.nbytes)
             if ctypes.c_long(_python("PyThread_start_new_thread", driver, mailbox)).value == -1:
                 raise RuntimeError("cannot start another thread: pass a lower number of threads")

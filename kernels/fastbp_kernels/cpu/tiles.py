@@ -26,7 +26,6 @@ UNPACKED_DEPTH = 16
 """How many rows of an unpacked W one step reads side by side."""
 
 
-
 def _add(xp: object, x: float, y: float) -> tuple[float]:
     return (x + y,)
 
@@ -82,7 +81,11 @@ class TileOperations:
         vectors = n_out * round_up(n_in, recorder.lanes)
         vectors_if_flipped = n_in * round_up(n_out, recorder.lanes)
         cheaper_flipped = self.packs and vectors_if_flipped < 0.95 * vectors
-        if recorder.by_rows(D) and (cheaper_flipped or not recorder.by_rows(A_prev)):
+        if A_prev.sparse:
+            columns = recorder.scratch(A_prev.columns, TILE_ROWS)
+            recorder.copy(columns, A_prev.T)
+            self._accumulate(dW.T, columns._replace(sparse=True), D)
+        elif recorder.by_rows(D) and (cheaper_flipped or not recorder.by_rows(A_prev)):
             self._accumulate(dW.T, A_prev.T, D)
         else:
             self._accumulate(dW, D.T, A_prev)
@@ -120,7 +123,12 @@ class TileOperations:
 
     @contextmanager
     def entering(
-        self, source: Matrix, stored: DType, n_out: int, order: Matrix | None = None, reduced: bool = False
+        self,
+        source: Matrix,
+        stored: DType,
+        n_out: int,
+        order: Matrix | None = None,
+        reduced: bool = False,
     ) -> Iterator[Matrix]:
         """As `load`, for a layer's A_prev: products can read that in more ways, and in place.
 
@@ -142,7 +150,7 @@ class TileOperations:
             yield source
             recorder.elementwise(trace(_nan_unless_finite, 1), [source], [], summed=True)
         else:
-            yield self.load(source, stored, order)
+            yield self.load(source, stored, order)._replace(sparse=source.sparse)
 
     def activations(self, width: int) -> Matrix:
         if self._is_narrow(width):
@@ -174,6 +182,7 @@ class TileOperations:
             recorder.inner_products(C, A, B, bias, add)
             return
         most = PANEL_BYTES // (recorder.panel * recorder.itemsize) if B.padded else UNPACKED_DEPTH
+        most = depth if A.sparse else most
         size = round_up(-(-depth // -(-depth // most)), 4)
         for start in range(0, depth, size):
             span = start, min(start + size, depth)

@@ -1,0 +1,92 @@
+"""What needs no peer: the single operations, cores, memory, sparse inputs and start-up."""
+
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+
+import numpy as np
+
+from . import operations
+from .harness import SETTLING_SECONDS, median_seconds
+from .report import markdown_header, markdown_row
+from .workloads import STANDARD
+
+FIRST_GRADIENT = """
+import fastbp, numpy
+network = fastbp.Network([54, 64, 64, 7], "relu", "cross_entropy", backend="numba")
+network.gradients(numpy.ones((4096, 54), "float32"), numpy.ones(4096, int))
+"""
+
+
+def ratio(slow: Callable[[], object], fast: Callable[[], object]) -> str:
+    ratios = []
+    for _ in range(5):
+        times = []
+        for call in (slow, fast):
+            time.sleep(SETTLING_SECONDS)
+            call()
+            times.append(median_seconds(call))
+        ratios.append(times[0] / times[1])
+    return f"{np.median(ratios):.2f}×"
+
+
+def operations_and_cores() -> None:
+    print(markdown_header("over NumPy", *operations.OPERATIONS, "`gradients`, two cores over one"))
+    for workload in STANDARD:
+        X, y, _, _ = workload.problem()
+        cells = [
+            ratio(*(operations.call(workload, backend, name) for backend in ("numpy", "numba")))
+            for name in operations.OPERATIONS
+        ]
+        networks = (workload.network("numba", threads=threads) for threads in (1, 2))
+        cells.append(ratio(*(functools.partial(each.gradients, X, y) for each in networks)))
+        print(markdown_row(workload.name, *cells), flush=True)
+
+
+def memory() -> None:
+    print(markdown_header("rows of logistic", "`gradients`, ns a row", "peak MB beyond the inputs"))
+    X, y, _, _ = dataclasses.replace(STANDARD[0], rows=10_000_000).problem()
+    for rows in (100_000, 1_000_000, 10_000_000):
+        call = functools.partial(STANDARD[0].network("numba").gradients, X[:rows], y[:rows])
+        STANDARD[0].network("numba").gradients(X[:rows], y[:rows])
+        tracemalloc.start()
+        call()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        nanoseconds = 1e9 * median_seconds(call, 0.5) / rows
+        print(markdown_row(f"{rows:,}", f"{nanoseconds:.1f}", f"{peak / 1e6:.2f}"), flush=True)
+
+
+def zeros() -> None:
+    print(
+        markdown_header(
+            "nonzero share of mnist's X", "`gradients` over dense", "`predict` over dense"
+        )
+    )
+    (X, y, _, _), network = STANDARD[4].problem(), STANDARD[4].network("numba")
+    for share in (0.2, 0.02):
+        thinned = X * (np.random.default_rng(0).random(X.shape) < share)
+        gradients = (functools.partial(network.gradients, rows, y) for rows in (X, thinned))
+        predictions = (functools.partial(network.predict, rows) for rows in (X, thinned))
+        print(markdown_row(f"{share:.0%}", ratio(*gradients), ratio(*predictions)), flush=True)
+
+
+def start_up() -> None:
+    print(markdown_header("kernel cache", "from a new process to the first gradient"))
+    with tempfile.TemporaryDirectory() as folder:
+        for state in ("empty", "warm"):
+            environment, start = os.environ | {"FASTBP_CACHE_DIR": folder}, time.perf_counter()
+            subprocess.run([sys.executable, "-c", FIRST_GRADIENT], env=environment, check=True)
+            print(markdown_row(state, f"{time.perf_counter() - start:.2f} s"), flush=True)
+
+
+if __name__ == "__main__":
+    for table in (operations_and_cores, memory, zeros, start_up):
+        table()
+        print()

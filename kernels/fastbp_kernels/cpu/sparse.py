@@ -1,0 +1,83 @@
+"""Products that skip the zeros of A. Pixels and one-hot columns are mostly zero."""
+
+from dataclasses import dataclass
+
+from .microkernel import Frame
+from .products import CHAINS, StreamingProducts
+from .simd import I1, I64, Cursor, Int, Pointer, Variable, call
+from .target import Target
+
+BLOCK = 64
+"""Rows of B at a time: they stay in the level-1 cache, and one integer marks which are needed."""
+
+
+def pays(density: float, columns: int, lanes: int) -> bool:
+    """Whether it clearly beats the dense product. These are measured cycles per element of A."""
+    groups, vectors = -(-columns // (CHAINS * lanes)), -(-columns // lanes)
+    return 1.25 * groups * (0.9 + 7 * density) < 0.5 * vectors
+
+
+@dataclass(frozen=True)
+class SparseProducts(StreamingProducts):
+    """As `OuterProducts`, with one row of C in registers. A has contiguous rows too.
+
+    The columns are whole vectors.
+    """
+
+    def turns(self, target: Target, rows: int, columns: int, depth: int) -> int:
+        groups = -(-columns // (CHAINS * target.lanes(self.dtype)))
+        return groups * rows * -(-depth // BLOCK) * self.dtype.itemsize
+
+    def emit(self, frame: Frame) -> None:
+        (C, A, B, addend), turn = self._operands(frame, 4)
+        builder, kind, columns, size = frame.builder, frame.kind(), frame.columns(), frame.itemsize
+        with columns.strides(CHAINS * frame.lanes, partial=True) as j:
+            # At the edge, spare vectors repeat the last one.
+            places = [
+                (j + v * frame.lanes).at_most(columns.stop - frame.lanes) for v in range(CHAINS)
+            ]
+            within = [place.remainder(frame.target.panel(self.dtype)) for place in places]
+            lines = [
+                (p - w) * B.column_stride + w * size for p, w in zip(places, within, strict=True)
+            ]
+            with frame.rows().strides(1) as i:
+                initial = [Variable(frame.zero()) for _ in places]
+                with builder.if_then(frame.add.compare("!=", 0)):
+                    for place, value in zip(places, initial, strict=True):
+                        value.value = (addend.row(i) + place * size).load(kind)
+                for place, value in zip(places, initial, strict=True):
+                    (C.row(i) + place * size).store(value.value)
+
+            depths = frame.depths()
+            with depths.strides(BLOCK, partial=True) as first, frame.rows().strides(1) as i:
+                for _ in range(size):  # As many cache lines as a block of A has.
+                    turn()
+                factors = A.row(i) + first * size
+                left = Variable(_nonzero(frame, factors, Cursor(first, depths.stop)))
+                with builder.if_then(left.value.compare("!=", 0)):
+                    cells = [C.row(i) + place * size for place in places]
+                    sums = [Variable(cell.load(kind)) for cell in cells]
+                    body, after = builder.append_basic_block(), builder.append_basic_block()
+                    builder.branch(body)
+                    builder.position_at_end(body)
+                    k = Int(builder, call(builder, "llvm.cttz.i64", I64, left.value.raw, I1(1)))
+                    a, row = (factors + k * size).broadcast(kind), B.row(first + k)
+                    for line, total in zip(lines, sums, strict=True):
+                        total.value = a.multiply_add((row + line).load(kind), total.value)
+                    left.value = Int(builder, builder.and_(left.value.raw, (left.value - 1).raw))
+                    builder.cbranch(left.value.compare("!=", 0), body, after)
+                    builder.position_at_end(after)
+                    for cell, total in zip(cells, sums, strict=True):
+                        cell.store(total.value)
+
+
+def _nonzero(frame: Frame, start: Pointer, depths: Cursor) -> Int:
+    """A bit for each element of the block. NaN counts."""
+    builder, bits = frame.builder, Variable(Int(frame.builder, I64(0)))
+    with builder.if_else((depths.position + BLOCK).compare("<=", depths.stop)) as branches:
+        for branch, whole in zip(branches, (True, False), strict=True):
+            with branch:
+                x = start.load(frame.kind(BLOCK), None if whole else depths.mask(BLOCK))
+                flags = builder.fcmp_unordered("!=", x.raw, x.lift(0))
+                bits.value = Int(builder, builder.bitcast(flags, I64))
+    return bits.value
