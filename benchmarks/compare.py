@@ -26,7 +26,7 @@ def table_row(race: Race, flops_per_second: float) -> str:
     limit = flops_per_second / (2 if workload.dtype == "float64" else 1)
     return markdown_row(
         race.task,
-        workload.name if workload in workloads.STANDARD else workload.describe(),
+        workload.describe() if workload.name.startswith("random") else workload.name,
         *(milliseconds(race.seconds(form)) for form in (OURS, "fastbp numpy", peer)),
         peer,
         f"{race.speed_up(OURS):.2f}×",
@@ -35,17 +35,17 @@ def table_row(race: Race, flops_per_second: float) -> str:
 
 
 def main() -> None:
-    standard = {workload.name: workload for workload in workloads.STANDARD}
+    standard = {workload.name: workload for workload in workloads.STANDARD + workloads.OPTIONS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results"))
     parser.add_argument("--tasks", nargs="+", choices=workloads.TASKS, default=workloads.TASKS)
-    parser.add_argument("--workloads", nargs="+", choices=standard, default=standard)
+    parser.add_argument("--workloads", nargs="+", choices=standard)
     parser.add_argument("--random", type=int, metavar="N", help="draw N networks instead")
     parser.add_argument("--seed", type=int, default=0, help="for --random")
     parser.add_argument("--rows", type=int, help="instead of each workload's own")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     options = parser.parse_args()
-    chosen = [standard[name] for name in options.workloads]
+    chosen = [standard[name] for name in options.workloads or ()] or list(workloads.STANDARD)
     if options.random:
         chosen = workloads.drawn(options.random, options.seed)
     if options.rows:

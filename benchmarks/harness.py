@@ -54,8 +54,11 @@ def _prepare(library: str, workload: Workload, task: str, device: str) -> dict[s
 def _flat(result: Any, transposed: bool = False) -> Array:
     if isinstance(result, list):
         return np.concatenate([_flat(part.T if transposed else part) for part in result])
-    on_host = np.from_dlpack(result, device="cpu") if hasattr(result, "__dlpack__") else result
-    return np.ravel(on_host).astype(np.float64)
+    if hasattr(result, "cpu"):
+        result = result.cpu()
+    return np.ravel(result.get() if hasattr(result, "get") else np.asarray(result)).astype(
+        np.float64
+    )
 
 
 def median_seconds(call: Callable[[], object], duration: float = TURN_SECONDS) -> float:
@@ -72,21 +75,25 @@ def _turn(names: Iterable[str]) -> dict[str, float]:
     return {name: median_seconds(_forms[name]) for name in names}
 
 
-def _reference(workload: Workload, task: str) -> Array:
+def _reference(workload: Workload, task: str, device: str) -> Array:
     X, y, _, _ = workload.problem()
-    return _flat(
-        ours.call(workload.network("numpy", dtype="float64"), task, X, y, workload.batch)()
-    )
+    network = workload.network("numpy" if device == "cpu" else "cupy", dtype="float64")
+    return _flat(ours.call(network, task, X, y, workload)())
 
 
 class Arena:
-    def __init__(self, libraries: Iterable[str], device: str = "cpu") -> None:
-        self.device = device
+    def __init__(
+        self,
+        libraries: Iterable[str],
+        device: str = "cpu",
+        set_up: Callable[[], object] | None = None,
+    ) -> None:
+        self.device, self._set_up = device, set_up
         self.processes = {library: self._start() for library in libraries}
 
     def race(self, workload: Workload, task: str) -> list[Timing]:
         """Check that each form computes the same thing, then time them in turns."""
-        expected = _reference(workload, task)
+        expected = _reference(workload, task, self.device)
         tolerance = TOLERANCES["epoch" if task == "epoch" else workload.precision]
         failures: list[Timing] = []
         times: dict[str, dict[str, list[float]]] = {library: {} for library in self.processes}
@@ -120,7 +127,7 @@ class Arena:
             process.shutdown()
 
     def _start(self) -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), self._set_up)
 
 
 def _worth_timing(forms: dict[str, list[float]]) -> list[str]:

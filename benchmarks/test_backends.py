@@ -22,7 +22,7 @@ BACKENDS = [
 def test_speed(benchmark: Any, workload: Workload, task: str, backend: str) -> None:
     if task in TASKS:
         X, y, _, _ = workload.problem()
-        call = ours.call(workload.network(backend), task, X, y, workload.batch)
+        call = ours.call(workload.network(backend), task, X, y, workload)
     else:
         call = operations.call(workload, backend, task)
     benchmark.group = f"{workload.name} {task}"

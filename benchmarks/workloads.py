@@ -1,7 +1,7 @@
 """What is measured."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Workload:
     batch: int
     dtype: str = "float32"
     precision: str = "full"
+    dropout: float = 0.0
 
     def network(self, backend: str, **options: Any) -> fastbp.Network:
         settings: dict[str, Any] = {"dtype": self.dtype, "precision": self.precision, "seed": 0}
@@ -73,6 +74,11 @@ STANDARD = (
     Workload("mnist", (784, 128, 10), "relu", "cross_entropy", 16_384, 128),
     Workload("wide", (512, 1024, 1024, 10), "relu", "cross_entropy", 4096, 512),
 )
+OPTIONS = (
+    replace(NARROW[2], name="tabular-dropout", dropout=0.2),
+    replace(NARROW[2], name="tabular-gelu", activation="gelu"),
+)
+"""For an epoch."""
 
 
 def drawn(count: int, seed: int) -> list[Workload]:

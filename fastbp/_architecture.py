@@ -1,50 +1,99 @@
-"""From the names that users give to a plan, and its initial weights."""
+"""A network as users describe it, the plan that follows, and its initial weights."""
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastbp_kernels.formulas.activations import ACTIVATIONS, ELEMENTWISE
-from fastbp_kernels.formulas.losses import LOSSES
-from fastbp_kernels.plan import Array, DType, Plan
+from fastbp_kernels.engine import spans
+from fastbp_kernels.formulas import activations, losses
+from fastbp_kernels.formulas.activations import ELEMENTWISE
+from fastbp_kernels.plan import Array, Plan
 
 from . import _arguments
+from ._formulas import Activation, Huber, Loss, Quantile
 
 MAX_WIDTH = 1 << 24
 """Class labels pass through float32, which is exact up to here."""
 
-MAX_PARAMETERS = 1 << 31
+MAX_LAYERS, MAX_PARAMETERS = 1024, 1 << 31
+FLOATS = "float32", "float64"
+
+ActivationLike: TypeAlias = str | Activation
+LossLike: TypeAlias = str | Huber | Quantile | Loss
 
 
-def make_plan(
-    layers: Iterable[int],
-    activation: str | Sequence[str],
-    loss: str,
-    output: str | None,
-    dtype: DTypeLike,
-) -> Plan:
-    widths = _widths(layers)
-    hidden = len(widths) - 2
-    if isinstance(activation, str) or not isinstance(activation, Iterable):
-        activations = [_arguments.choice("activation", activation, ELEMENTWISE)] * hidden
-    else:
-        activations = [_arguments.choice("activation", name, ELEMENTWISE) for name in activation]
-    if len(activations) != hidden:
-        raise ValueError(
-            f"activation must be one name, or one for each of the {hidden} hidden layers, "
-            f"got {len(activations)}"
-        )
-    cost = _arguments.choice("loss", loss, LOSSES)
-    last = cost.outputs[0] if output is None else _arguments.choice("output", output, ACTIVATIONS)
-    _arguments.choice(f"output for the {loss} loss", last.name, {f.name: f for f in cost.outputs})
-    plan = Plan(widths, (*activations, last), cost, _float_type(dtype))
-    if plan.size > MAX_PARAMETERS:
-        raise ValueError(
-            f"layers must give at most {MAX_PARAMETERS:,} parameters, got {plan.size:,}"
-        )
-    return plan
+@dataclass(frozen=True)
+class Architecture:
+    layers: tuple[int, ...]
+    hidden: tuple[ActivationLike, ...]
+    loss: LossLike
+    output: ActivationLike
+    dtype: str
+
+    @classmethod
+    def checked(
+        cls,
+        layers: Iterable[int],
+        activation: ActivationLike | Sequence[ActivationLike],
+        loss: LossLike,
+        output: ActivationLike | None,
+        dtype: DTypeLike,
+    ) -> Self:
+        widths, built_in = _widths(layers), _loss(loss).built_in
+        if isinstance(activation, str) or not isinstance(activation, Iterable):
+            _activation("activation", activation)
+            activation = [activation] * (len(widths) - 2)
+        if len(hidden := tuple(activation)) != len(widths) - 2:
+            raise ValueError(
+                f"activation must be one name, or one for each of the {len(widths) - 2} hidden "
+                f"layers, got {len(hidden)}"
+            )
+        if output is None:
+            output = built_in.name if built_in else "identity"
+        name = dtype if dtype is None or isinstance(dtype, str) else np.dtype(dtype).name
+        architecture = cls(widths, hidden, loss, output, _arguments.one_of("dtype", name, FLOATS))
+        if (size := architecture.plan.size) > MAX_PARAMETERS:
+            raise ValueError(
+                f"layers must give at most {MAX_PARAMETERS:,} parameters, got {size:,}"
+            )
+        return architecture
+
+    @cached_property
+    def plan(self) -> Plan:
+        loss, argument = _loss(self.loss), f"output for the {_loss(self.loss).name} loss"
+        if loss.built_in:
+            last = _arguments.choice(argument, self.output, {loss.built_in.name: loss.built_in})
+        else:
+            last = _activation(argument, self.output)
+        hidden = [_activation("activation", f) for f in self.hidden]
+        return Plan(self.layers, (*hidden, last), loss, np.dtype(self.dtype))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.checked, self.arguments
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """What `checked` takes."""
+        return list(self.layers), list(self.hidden), self.loss, self.output, self.dtype
+
+
+def _activation(argument: str, given: object) -> activations.Activation:
+    return (
+        given.formula
+        if isinstance(given, Activation)
+        else _arguments.choice(argument, given, ELEMENTWISE)
+    )
+
+
+def _loss(given: object) -> losses.Loss:
+    if isinstance(given, Huber | Quantile | Loss):
+        return given.formula
+    return _arguments.choice("loss", given, losses.LOSSES)
 
 
 def _widths(layers: Iterable[int]) -> tuple[int, ...]:
@@ -53,14 +102,11 @@ def _widths(layers: Iterable[int]) -> tuple[int, ...]:
     widths = tuple(_arguments.whole("each width in layers", width, least=1) for width in layers)
     if len(widths) < 2:
         raise ValueError(f"layers must have an input and an output width, got {list(widths)}")
+    if len(widths) > MAX_LAYERS:
+        raise ValueError(f"layers must have at most {MAX_LAYERS:,} widths, got {len(widths):,}")
     if max(widths) > MAX_WIDTH:
         raise ValueError(f"each width in layers must be at most {MAX_WIDTH:,}, got {max(widths):,}")
     return widths
-
-
-def _float_type(dtype: DTypeLike) -> DType:
-    name = dtype if dtype is None or isinstance(dtype, str) else np.dtype(dtype).name
-    return _arguments.choice("dtype", name, {n: np.dtype(n) for n in ("float32", "float64")})
 
 
 def initial_parameters(plan: Plan, random: np.random.Generator) -> Array:
@@ -68,5 +114,6 @@ def initial_parameters(plan: Plan, random: np.random.Generator) -> Array:
     theta = np.zeros(plan.size, plan.dtype)
     for W, f in zip(plan.weights(theta), plan.activations, strict=True):
         bound = math.sqrt(6 * f.gain / sum(W.shape))
-        W[:] = random.uniform(-bound, bound, W.shape)
+        for span in spans(W.size, 1 << 20):
+            W.ravel()[span] = random.uniform(-bound, bound, span.stop - span.start)
     return theta

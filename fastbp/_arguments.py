@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -12,6 +12,10 @@ def choice(argument: str, name: object, options: Mapping[str, T]) -> T:
     if isinstance(name, str) and name in options:
         return options[name]
     raise ValueError(f"{argument} must be one of {', '.join(map(repr, options))}, got {name!r}")
+
+
+def one_of(argument: str, name: object, options: Iterable[str]) -> str:
+    return choice(argument, name, {option: option for option in options})
 
 
 def whole(argument: str, value: object, least: int) -> int:
@@ -31,7 +35,7 @@ def non_negative(argument: str, value: object, below: float = math.inf) -> float
     return float(value)
 
 
-def positive(argument: str, value: object) -> float:
-    if (number := non_negative(argument, value)) == 0:
+def positive(argument: str, value: object, below: float = math.inf) -> float:
+    if (number := non_negative(argument, value, below)) == 0:
         raise ValueError(f"{argument} must be above 0, got {value}")
     return number

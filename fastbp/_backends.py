@@ -18,7 +18,8 @@ from . import _arguments, _inputs
 
 
 class HasBackend(Protocol):
-    _backend: ArrayBackend
+    @property
+    def _backend(self) -> ArrayBackend: ...
 
 
 S = TypeVar("S", bound=HasBackend)
@@ -98,7 +99,7 @@ def open_backend(placement: Placement) -> ArrayBackend:
         name,
         None if threads is None else _arguments.whole("threads", threads, least=1),
         None if device is None else _arguments.whole("device", device, least=0),
-        _arguments.choice("precision", precision, {p: p for p in ("full", "tf32", "bf16")}),
+        _arguments.one_of("precision", precision, ("full", "tf32", "bf16")),
     )
     return _arguments.choice(argument, name, {"auto": _open_best} | _OPENERS)(checked)
 

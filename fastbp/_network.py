@@ -1,8 +1,7 @@
-"""The network."""
+"""The network, as users call it."""
 
-import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,25 +9,35 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastbp_kernels.arrays import ArrayBackend
-from fastbp_kernels.engine import Route
-from fastbp_kernels.plan import Array, Plan
+from fastbp_kernels.engine import Route, Rows
+from fastbp_kernels.formulas.losses import UPSTREAM
+from fastbp_kernels.plan import Array
 
-from . import _arguments, _inputs
-from ._architecture import initial_parameters, make_plan
+from . import _arguments, _files, _inputs, _outputs
+from ._architecture import ActivationLike, Architecture, LossLike, initial_parameters
 from ._backends import Placement, on_backend, open_backend
+from ._files import PathLike, Snapshot
+from ._fitting import Fit
+from ._formulas import Activation, Loss
+from ._history import History
+from ._lbfgs import LBFGS
+from ._model import Model
+from ._observations import ClassWeight, observe
 from ._optimizers import Adam, Optimizer
-from ._training import History, Progress, train
+from ._parameters import Views
+from ._stepping import Progress, Stepper
 
 _TAKES_MEAN = {"mean": True, "sum": False}
 
 
 @dataclass(frozen=True, slots=True)
 class Gradients:
-    """J, and ∂J/∂W and ∂J/∂b for each layer."""
+    """J, ∂J/∂W and ∂J/∂b for each layer, and if it was asked for, ∂J/∂X."""
 
     loss: float
     weights: list[Array]
     biases: list[Array]
+    inputs: Array = None
 
 
 @dataclass(frozen=True)
@@ -40,51 +49,21 @@ class Trace:
     D: list[Array]
 
 
-class _Views(list[Array]):
-    """Views of a network's parameters. Assigning to an item writes into the network."""
-
-    def __init__(self, name: str, views: Iterable[Array], backend: ArrayBackend) -> None:
-        super().__init__(views)
-        self._name, self._backend = name, backend
-
-    @on_backend
-    def __setitem__(self, index: Any, value: Any) -> None:
-        indices = range(len(self))[index]
-        indices, values = (
-            ([indices], [value]) if isinstance(indices, int) else (indices, list(value))
-        )
-        if len(values) != len(indices):
-            raise ValueError(f"{self._name} must have {len(indices)} arrays, got {len(values)}")
-        # All are checked and copied first: one may be bad, or a view of another.
-        copies = [self._checked(i, array) for i, array in zip(indices, values, strict=True)]
-        for i, array in zip(indices, copies, strict=True):
-            self[i][...] = array
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-    def _checked(self, i: int, value: object) -> Array:
-        name, view = f"{self._name}[{i}]", self[i]
-        array = _inputs.shaped(name, value, self._backend, view.shape)
-        _inputs.refuse_non_finite(view.dtype, **{name: array})
-        return self._backend.asarray(array, view.dtype).copy()
-
-
 class Network:
     """A dense network. `layers` gives every width, from the input's to the output's.
 
-    `activation` is one name, or one for each hidden layer. `output` defaults to the activation
-    that suits `loss`. `threads` limits the numba backend. On the cupy backend, `device` picks the
-    card, and a `precision` of "tf32" or "bf16" asks for tensor cores.
+    `activation` is one, or one for each hidden layer. `output` defaults to the activation that
+    suits `loss`. `threads` limits the numba backend. On the cupy backend, `device` picks the card,
+    and a `precision` of "tf32" or "bf16" asks for tensor cores.
     """
 
     def __init__(
         self,
         layers: Sequence[int],
-        activation: str | Sequence[str] = "relu",
-        loss: str = "squared_error",
+        activation: ActivationLike | Sequence[ActivationLike] = "relu",
+        loss: LossLike = "squared_error",
         *,
-        output: str | None = None,
+        output: ActivationLike | None = None,
         seed: int | None = None,
         backend: str = "auto",
         dtype: DTypeLike = "float32",
@@ -92,23 +71,25 @@ class Network:
         device: int | None = None,
         precision: str = "full",
     ) -> None:
-        plan = make_plan(layers, activation, loss, output, dtype)
+        architecture = Architecture.checked(layers, activation, loss, output, dtype)
         random = np.random.default_rng(seed if seed is None else _arguments.whole("seed", seed, 0))
-        placement = Placement(backend, threads, device, precision)
-        self._settle(plan, initial_parameters(plan, random), Progress(random), placement)
+        start = Snapshot(
+            architecture, initial_parameters(architecture.plan, random), Progress(random)
+        )
+        self._model = Model(start, Placement(backend, threads, device, precision))
 
     @classmethod
     def from_arrays(
         cls,
         weights: Sequence[ArrayLike],
         biases: Sequence[ArrayLike],
-        activation: str | Sequence[str] = "relu",
-        loss: str = "squared_error",
+        activation: ActivationLike | Sequence[ActivationLike] = "relu",
+        loss: LossLike = "squared_error",
         **options: Any,
     ) -> Self:
         """A network with copies of these W (n_out, n_in) and b. Keywords are as for `Network`."""
         backend = open_backend(
-            Placement(options.get("backend", "auto"), device=options.get("device"))
+            Placement(options.get("backend", "auto"), None, options.get("device"))
         )
         matrices = [_inputs.matrix(f"weights[{i}]", W, backend) for i, W in enumerate(weights)]
         if not matrices:
@@ -122,14 +103,16 @@ class Network:
 
         It keeps `threads`, `device` and `precision`, unless they are given.
         """
-        other = object.__new__(type(self))
-        changed = self._placement._replace(backend=backend, **placement)
-        other._settle(self._plan, *self._on_host(), changed)
-        return other
+        model = self._model
+        return self._of(model.snapshot(), model.placement._replace(backend=backend, **placement))
+
+    def save(self, path: PathLike) -> None:
+        """Write a safetensors file, atomically. `fastbp.load` opens it, and training can go on."""
+        _files.write(path, self._model.snapshot())
 
     @property
     def layers(self) -> list[int]:
-        return list(self._plan.widths)
+        return list(self._model.plan.widths)
 
     @property
     def backend(self) -> str:
@@ -137,12 +120,12 @@ class Network:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._plan.dtype
+        return self._model.plan.dtype
 
     @property
     def weights(self) -> list[Array]:
         """Each layer's W, of shape (n_out, n_in). Writing into them changes the network."""
-        return _Views("weights", self._plan.weights(self._theta), self._backend)
+        return Views("weights", self._model.plan.weights(self._model.theta), self._backend)
 
     @weights.setter
     def weights(self, arrays: Sequence[ArrayLike]) -> None:
@@ -151,7 +134,7 @@ class Network:
     @property
     def biases(self) -> list[Array]:
         """Each layer's b, of shape (n_out,). Writing into them changes the network."""
-        return _Views("biases", self._plan.biases(self._theta), self._backend)
+        return Views("biases", self._model.plan.biases(self._model.theta), self._backend)
 
     @biases.setter
     def biases(self, arrays: Sequence[ArrayLike]) -> None:
@@ -160,19 +143,22 @@ class Network:
     @on_backend
     def route(self, task: str = "gradients") -> Route:
         """Whether "gradients", "predict" or "fit" runs "fused" or "per-layer", and why."""
-        tasks = {name: name for name in ("gradients", "predict", "fit")}
-        return self._engine.route(_arguments.choice("task", task, tasks))
+        return self._model.engine.route(
+            _arguments.one_of("task", task, ("gradients", "predict", "fit"))
+        )
 
     @on_backend
-    def predict(self, X: ArrayLike) -> Array:
-        """The output layer's A, of shape (m, n_out)."""
-        features = _inputs.matrix("X", X, self._backend, self._plan.widths[0])
-        out, probe = self._engine.predict(self._theta, features)
+    def predict(self, X: ArrayLike, *, out: Any = None) -> Array:
+        """The output layer's A, of shape (m, n_out). `out` may be any array that slices by rows."""
+        model = self._model
+        features = _inputs.matrix("X", X, model.backend, model.plan.widths[0])
+        if out is not None:
+            return _outputs.predict_into(model, features, out)
+        out, probe = model.engine.predict(model.theta, features)
         if probe != 0:
             _inputs.refuse_non_finite(self.dtype, X=features)
         return out
 
-    @on_backend
     def gradients(
         self,
         X: ArrayLike,
@@ -181,95 +167,153 @@ class Network:
         l2: float = 0.0,
         reduction: str = "mean",
         sample_weight: ArrayLike | None = None,
+        class_weight: ClassWeight = None,
+        inputs: bool = False,
+        comm: Any = None,
     ) -> Gradients:
-        """The cost J and its gradient. `reduction="sum"` drops the 1/m, and nothing else."""
-        l2 = _arguments.non_negative("l2", l2)
-        takes_mean = _arguments.choice("reduction", reduction, _TAKES_MEAN)
-        plan = self._plan
-        rows, mass, factor = _inputs.observations(plan, self._backend, X, y, sample_weight)
-        scale = 1 / _some(mass) if takes_mean else factor
-        flat, loss = self._engine.gradients(self._theta, rows, scale, l2)
+        """The cost J and its gradient. `reduction="sum"` drops the 1/m, and nothing else.
+
+        With an mpi4py `comm`, J is over the rows of every rank, at the first rank's parameters.
+        """
+        model = self._model
+        team = model.join(comm)
+        with model.backend.active():
+            with team.together():
+                l2 = _arguments.non_negative("l2", l2)
+                takes_mean = _arguments.choice("reduction", reduction, _TAKES_MEAN)
+            team.insist_on("settings", (l2, takes_mean, class_weight is None))
+            seen = observe(model.plan, model.backend, X, y, sample_weight, class_weight, team)
+            scale = 1 / seen.positive_mass if takes_mean else seen.factor
+            dX = model.engine.empty_beside(seen.rows.X, model.plan.widths[0]) if inputs else None
+            team.copy_first(model.backend, model.theta)
+            return self._result(
+                seen.rows, *model.gradient(model.theta, seen, scale, l2, team, dX), dX
+            )
+
+    @on_backend
+    def backward(self, X: ArrayLike, dA: ArrayLike, *, inputs: bool = True) -> Gradients:
+        """The gradients of any outer loss whose ∂L/∂A, for the output layer's A, is `dA`.
+
+        Rows are summed, not averaged. The result's `loss` is Σ dA ⊙ A.
+        """
+        model, (n_in, *_, n_out) = self._model, self.layers
+        features = _inputs.matrix("X", X, model.backend, n_in)
+        rows = Rows(features, _inputs.shaped("dA", dA, model.backend, (len(features), n_out)))
+        dX = model.engine.empty_beside(features, n_in) if inputs else None
+        flat, loss = model.variant(loss=UPSTREAM).gradients(model.theta, rows, 1, 0, dX)
         if not math.isfinite(loss):
-            _inputs.refuse_non_finite(plan.dtype, X=rows.X, y=rows.y)
-        flat = self._backend.beside(rows.X, flat)
-        return Gradients(loss, plan.weights(flat), plan.biases(flat))
+            _inputs.refuse_non_finite(self.dtype, X=features, dA=rows.y)
+        return self._result(rows, flat, loss, dX)
+
+    @on_backend
+    def step(self, gradients: Gradients, optimizer: Optimizer) -> None:
+        """Apply one update. The optimizer's state carries on as it does in `fit`."""
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer must be fastbp's SGD, Adam or AdamW, got {optimizer!r}")
+        model = self._model
+        flat = model.engine.xp.empty_like(model.theta)
+        Views("gradients.weights", model.plan.weights(flat), model.backend)[:] = gradients.weights
+        Views("gradients.biases", model.plan.biases(flat), model.backend)[:] = gradients.biases
+        Stepper(model.engine, model.theta, model.progress, optimizer).step(flat)
 
     @on_backend
     def trace(self, X: ArrayLike, y: ArrayLike) -> Trace:
         """Every intermediate of backpropagation, computed one operation at a time."""
-        rows, _, _ = _inputs.observations(self._plan, self._backend, X, y, None)
+        model = self._model
+        rows = observe(model.plan, model.backend, X, y).rows
         _inputs.refuse_non_finite(self.dtype, X=rows.X, y=rows.y)
-        groups = self._engine.trace(self._theta, rows)
-        return Trace(*([self._backend.beside(rows.X, a).copy() for a in group] for group in groups))
+        groups = model.engine.trace(model.theta, rows)
+        return Trace(*([model.backend.beside(rows.X, a).copy() for a in group] for group in groups))
 
-    @on_backend
     def fit(
         self,
-        X: ArrayLike,
-        y: ArrayLike,
+        X: ArrayLike | Iterable[Any],
+        y: ArrayLike | None = None,
         *,
         epochs: int = 20,
         batch_size: int | None = 256,
-        optimizer: Optimizer = Adam(),  # noqa: B008
+        optimizer: Optimizer | LBFGS = Adam(),  # noqa: B008
         l2: float = 0.0,
         shuffle: bool = True,
         sample_weight: ArrayLike | None = None,
+        class_weight: ClassWeight = None,
+        dropout: float | Sequence[float] = 0.0,
+        validation: Sequence[ArrayLike] | None = None,
+        patience: int | None = None,
+        callback: Callable[[History], object] | None = None,
+        progress_bar: bool | None = None,
+        checkpoint: PathLike | None = None,
+        comm: Any = None,
     ) -> History:
-        """Train in place. `batch_size=None` takes one step an epoch, on all the rows.
+        """Train in place. A later call carries on from this one.
 
-        A later call carries on from this one, unless it has another kind of optimizer.
+        With no y, X is an iterable of (X, y) chunks. `batch_size=None` takes one step an epoch.
+        With `patience`, training stops after so many epochs with no better loss, on `validation`
+        if that is given, and the best weights are restored. `callback(history)` runs after each
+        epoch, and stops the run by returning True. `checkpoint` is saved after each epoch, and the
+        same call resumes from it. With an mpi4py `comm`, each rank passes its own rows.
         """
-        epochs, l2 = _arguments.whole("epochs", epochs, 0), _arguments.non_negative("l2", l2)
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"optimizer must be a fastbp.SGD or a fastbp.Adam, got {optimizer!r}")
-        rows, mass, _ = _inputs.observations(self._plan, self._backend, X, y, sample_weight)
-        batch = len(rows.X)
-        if batch_size is not None:
-            batch = min(batch, _arguments.whole("batch_size", batch_size, 1))
-        settings = optimizer, epochs, batch, l2, shuffle
-        return train(self._engine, self._theta, self._progress, rows, _some(mass), *settings)
+        team = self._model.join(comm)
+        stepping = epochs, batch_size, optimizer, l2, shuffle, class_weight, dropout
+        watching = validation, patience, callback, progress_bar, checkpoint
+        with self._backend.active():
+            return Fit(self._model, team, *stepping, *watching).run(X, y, sample_weight)
 
     def __repr__(self) -> str:
-        *hidden, output = (f.name for f in self._plan.activations)
+        layers, hidden, loss, output, dtype = self._model.architecture.arguments
         return (
-            f"Network({self.layers}, activation={hidden}, loss={self._plan.loss.name!r}, "
-            f"output={output!r}, backend={self.backend!r}, dtype={self.dtype.name!r})"
+            f"Network({layers}, activation={hidden}, loss={loss!r}, output={output!r}, "
+            f"backend={self.backend!r}, dtype={dtype!r})"
         )
 
     def __getstate__(self) -> dict[str, Any]:
         """Names and host arrays only, so that it opens on any machine and in later releases."""
-        *hidden, output = (f.name for f in self._plan.activations)
-        theta, progress = self._on_host()
-        backend = "auto" if self.backend == "cupy" else self._placement.backend
+        (architecture, theta, progress, *_), placement = (
+            self._model.snapshot(),
+            self._model.placement,
+        )
+        backend = "auto" if self.backend == "cupy" else placement.backend
         return {
-            "architecture": (self.layers, hidden, self._plan.loss.name, output, self.dtype.name),
+            "architecture": architecture.arguments,
             "theta": theta,
-            "progress": vars(progress),
-            "placement": tuple(self._placement._replace(backend=backend, device=None)),
+            "progress": (progress.random, progress.state, progress.steps, progress.epochs),
+            "placement": tuple(placement._replace(backend=backend, device=None)),
         }
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        plan, progress = make_plan(*stored["architecture"]), Progress(**stored["progress"])
-        self._settle(plan, stored["theta"], progress, Placement(*stored["placement"]))
+        architecture, progress = Architecture.checked(*stored["architecture"]), stored["progress"]
+        snapshot = Snapshot(architecture, np.array(stored["theta"]), Progress(*progress))
+        self._model = Model(snapshot, Placement(*stored["placement"]))
 
-    def _settle(self, plan: Plan, theta: Array, progress: Progress, placement: Placement) -> None:
-        self._plan, self._progress, self._placement = plan, progress, placement
-        self._backend = open_backend(placement)
-        with self._backend.active():
-            self._engine = self._backend.engine(plan)
-            self._theta = self._backend.asarray(theta, plan.dtype).copy()
-            if progress.state is not None:
-                progress.state = self._backend.asarray(progress.state, plan.dtype)
+    def __copy__(self) -> Self:
+        return self.to(self._model.placement.backend)
 
-    @on_backend
-    def _on_host(self) -> tuple[Array, Progress]:
-        progress, to_host = self._progress, self._backend.to_host
-        state = None if progress.state is None else to_host(progress.state)
-        copied = Progress(copy.deepcopy(progress.random), progress.kind, state, progress.steps)
-        return to_host(self._theta), copied
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
+
+    @classmethod
+    def _of(cls, snapshot: Snapshot, placement: Placement) -> Self:
+        network = object.__new__(cls)
+        network._model = Model(snapshot, placement)
+        return network
+
+    @property
+    def _backend(self) -> ArrayBackend:
+        return self._model.backend
+
+    def _result(self, rows: Rows, flat: Array, loss: float, dX: Array) -> Gradients:
+        plan, flat = self._model.plan, self._backend.beside(rows.X, flat)
+        return Gradients(loss, plan.weights(flat), plan.biases(flat), dX)
 
 
-def _some(mass: float) -> float:
-    if mass == 0:
-        raise ValueError("sample_weight must have a positive sum to take a mean, got all zeros")
-    return mass
+def load(
+    path: PathLike,
+    backend: str = "auto",
+    *,
+    formulas: Iterable[Activation | Loss] = (),
+    threads: int | None = None,
+    device: int | None = None,
+    precision: str = "full",
+) -> Network:
+    """Open a saved network or a checkpoint. Files hold no code, so pass any custom `formulas`."""
+    return Network._of(_files.read(path, formulas), Placement(backend, threads, device, precision))

@@ -24,6 +24,21 @@ def real_gpu():
     return fastbp.backends()["cupy"]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--only-gpu-skips", action="store_true", help="fail if any other test is skipped"
+    )
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--only-gpu-skips") and reporter:
+        for report in reporter.stats.get("skipped", []):
+            if "gpu" not in getattr(report, "keywords", ()):
+                reporter.write_line(f"\nskipped, but not for want of a GPU: {report.nodeid}")
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not real_gpu().usable:
         pytest.skip(f"no GPU: {real_gpu().reason}")

@@ -6,13 +6,21 @@ import fastbp
 
 TOLERANCES = {"float32": 1e-5, "float64": 1e-12}
 DTYPES = tuple(TOLERANCES)
-ACTIVATIONS = ("identity", "sigmoid", "tanh", "relu")
+ACTIVATIONS = (
+    "identity", "sigmoid", "tanh", "relu", "leaky_relu", "elu", "softplus", "silu", "gelu", "sin",
+)  # fmt: skip
 HEADS = (
-    *(("squared_error", output) for output in ACTIVATIONS),
+    *(("squared_error", output) for output in (*ACTIVATIONS, "exp")),
+    ("absolute_error", "identity"),
+    ("huber", "softplus"),
+    (fastbp.Huber(3.5), "identity"),
+    ("quantile", "tanh"),
+    (fastbp.Quantile(0.9), "identity"),
+    ("poisson", "exp"),
     ("logistic", "sigmoid"),
     ("cross_entropy", "softmax"),
 )
-"""Each loss, with each output that it takes."""
+"""Losses, with outputs that they take."""
 
 
 def host(array):
@@ -45,7 +53,7 @@ class Case(NamedTuple):
 
     layers: tuple = (5, 9, 3)
     activation: object = "tanh"
-    loss: str = "squared_error"
+    loss: object = "squared_error"
     output: str | None = None
     rows: int = 37
     labels: bool = True
@@ -70,7 +78,7 @@ class Case(NamedTuple):
         elif self.loss == "logistic":
             y = np.where(y < 0.8, y < 0.4, y)
         elif self.loss != "cross_entropy":
-            y = 4 * y + 2
+            y = (4 * y + 2) * (1 if self.loss == "poisson" else np.float32(y > 0.3) * 2 - 1)
         for _ in range(20):
             near = np.any([(abs(Z) < 1e-5).any(1) for Z in self.reference().trace(X, y).Z], axis=0)
             if not near.any():

@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import fastbp
+
 from .helpers import host
 
 torch = pytest.importorskip("torch")
@@ -15,14 +17,27 @@ FUNCTIONS = {
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
     "relu": torch.relu,
+    "leaky_relu": F.leaky_relu,
+    "elu": F.elu,
+    "softplus": lambda z: F.softplus(z, threshold=100),
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "sin": torch.sin,
+    "exp": torch.exp,
     "softmax": lambda z: torch.softmax(z, 1),
 }
 LOSSES = {
     "squared_error": lambda z, a, y: F.mse_loss(a, y, reduction="none") / 2,
+    "absolute_error": lambda z, a, y: F.l1_loss(a, y, reduction="none"),
+    "huber": lambda z, a, y: F.huber_loss(a, y, reduction="none"),
+    fastbp.Huber(3.5): lambda z, a, y: F.huber_loss(a, y, reduction="none", delta=3.5),
+    "quantile": lambda z, a, y: F.l1_loss(a, y, reduction="none") / 2,
+    fastbp.Quantile(0.9): lambda z, a, y: torch.maximum(0.9 * (y - a), 0.1 * (a - y)),
+    "poisson": lambda z, a, y: F.poisson_nll_loss(z, y, reduction="none"),
     "logistic": lambda z, a, y: F.binary_cross_entropy_with_logits(z, y, reduction="none"),
     "cross_entropy": lambda z, a, y: F.cross_entropy(z, y, reduction="none")[:, None],
 }
-DEFAULT_OUTPUTS = {"logistic": "sigmoid", "cross_entropy": "softmax"}
+DEFAULT_OUTPUTS = {"poisson": "exp", "logistic": "sigmoid", "cross_entropy": "softmax"}
 
 
 def tensor(array, **options):
@@ -35,14 +50,15 @@ class Oracle:
         network, hidden = case.reference(), case.activation
         self.weights = [tensor(W, requires_grad=True) for W in network.weights]
         self.biases = [tensor(b, requires_grad=True) for b in network.biases]
+        self.masks = {}
         names = [hidden] * (len(case.layers) - 2) if isinstance(hidden, str) else hidden
         output = case.output or DEFAULT_OUTPUTS.get(case.loss, "identity")
         self.functions, self.loss = [FUNCTIONS[f] for f in (*names, output)], LOSSES[case.loss]
 
     def layers(self, X):
         Zs, As = [], [X]
-        for W, b, f in zip(self.weights, self.biases, self.functions, strict=True):
-            Zs.append(F.linear(As[-1], W, b))
+        for i, (W, b, f) in enumerate(zip(self.weights, self.biases, self.functions, strict=True)):
+            Zs.append(F.linear(As[-1] * self.masks.get(i - 1, 1), W, b))
             As.append(f(Zs[-1]))
         return Zs, As[1:]
 
@@ -50,7 +66,8 @@ class Oracle:
         return self.layers(tensor(X))[1][-1].detach().numpy()
 
     def cost(self, X, y, l2=0.0, reduction="mean", sample_weight=None):
-        self.Z, self.A = self.layers(tensor(X))
+        self.X = tensor(X, requires_grad=True)
+        self.Z, self.A = self.layers(self.X)
         s = tensor(np.ones(len(X)) if sample_weight is None else sample_weight)
         total = (s * self.loss(self.Z[-1], self.A[-1], tensor(y)).sum(1)).sum()
         penalty = l2 / 2 * sum(W.square().sum() for W in self.weights)
@@ -58,11 +75,15 @@ class Oracle:
 
     def gradients(self, X, y, **options):
         cost, depth = self.cost(X, y, **options), len(self.weights)
-        slopes = [g.numpy() for g in torch.autograd.grad(cost, self.weights + self.biases)]
-        return SimpleNamespace(loss=cost.item(), weights=slopes[:depth], biases=slopes[depth:])
+        dX, *slopes = (
+            g.numpy() for g in torch.autograd.grad(cost, [self.X, *self.weights, *self.biases])
+        )
+        return SimpleNamespace(
+            loss=cost.item(), weights=slopes[:depth], biases=slopes[depth:], inputs=dX
+        )
 
-    def fit(self, X, y, optimizer, epochs, batch_size, sample_weight, **options):
-        """Unshuffled. Returns each epoch's loss."""
+    def fit(self, X, y, optimizer, epochs, batch_size, sample_weight, prepare, **options):
+        """Unshuffled. `prepare` gets the epochs done before each step. Returns their losses."""
         losses = np.zeros(epochs)
         for epoch in range(epochs):
             for start in range(0, len(X), batch_size):
@@ -70,6 +91,7 @@ class Oracle:
                 optimizer.zero_grad()
                 cost = self.cost(X[rows], y[rows], sample_weight=sample_weight[rows], **options)
                 cost.backward()
+                prepare(epoch + start // batch_size / -(-len(X) // batch_size))
                 optimizer.step()
                 losses[epoch] += cost.item() * sample_weight[rows].sum() / sample_weight.sum()
         return losses

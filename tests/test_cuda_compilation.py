@@ -1,12 +1,13 @@
 """NVIDIA's compilers accept the kernels, and give what the launcher relies on."""
 
+import dataclasses
 import re
 
 import pytest
 
 from benchmarks.workloads import NARROW
 from fastbp_kernels.cuda import compiler, elementwise, kernels, routing
-from fastbp_kernels.formulas import updates
+from fastbp_kernels.formulas import dropout, updates
 from fastbp_kernels.formulas.activations import ELEMENTWISE
 from fastbp_kernels.formulas.losses import LOSSES, Head
 from fastbp_kernels.formulas.tracing import ROW_REDUCTIONS, trace
@@ -38,7 +39,7 @@ def check_interface(kernel, capability):
 
 
 def check_fit(workload, precision, capability, generate):
-    plan = workload.network("numpy")._plan
+    plan = workload.network("numpy")._model.plan
     kernel, _, binary = routing.fit(
         plan, precision, generate, capability, SHARED_LIMITS[capability]
     )
@@ -70,15 +71,19 @@ def test_other_cards_and_precisions(capability, precision):
 
 
 @pytest.mark.parametrize("capability", SHARED_LIMITS)
-@pytest.mark.parametrize("stages", [(), (updates.PENALTY, updates.ADAM), (updates.DESCENT,)])
+@pytest.mark.parametrize(
+    "stages", [(), (updates.PENALTY, updates.ADAM), (updates.CLIP, updates.DECAY, updates.MOMENTUM)]
+)
 def test_the_finishing_kernel(capability, stages):
-    check_interface(kernels.finish(stages), capability)
+    check_interface(kernels.finish(stages, 0, len(stages)), capability)
 
 
-@pytest.mark.parametrize(("loss", "output"), dict(HEADS).items())
+@pytest.mark.parametrize(("loss", "output"), dict(HEADS).items(), ids=str)
 def test_every_formula_compiles_in_triton(loss, output):
-    case = Case((3,) * (len(ACTIVATIONS) + 2), ACTIVATIONS, loss, output)
-    check_interface(gradient(case.network("numpy")._plan, "bf16", kernels.Tuning(16, 2)), 90)
+    hidden = ACTIVATIONS if loss == "squared_error" else ["relu"]
+    network = Case((3,) * (len(hidden) + 2), hidden, loss, output).network("numpy")
+    plan = dataclasses.replace(network._model.plan, dropout=(0.1,))
+    check_interface(kernels.gradient(plan, "bf16", kernels.Tuning(16, 2), False, inputs=True), 90)
 
 
 @pytest.mark.parametrize("element", ["float", "double"])
@@ -86,8 +91,11 @@ def test_every_formula_compiles_in_nvrtc(element):
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     graphs = [trace(f.shift_and_activate, 2) for f in ELEMENTWISE.values()]
     graphs += [trace(f.delta_from_z, 2) for f in ELEMENTWISE.values()]
-    graphs += [trace(Head(loss, loss.outputs[0], True), 6) for loss in LOSSES.values()]
+    graphs += [
+        trace(Head(loss, loss.built_in or ELEMENTWISE["tanh"], True), 6) for loss in LOSSES.values()
+    ]
     graphs += [trace(stage.formula, len(stage.reads + stage.coefficients)) for stage in STAGES]
+    graphs.append(trace(dropout.drop, 6))
     functions = [f"typedef {element} T;"]
     for number, graph in enumerate(graphs):
         known = tuple(

@@ -12,6 +12,9 @@ from . import Forms, chunk_sizes, named
 
 Tree: TypeAlias = Any
 
+TRANSPOSED = True
+"""Its weights are (n_in, n_out)."""
+
 SUMMED_LOSSES = {
     "squared_error": lambda z, y: 0.5 * jnp.sum((z - y) ** 2),
     "logistic": lambda z, y: jnp.sum(jax.nn.softplus(z) - y * z),
@@ -24,16 +27,23 @@ OUTPUTS = {
 }
 
 
-def logits(workload: Workload, parameters: Tree, A: Tree) -> Tree:
+PRECISIONS = {"full": "highest", "tf32": "tensorfloat32", "bf16": "BF16_BF16_F32"}
+
+
+def logits(workload: Workload, parameters: Tree, A: Tree, key: Tree = None) -> Tree:
+    exact = {"approximate": False} if workload.activation == "gelu" else {}
     depth = len(parameters) // 2
     for i in range(depth):
-        A = getattr(jax.nn, workload.activation)(A) if i else A
+        A = getattr(jax.nn, workload.activation)(A, **exact) if i else A
+        if i and key is not None:
+            kept = jax.random.bernoulli(jax.random.fold_in(key, i), 1 - workload.dropout, A.shape)
+            A = jnp.where(kept, A / (1 - workload.dropout), 0)
         A = A @ parameters[i] + parameters[depth + i]
     return A
 
 
-def loss(workload: Workload, parameters: Tree, X: Tree, y: Tree) -> Tree:
-    return SUMMED_LOSSES[workload.loss](logits(workload, parameters, X), y)
+def loss(workload: Workload, parameters: Tree, X: Tree, y: Tree, key: Tree = None) -> Tree:
+    return SUMMED_LOSSES[workload.loss](logits(workload, parameters, X, key), y)
 
 
 def fold(step: Callable[..., Tree], carry: Tree, size: int, *arrays: Tree) -> Tree:
@@ -63,7 +73,8 @@ def predict(workload: Workload, chunk: int, parameters: Tree, X: Tree, y: Tree) 
 def epoch(workload: Workload, state: Tree, X: Tree, y: Tree) -> Tree:
     def step(carry: Tree, rows: Tree) -> Tree:
         parameters, means, squares, t, total = carry
-        cost, sums = jax.value_and_grad(loss, 1)(workload, parameters, X[rows], y[rows])
+        key = jax.random.key(t.astype(int)) if workload.dropout else None
+        cost, sums = jax.value_and_grad(loss, 1)(workload, parameters, X[rows], y[rows], key)
         means = [0.9 * m + 0.1 * g / len(rows) for m, g in zip(means, sums, strict=True)]
         squares = [
             0.999 * v + 0.001 * (g / len(rows)) ** 2 for v, g in zip(squares, sums, strict=True)
@@ -81,9 +92,8 @@ def epoch(workload: Workload, state: Tree, X: Tree, y: Tree) -> Tree:
 
 def forms(workload: Workload, task: str, device: str) -> Forms:
     jax.config.update("jax_enable_x64", workload.dtype == "float64")
-    jax.config.update("jax_default_matmul_precision", "highest")
+    jax.config.update("jax_default_matmul_precision", PRECISIONS[workload.precision])
     X, y, weights, biases = workload.problem()
-    # JAX's own layout is (n_in, n_out).
     arrays = X, y, [*(W.T.copy() for W in weights), *biases]
     X, y, parameters = jax.device_put(arrays, jax.devices(device)[0])
 
@@ -105,6 +115,3 @@ def forms(workload: Workload, task: str, device: str) -> Forms:
         return lambda: jax.block_until_ready(jitted(parameters, X, y))
 
     return {named("JAX", chunk, len(X)): form(chunk) for chunk in chunk_sizes(len(X), device)}
-
-
-TRANSPOSED = True

@@ -1,5 +1,6 @@
 """PyTorch: eager and compiled, whole and in chunks."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -29,16 +30,25 @@ class Model:
         X, y, weights, biases = workload.problem()
         self.workload, self.activation = workload, getattr(functional, workload.activation)
         self.X, self.y = (torch.as_tensor(array, device=device) for array in (X, y))
+        torch.set_float32_matmul_precision("high" if workload.precision == "tf32" else "highest")
+        self.precision: Callable[[], Any] = contextlib.nullcontext
+        if workload.precision == "bf16":
+            self.precision = functools.partial(
+                torch.autocast, device, torch.bfloat16, cache_enabled=False
+            )
         self.parameters = [
             torch.tensor(array, device=device, requires_grad=True) for array in (*weights, *biases)
         ]
 
     def logits(self, A: Tensor) -> Tensor:
         depth = len(self.parameters) // 2
-        for i in range(depth):
-            A = self.activation(A) if i else A
-            A = functional.linear(A, self.parameters[i], self.parameters[depth + i])
-        return A
+        with self.precision():
+            for i in range(depth):
+                A = self.activation(A) if i else A
+                if i and self.workload.dropout:
+                    A = functional.dropout(A, self.workload.dropout)
+                A = functional.linear(A, self.parameters[i], self.parameters[depth + i])
+        return A.float() if self.workload.precision == "bf16" else A
 
     def loss(self, X: Tensor, y: Tensor) -> Tensor:
         return SUMMED_LOSSES[self.workload.loss](self.logits(X), y)
@@ -61,29 +71,67 @@ class Model:
                 return output(self.X)
             return torch.cat([output(X) for X in self.X.split(chunk)])
 
-    def epoch(self, optimizer: Any) -> float:
+    def step(self, optimizer: Any, rows: Tensor) -> Tensor:
+        optimizer.zero_grad()
+        loss = self.loss(self.X[rows], self.y[rows])
+        (loss / len(rows)).backward()
+        optimizer.step()
+        return loss.detach()
+
+    def epoch(self, step: Callable[[Tensor], Tensor]) -> float:
         total = torch.zeros((), device=self.X.device)
         for rows in torch.randperm(len(self.X), device=self.X.device).split(self.workload.batch):
-            optimizer.zero_grad()
-            loss = self.loss(self.X[rows], self.y[rows])
-            (loss / len(rows)).backward()
-            optimizer.step()
-            total += loss.detach()
+            total += step(rows)
         return float(total) / len(self.X)
 
 
+def graphed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As a CUDA graph, captured on the first call."""
+    graph, inputs, results = torch.cuda.CUDAGraph(), list[Tensor](), list[Any]()
+
+    def replay(*arguments: Tensor) -> Any:
+        if not results:
+            inputs.extend(argument.clone() for argument in arguments)
+            function(*inputs)
+            with torch.cuda.graph(graph):
+                results.append(function(*inputs))
+        for own, argument in zip(inputs, arguments, strict=True):
+            own.copy_(argument)
+        graph.replay()
+        return results[0]
+
+    return replay
+
+
+def awaited(function: Callable[[], Any]) -> Callable[[], Any]:
+    return lambda: (function(), torch.cuda.synchronize())[0]
+
+
+def epochs(workload: Workload, device: str) -> Forms:
+    def form(wrap: Callable[[Any], Any]) -> Callable[[], float]:
+        model, on_gpu = Model(workload, device), device == "cuda"
+        optimizer = torch.optim.Adam(model.parameters, LEARNING_RATE, fused=True, capturable=on_gpu)
+        return functools.partial(model.epoch, wrap(functools.partial(model.step, optimizer)))
+
+    graphs = {"PyTorch, CUDA graph": form(graphed)} if device == "cuda" else {}
+    return {"PyTorch, fused Adam": form(lambda step: step)} | graphs
+
+
 def forms(workload: Workload, task: str, device: str) -> Forms:
-    model = Model(workload, device)
     if task == "epoch":
-        optimizer = torch.optim.Adam(model.parameters, LEARNING_RATE, fused=True)
-        return {"PyTorch, fused Adam": functools.partial(model.epoch, optimizer)}
+        return epochs(workload, device)
+    model = Model(workload, device)
     run, eager = (
         (model.predict, model.output) if task == "predict" else (model.gradients, model.loss)
     )
     torch.compiler.reset()
     versions = {"PyTorch": eager, "torch.compile": torch.compile(eager, dynamic=False)}
-    return {
+    calls: Forms = {
         named(name, chunk, workload.rows): functools.partial(run, function, chunk)
         for name, function in versions.items()
         for chunk in chunk_sizes(workload.rows, device)
     }
+    if device == "cuda":
+        calls |= {f"{name}, CUDA graph": graphed(call) for name, call in calls.items()}
+        return {name: awaited(call) for name, call in calls.items()}
+    return calls

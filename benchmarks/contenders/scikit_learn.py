@@ -15,7 +15,8 @@ def forms(workload: Workload, task: str, device: str) -> Forms:
     n_out = workload.layers[-1]
     regression, labels = workload.loss == "squared_error", workload.loss == "cross_entropy"
     # It sizes the output by the classes that it sees, and takes two of them as one output.
-    if task == "gradients" or (labels and (n_out == 2 or len(np.unique(y)) < n_out)):
+    resized = labels and (n_out == 2 or len(np.unique(y)) < n_out)
+    if task == "gradients" or resized or workload.dropout or workload.activation == "gelu":
         return {}
     warnings.simplefilter("ignore", ConvergenceWarning)
     model = (MLPRegressor if regression else MLPClassifier)(

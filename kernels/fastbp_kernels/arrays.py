@@ -4,17 +4,29 @@ With NumPy this is the `numpy` backend. The `cupy` backend's per-layer route is 
 with `matmul` sent to cuBLAS and `apply` to fused elementwise kernels.
 """
 
+import importlib
 import platform
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 
 from . import backprop
 from .backprop import Parameters
 from .engine import GRADIENT_COEFFICIENTS, Engine, Route, Rows, Stages, coefficient_names
-from .formulas import Formula, Namespace
+from .formulas import Formula, Namespace, dropout
 from .formulas.activations import Activation
 from .plan import Array, DType, Plan
+
+
+class _NumPy:
+    """NumPy, and the one function of a formula that it lacks."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module("scipy.special") if name == "erf" else np, name)
+
+
+NUMPY = _NumPy()
 
 
 class ArrayBackend:
@@ -50,7 +62,14 @@ class ArrayBackend:
         return np.matmul(a, b, out=out)
 
     def apply(self, formula: Formula, *operands: Array) -> tuple[Array, ...]:
-        return formula(np, *operands)
+        first, results = operands[0], formula(NUMPY, *operands)
+        # A formula's constants can widen a result's type, and one can be a result by itself.
+        return tuple(
+            x.astype(first.dtype, copy=False)
+            if np.shape(x) == first.shape
+            else np.full_like(first, x)
+            for x in results
+        )
 
     def asarray(self, array: Array, dtype: DType) -> Array:
         """`array` where this backend computes, contiguous and in `dtype`."""
@@ -61,12 +80,16 @@ class ArrayBackend:
             f"{argument} is on a GPU, but the backend is {self.name}: use backend='cupy'"
         )
 
+    def holds(self, array: object) -> bool:
+        """Whether the array is on this backend's card."""
+        return False
+
     def to_host(self, array: Array) -> Array:
         return array
 
     def beside(self, original: Array, result: Array) -> Array:
         """`result`, living where `original` does."""
-        return self.to_host(result) if isinstance(original, np.ndarray) else result
+        return result if self.holds(original) else self.to_host(result)
 
     def active(self) -> AbstractContextManager[None]:
         """Whatever touches this backend's arrays does so within this."""
@@ -85,8 +108,7 @@ class ArrayEngine(Engine):
     """How many activations one chunk may have, over all layers."""
 
     def __init__(self, plan: Plan, backend: ArrayBackend) -> None:
-        super().__init__(plan)
-        self.backend, self.xp = backend, backend.xp
+        super().__init__(plan, backend)
         self.chunk_rows = max(1024, self.chunk_elements // sum(plan.widths))
         self.units = self.xp.arange(plan.widths[-1], dtype=plan.dtype)
 
@@ -96,9 +118,9 @@ class ArrayEngine(Engine):
     @np.errstate(all="ignore")
     def trace(self, theta: Array, rows: Rows) -> tuple[list[Array], list[Array], list[Array]]:
         ones = self.xp.ones(len(GRADIENT_COEFFICIENTS), self.plan.dtype)
-        Zs, entering, Ds, _ = self._backpropagate(theta, rows, ones, self.xp.empty_like(theta))
+        Zs, As, Ds, _ = self._backpropagate(theta, rows, ones, self.xp.empty_like(theta))
         (output,) = self.backend.apply(self.plan.activations[-1].activate, Zs[-1])
-        return Zs, [*entering[1:], output], Ds
+        return Zs, [*As[:-1], output], Ds
 
     @np.errstate(all="ignore")
     def finish(
@@ -122,31 +144,44 @@ class ArrayEngine(Engine):
     @np.errstate(all="ignore")
     def _predict(self, theta: Array, X: Array, out: Array) -> Array:
         X = self.backend.asarray(X, self.plan.dtype)
-        _, As = backprop.forward(self.backend, X, self._split(theta), self.plan.activations)
+        _, As, _ = backprop.forward(self.backend, X, self._split(theta), self.plan.activations)
         out[:] = As[-1]
-        return self._nan_unless_finite(X)
+        return self.nan_unless_finite(X)
 
     @np.errstate(all="ignore")
-    def _gradient(self, theta: Array, rows: Rows, coefficients: Array, out: Array) -> Array:
-        return self._backpropagate(theta, rows, coefficients, out)[-1]
+    def _gradient(
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, dX: Array
+    ) -> Array:
+        _, _, Ds, cost = self._backpropagate(theta, rows, coefficients, out)
+        if dX is not None:
+            dX[:] = self.backend.backward(Ds[0], self.plan.weights(theta)[0])
+        return cost
 
     def _backpropagate(
         self, theta: Array, rows: Rows, coefficients: Array, out: Array
     ) -> tuple[list[Array], list[Array], list[Array], Array]:
-        """Fill `out`. Returns each layer's Z, entering A and D, and the cost."""
+        """Fill `out`. Returns each layer's Z, A and D, and the cost."""
         plan, ops = self.plan, self.backend
         X, y, weight = rows.map(lambda array: ops.asarray(array, plan.dtype))
         weight = plan.dtype.type(1) if weight is None else weight
-        scale, tally = coefficients[: len(GRADIENT_COEFFICIENTS)]
-        head, totals = plan.head(self._has_labels(rows)), [self._nan_unless_finite(X)]
+        scale, tally, key, first = coefficients[: len(GRADIENT_COEFFICIENTS)]
+        head, totals = plan.head(self._has_labels(rows)), [self.nan_unless_finite(X)]
 
         def output_delta(Z: Array) -> Array:
             D, terms = ops.apply(head, Z, y, self.units, weight, scale, tally)
             totals.append(terms.sum(dtype=np.float64))
             return D
 
+        def drop(A: Array, layer: int) -> Array:
+            if not (units := plan.dropped_units(layer)):
+                return A
+            places = self.xp.arange(len(A), dtype=plan.dtype)[:, None]
+            numbers = self.xp.arange(units.start, units.stop, dtype=plan.dtype)
+            rate = plan.dtype.type(plan.dropout[layer])
+            return ops.apply(dropout.drop, A, places, first, numbers, key, rate)[0]
+
         layers = backprop.backpropagate(
-            ops, X, self._split(theta), plan.activations, output_delta, self._split(out)
+            ops, X, self._split(theta), plan.activations, output_delta, self._split(out), drop
         )
         return *layers, sum(totals)
 

@@ -34,15 +34,20 @@ class Parameters(NamedTuple, Generic[M]):
 
 
 def forward(
-    ops: Operations[M], X: M, theta: Parameters[M], activations: Sequence[Activation]
-) -> tuple[list[M], list[M]]:
-    """Every layer's Z and A."""
-    Zs, As = [], [X]
-    for W, b, f in zip(*theta, activations, strict=True):
-        Z, A = ops.forward(As[-1], W, b, f)
+    ops: Operations[M],
+    X: M,
+    theta: Parameters[M],
+    activations: Sequence[Activation],
+    drop: Callable[[M, int], M] = lambda A, layer: A,
+) -> tuple[list[M], list[M], list[M]]:
+    """Every layer's Z, its A, and what enters it. `drop` applies a layer's dropout mask."""
+    Zs, As, entering = [], [], [X]
+    for i, (W, b, f) in enumerate(zip(*theta, activations, strict=True)):
+        Z, A = ops.forward(entering[i], W, b, f)
         Zs.append(Z)
         As.append(A)
-    return Zs, As[1:]
+        entering.append(drop(A, i))
+    return Zs, As, entering[:-1]
 
 
 def backpropagate(
@@ -52,17 +57,17 @@ def backpropagate(
     activations: Sequence[Activation],
     output_delta: Callable[[M], M],
     gradient: Parameters[M],
+    drop: Callable[[M, int], M],
 ) -> tuple[list[M], list[M], list[M]]:
-    """Fill `gradient`, and return every layer's Z, the A that enters it, and its D.
+    """Fill `gradient`, and return every layer's Z, A and D.
 
     `output_delta` takes the last layer's Z to its D, so that layer is not activated here.
     """
-    Zs, As = forward(ops, X, theta, [*activations[:-1], IDENTITY])
-    entering = [X, *As[:-1]]
+    Zs, As, entering = forward(ops, X, theta, [*activations[:-1], IDENTITY], drop)
     Ds = [output_delta(Zs[-1])]
     for i in reversed(range(len(Zs))):
         ops.reduce(Ds[0], entering[i], gradient.weights[i], gradient.biases[i])
         if i > 0:
-            dA = ops.backward(Ds[0], theta.weights[i])
+            dA = drop(ops.backward(Ds[0], theta.weights[i]), i - 1)
             Ds.insert(0, ops.delta(dA, Zs[i - 1], As[i - 1], activations[i - 1]))
-    return Zs, entering, Ds
+    return Zs, As, Ds

@@ -16,7 +16,9 @@ import platformdirs
 
 
 def folder() -> Path:
-    return Path(os.environ.get("FASTBP_CACHE_DIR") or platformdirs.user_cache_dir("fastbp"))
+    """Raises RuntimeError for a user who has no home."""
+    chosen = os.environ.get("FASTBP_CACHE_DIR") or platformdirs.user_cache_dir("fastbp")
+    return Path(chosen).expanduser()
 
 
 @functools.cache
@@ -28,19 +30,19 @@ def _source_digest() -> str:
 def cached(description: str, build: Callable[[], bytes]) -> bytes:
     """What `build` gives. Beyond this package's source, it may depend only on `description`."""
     name = hashlib.sha256(f"{_source_digest()} {description}".encode()).hexdigest()
-    entry = folder() / name
 
     def seal(content: bytes) -> bytes:
         return hashlib.sha256(name.encode() + content).digest()
 
-    with contextlib.suppress(OSError):
-        stored = entry.read_bytes()
+    with contextlib.suppress(OSError, RuntimeError):
+        stored = (folder() / name).read_bytes()
         if stored[:32] == seal(stored[32:]):
             return stored[32:]
 
     content = build()
-    draft = entry.with_suffix(f".{uuid.uuid4().hex}")
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, RuntimeError):
+        entry = folder() / name
+        draft = entry.with_suffix(f".{uuid.uuid4().hex}")
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             draft.write_bytes(seal(content) + content)

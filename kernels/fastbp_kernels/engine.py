@@ -11,7 +11,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,8 +19,13 @@ from .formulas import Namespace
 from .formulas.updates import PENALTY, Stage
 from .plan import Array, Plan
 
-GRADIENT_COEFFICIENTS = ("scale", "tally")
-"""What multiplies the gradient, which is 1/m for a mean, and what multiplies the sum of losses."""
+if TYPE_CHECKING:
+    from .arrays import ArrayBackend
+
+GRADIENT_COEFFICIENTS = ("scale", "tally", "key", "first")
+"""What multiplies the gradient, which is 1/m for a mean; what multiplies the sum of losses; and
+for dropout, the step's key and the first row's place in its batch."""
+FIRST = GRADIENT_COEFFICIENTS.index("first")
 
 CONVERTED_ELEMENTS = 1 << 21
 """How much of an X that a backend cannot read as it lies is converted at a time."""
@@ -34,7 +39,7 @@ def coefficient_names(stages: Stages) -> list[str]:
 
 
 class Rows(NamedTuple):
-    """Observations, in any real dtype and memory order.
+    """Observations, in any real dtype and memory order, or in anything that slices into such.
 
     y is (m, n_out) targets or (m, 1) class labels. Sample weights are (m, 1), or None.
     """
@@ -51,7 +56,15 @@ class Rows(NamedTuple):
         return Rows(*map(function, self.arrays))
 
     def select(self, index: slice | Array) -> "Rows":
-        return self.map(lambda array: array[index])
+        if isinstance(index, slice):
+            return self.map(lambda array: array[index])
+        return self.map(lambda array: _picked(array, index))
+
+
+def _picked(array: Array, indices: Array) -> Array:
+    # On short rows `take` is several times quicker, but it copies a strided array first.
+    takes = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.aligned
+    return array.take(indices, axis=0) if takes else array[indices]
 
 
 class Route(NamedTuple):
@@ -87,34 +100,49 @@ class Engine(ABC):
     Results live where X does.
     """
 
-    xp: Namespace = np
     chunk_rows: int
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, backend: "ArrayBackend") -> None:
+        self.plan, self.backend, self.xp = plan, backend, backend.xp
 
     def predict(self, theta: Array, X: Array) -> tuple[Array, float]:
         """The output layer's A, and 0 or NaN."""
-        out = self._home(X).empty((len(X), self.plan.widths[-1]), self.plan.dtype)
+        out = self.empty_beside(X, self.plan.widths[-1])
         chunks = self._chunks(Rows(X), out)
         return out, float(sum(self._predict(theta, rows.X, part) for _, rows, part in chunks))
 
-    def gradients(self, theta: Array, rows: Rows, scale: float, l2: float) -> tuple[Array, float]:
-        """The flat gradient of J = scale Σ s L + (λ/2) Σ‖W‖², and J."""
-        coefficients = self.xp.array((scale, 1, l2, 1), self.plan.dtype)
-        gradient, total = self.sums(theta, rows, coefficients)
-        penalty = self.finish((PENALTY,), gradient, theta, None, coefficients) if l2 else 0
+    def gradients(
+        self, theta: Array, rows: Rows, scale: float, l2: float, dX: Array = None
+    ) -> tuple[Array, float]:
+        """The flat gradient of J = scale Σ s L + (λ/2) Σ‖W‖², and J. `dX` gets ∂J/∂X."""
+        coefficients = self.plain_coefficients(scale, l2)
+        gradient, total = self.sums(theta, rows, coefficients, dX)
+        penalty = self.penalise(gradient, theta, coefficients) if l2 else 0
         return gradient, float(total * scale + penalty)
 
-    def sums(self, theta: Array, rows: Rows, coefficients: Array) -> tuple[Array, Array]:
+    def plain_coefficients(self, scale: float, l2: float) -> Array:
+        """For `sums`, which then returns Σ s L, and for `penalise`."""
+        return self.xp.array((scale, 1, 0, 0, l2, 1), self.plan.dtype)
+
+    def penalise(self, gradient: Array, theta: Array, coefficients: Array) -> Array:
+        return self.finish((PENALTY,), gradient, theta, None, coefficients)
+
+    def sums(
+        self, theta: Array, rows: Rows, coefficients: Array, dX: Array = None
+    ) -> tuple[Array, Array]:
         """The rows' share of the gradient, and of the cost."""
+        if not len(rows.X):
+            return self.xp.zeros(self.plan.size, self.plan.dtype), 0.0
         gradient = self.xp.empty(self.plan.size, self.plan.dtype)
-        exact, total = None, 0.0
-        for span, chunk, _ in self._chunks(rows):
+        exact, total, own = None, 0.0, coefficients
+        for span, chunk, part in self._chunks(rows, dX):
             if span.start:
                 # Chunks add up in float64, so that the error does not grow with the rows.
                 exact = gradient.astype(np.float64) if exact is None else exact + gradient
-            total += self._gradient(theta, chunk, coefficients, gradient)
+                if self.plan.dropout:
+                    own = coefficients.copy()
+                    own[FIRST] += span.start
+            total += self._gradient(theta, chunk, own, gradient, part)
         if exact is not None:
             gradient[:] = exact + gradient
         return gradient, total
@@ -140,7 +168,7 @@ class Engine(ABC):
             if isinstance(total, float) and not math.isfinite(total):
                 break
         # The last step's update is in no loss yet.
-        return total + self._nan_unless_finite(training.theta)
+        return total + self.nan_unless_finite(training.theta)
 
     def table(self, training: Training, counts: Array, masses: Array) -> Array:
         """A row of coefficients for each of the next steps."""
@@ -154,6 +182,9 @@ class Engine(ABC):
         for i, name in enumerate(names):
             table[:, i] = home.asarray(columns[name])
         return self.xp.asarray(table)
+
+    def empty_beside(self, X: Array, width: int) -> Array:
+        return self._home(X).empty((len(X), width), self.plan.dtype)
 
     def stage(self, rows: Rows) -> Rows:
         """The rows as this engine would like them for many epochs."""
@@ -207,9 +238,9 @@ class Engine(ABC):
         return isinstance(array, np.ndarray)
 
     def _home(self, array: Array) -> Namespace:
-        return self.xp if isinstance(array, self.xp.ndarray) else np
+        return self.xp if self.backend.holds(array) else np
 
-    def _nan_unless_finite(self, array: Array) -> Array:
+    def nan_unless_finite(self, array: Array) -> Array:
         return self.xp.where(self.xp.isfinite(array).all(), 0.0, np.nan)
 
     @abstractmethod
@@ -231,5 +262,7 @@ class Engine(ABC):
         """Fill `out` for one chunk. Returns 0 or NaN."""
 
     @abstractmethod
-    def _gradient(self, theta: Array, rows: Rows, coefficients: Array, out: Array) -> Array:
-        """Fill `out` with one chunk's share of the gradient. Returns its share of the cost."""
+    def _gradient(
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, dX: Array
+    ) -> Array:
+        """Fill `out`, and any `dX`, for one chunk. Returns its share of the cost."""

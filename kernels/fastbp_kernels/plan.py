@@ -32,6 +32,8 @@ class Plan:
     """One per layer, the output's included."""
     loss: Loss
     dtype: DType
+    dropout: tuple[float, ...] = ()
+    """In training, the rate for each hidden layer."""
 
     @cached_property
     def weight_count(self) -> int:
@@ -52,6 +54,12 @@ class Plan:
 
     def biases(self, flat: Array) -> list[Array]:
         return [flat[at : at + o] for _, o, _, at in self.layers]
+
+    def dropped_units(self, layer: int) -> range:
+        """A hidden layer's numbers among all the hidden units, if it has dropout."""
+        first = sum(self.widths[1 : layer + 1])
+        has_dropout = layer < len(self.dropout) and self.dropout[layer] > 0
+        return range(first, first + self.widths[layer + 1] * has_dropout)
 
     def head(self, labels: bool) -> Head:
         return Head(self.loss, self.activations[-1], labels)

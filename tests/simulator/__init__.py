@@ -26,6 +26,7 @@ def _module(name, **members):
 
 _MODULES = {
     "cupy": _module("cupy", **arrays.FUNCTIONS, **runtime.FUNCTIONS),
+    "cupy.cuda.nccl": _module("cupy.cuda.nccl", **runtime.NCCL),
     "cupyx": _module("cupyx", empty_pinned=arrays.garbage),
 }
 

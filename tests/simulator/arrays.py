@@ -135,7 +135,6 @@ FUNCTIONS = {
     "array": asarray,
     "asarray": asarray,
     "ascontiguousarray": ascontiguousarray,
-    "asnumpy": lambda array: array.get() if isinstance(array, ndarray) else np.asarray(array),
     "empty": lambda shape, dtype: wrap(garbage(shape, dtype)),
     "empty_like": lambda array: wrap(garbage(array.shape, array.dtype)),
     "from_dlpack": lambda foreign: foreign.__dlpack__(),

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import re
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
@@ -35,6 +36,8 @@ class Event:
 
 
 class Stream(AbstractContextManager):
+    ptr = 0
+
     def __init__(self, non_blocking=False):
         self.record = Event
 
@@ -130,6 +133,31 @@ def device_properties(index):
     return {"name": b"Simulator", "major": major, "minor": minor} | limits
 
 
+class NcclCommunicator:
+    """Adds up over MPI's world instead."""
+
+    def __init__(self, ranks, identity, rank):
+        self.mpi = importlib.import_module("mpi4py.MPI")
+        assert (ranks, identity, rank) == (
+            self.mpi.COMM_WORLD.size,
+            b"one",
+            self.mpi.COMM_WORLD.rank,
+        )
+
+    def allReduce(self, source, target, count, kind, operation, stream):
+        GPU.enqueue("nccl", source)
+        assert (source, operation) == (target, "sum")
+        array = np.ctypeslib.as_array((kind * count).from_address(source))
+        self.mpi.COMM_WORLD.Allreduce(self.mpi.IN_PLACE, array)
+
+
+NCCL = {
+    "NcclCommunicator": NcclCommunicator,
+    "get_unique_id": lambda: b"one",
+    "NCCL_FLOAT32": ctypes.c_float,
+    "NCCL_FLOAT64": ctypes.c_double,
+    "NCCL_SUM": "sum",
+}
 COMPUTE_TYPES = "32F_PEDANTIC", "32F_FAST_TF32", "32F_FAST_16BF", "64F"
 
 FUNCTIONS = {

@@ -123,6 +123,7 @@ def take_part(job_address: int, thread: int) -> None:
                 region = region_at(program.regions, i)
                 moved = row * region.row_step + batch * region.batch_step
                 moved += next_row * region.next_row_step
+                moved += (row - batch * job.batch_rows) * region.place_step
                 bases[FIRST_ARGUMENT + i] = integers_at(arrays[i] + DATA_AT)[0] + moved
             first = 0 if tile == 0 else program.prepare_end
             last = program.finish_end if is_last else program.tile_end
@@ -145,6 +146,8 @@ def run_steps(
     total = 0.0
     for i in range(first, last):
         step = step_at(program.steps, i)
+        if step.waits_before:
+            barrier(job, program, thread_at(mine, 0))
         top, bottom = 0, step.rows + step.rows_per_row * tile_rows
         left, right = 0, step.columns + step.columns_per_row * tile_rows
         if step.split:
@@ -161,7 +164,7 @@ def run_steps(
         total += call_kernel(
             step.kernel, step.operands, bases, top, bottom, left, right, depth, add
         )
-        if step.barrier:
+        if step.waits_after:
             barrier(job, program, thread_at(mine, 0))
     return total
 

@@ -76,13 +76,17 @@ class CpuEngine(ArrayEngine):
         )
         return program.run(self._spares, count, count, theta, X, out)
 
-    def _gradient(self, theta: Array, rows: Rows, coefficients: Array, out: Array) -> float:
+    def _gradient(
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, dX: Array
+    ) -> float:
         arrays, count = [self._readable(array) for array in rows.arrays], len(rows.X)
-        sources = Sources(self._entering(arrays[0], count), *map(_source, arrays[1:]))
-        program = self._programs.get((count, sources)) or self._remember(
-            (count, sources), passes.gradient, self._schedule(count, passes=3), sources
+        details = self._sources(arrays, count), dX is not None
+        program = self._programs.get((count, details)) or self._remember(
+            (count, details), passes.gradient, self._schedule(count, passes=3), *details
         )
-        return program.run(self._spares, count, count, theta, coefficients, out, *arrays)
+        results = (out,) if dX is None else (out, dX)
+        arguments = theta, coefficients, *results, *arrays, *self._places(count)
+        return program.run(self._spares, count, count, *arguments)
 
     def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
         batch = training.batch_size
@@ -93,13 +97,15 @@ class CpuEngine(ArrayEngine):
             self.target,
             self.plan,
             self._schedule(batch, passes=3, steps=len(table)),
-            Sources(self._entering(arrays[0], batch), *map(_source, arrays[1:])),
+            self._sources(arrays, batch),
             training.stages,
             order is not None,
         )
         arrays = arrays if order is None else [order, order, *arrays]
         vectors = training.theta, training.state
-        return program.run(self._spares, len(arrays[0]), batch, *vectors, table, *arrays)
+        return program.run(
+            self._spares, len(arrays[0]), batch, *vectors, table, *arrays, *self._places(batch)
+        )
 
     def _steps_at_once(self, batch_size: int) -> int:
         # The update costs about as much as sixteen rows.
@@ -107,6 +113,12 @@ class CpuEngine(ArrayEngine):
 
     def _reads(self, array: Array) -> bool:
         return isinstance(array, np.ndarray) and array.dtype in READABLE
+
+    def _places(self, batch: int) -> list[Array]:
+        return [np.arange(batch, dtype=self.plan.dtype)] if self.plan.dropout else []
+
+    def _sources(self, arrays: list[Array], batch: int) -> Sources:
+        return Sources(self._entering(arrays[0], batch), *map(_source, arrays[1:]))
 
     def _entering(self, X: Array, batch: int) -> Source:
         """A sample of a large X tells whether to skip its zeros."""
@@ -129,6 +141,7 @@ class CpuEngine(ArrayEngine):
         return program
 
     def _readable(self, array: Array) -> Array:
+        array = np.asarray(array)
         if array.dtype in READABLE:
             return array
         with np.errstate(over="ignore"):  # The kernels report the infinity.

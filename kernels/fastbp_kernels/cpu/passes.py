@@ -13,7 +13,7 @@ from ..formulas.updates import STATE, THETA, state_vectors
 from ..plan import DType, Plan
 from .matrix import TILE_ROWS, Matrix, Size
 from .program import Program, Schedule
-from .recorder import Phase, Recorder
+from .recorder import Follows, Phase, Recorder
 from .target import Target
 from .tiles import TileOperations
 
@@ -51,18 +51,21 @@ def prediction(target: Target, plan: Plan, schedule: Schedule, source: Source) -
     with ops.entering(X, source.dtype, plan.widths[1]) as tile:
         recorder.prefetch(X, source.dtype.itemsize)
         recorder.prefetch(out, recorder.itemsize)
-        _, As = backprop.forward(ops, tile, _split(plan, theta), plan.activations)
+        _, As, _ = backprop.forward(ops, tile, _split(plan, theta), plan.activations)
     recorder.copy(out, As[-1])
     return recorder.program()
 
 
 @functools.lru_cache(maxsize=256)
-def gradient(target: Target, plan: Plan, schedule: Schedule, sources: Sources) -> Program:
-    """Takes theta, the coefficients, the gradient, and then X, y and any sample weights."""
+def gradient(
+    target: Target, plan: Plan, schedule: Schedule, sources: Sources, inputs: bool
+) -> Program:
+    """Takes theta, the coefficients, the gradient, with `inputs` dX, and then the rows."""
     recorder = Recorder(target, plan.dtype, schedule)
     theta, coefficients = recorder.argument(Size(1), plan.size), _coefficients(recorder, ())
     out = recorder.argument(Size(1), plan.size)
-    _record_gradient(recorder, plan, theta, coefficients, out, sources, None)
+    dX = recorder.argument(TILE_ROWS, plan.widths[0]) if inputs else None
+    _record_gradient(recorder, plan, theta, coefficients, out, sources, dX=dX)
     return recorder.program()
 
 
@@ -89,7 +92,12 @@ def steps(
     order = None
     if shuffled:
         strides = INDEX_BYTES, INDEX_BYTES
-        order = Order(*(recorder.argument(TILE_ROWS, 1, strides, ahead=a) for a in (False, True)))
+        order = Order(
+            *(
+                recorder.argument(TILE_ROWS, 1, strides, follows=f)
+                for f in (Follows.TILE, Follows.NEXT_TILE)
+            )
+        )
     _record_gradient(recorder, plan, vectors[THETA], coefficients, out, sources, order)
     _record_stages(recorder, plan, stages, vectors, coefficients)
     # Moments that decay towards zero would otherwise stay subnormal, and slow, for good.
@@ -115,12 +123,28 @@ def _record_gradient(
     coefficients: dict[str, Matrix],
     out: Matrix,
     sources: Sources,
-    order: Order | None,
+    order: Order | None = None,
+    dX: Matrix | None = None,
 ) -> None:
-    ops, picks = TileOperations(recorder), order.current if order else None
+    """Takes X, y, any sample weights, and with dropout the numbers from 0 up, one for each row."""
+    ops, picks = TileOperations(recorder, differentiates=True), order.current if order else None
     present = [source for source in sources if source]
-    stored = [_argument(recorder, source, moves=not order) for source in present]
+    stored = [
+        _argument(recorder, source, Follows.NOTHING if order else Follows.TILE)
+        for source in present
+    ]
     head = plan.head(labels=sources.y.width != plan.widths[-1])
+
+    places = (
+        recorder.argument(TILE_ROWS, 1, follows=Follows.TILE_WITHIN_BATCH) if plan.dropout else None
+    )
+
+    def drop(A: Matrix, layer: int) -> Matrix:
+        if places is None or not (units := plan.dropped_units(layer)):
+            return A
+        return ops.drop(
+            A, units, plan.dropout[layer], places, coefficients["first"], coefficients["key"]
+        )
 
     def prefetch(i: int) -> None:
         recorder.prefetch(stored[i], present[i].dtype.itemsize, order.following if order else None)
@@ -138,7 +162,12 @@ def _record_gradient(
     ):
         prefetch(0)
         parameters, gradients = _split(plan, theta), _split(plan, sums)
-        backprop.backpropagate(ops, X, parameters, plan.activations, output_delta, gradients)
+        *_, Ds = backprop.backpropagate(
+            ops, X, parameters, plan.activations, output_delta, gradients, drop
+        )
+        if dX:
+            recorder.prefetch(dX, recorder.itemsize)
+            recorder.copy(dX, ops.backward(Ds[0], parameters.weights[0]))
 
 
 def _record_stages(
@@ -157,8 +186,8 @@ def _record_stages(
             recorder.elementwise(trace(stage.formula, len(inputs)), inputs, outputs, stage.summed)
 
 
-def _argument(recorder: Recorder, source: Source, moves: bool = True) -> Matrix:
-    matrix = recorder.argument(TILE_ROWS, source.width, source.strides, moves=moves)
+def _argument(recorder: Recorder, source: Source, follows: Follows = Follows.TILE) -> Matrix:
+    matrix = recorder.argument(TILE_ROWS, source.width, source.strides, follows=follows)
     return matrix._replace(sparse=source.sparse)
 
 

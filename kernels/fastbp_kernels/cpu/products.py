@@ -137,14 +137,17 @@ class OuterProducts(StreamingProducts):
 
 
 @dataclass(frozen=True)
-class InnerProducts(Microkernel):
+class InnerProducts(StreamingProducts):
     """Takes dot products of a row of A with a vector's worth of columns of B, all contiguous.
 
     It needs no packing, and wastes no lanes on a narrow C.
     """
 
+    def turns(self, target: Target, rows: int, columns: int, depth: int) -> int:
+        return columns * -(-depth // target.lanes(self.dtype))
+
     def emit(self, frame: Frame) -> None:
-        C, A, B, addend = frame.operands(4)
+        (C, A, B, addend), turn = self._operands(frame, 4)
         kind, columns = frame.kind(), frame.columns()
         lanes, few = frame.lanes, min(4, frame.lanes)
         for group in sorted({lanes, few}, reverse=True):
@@ -153,6 +156,9 @@ class InnerProducts(Microkernel):
                 edge = Cursor(j, columns.stop).mask(group) if group == few else None
                 picks = [(j + c).at_most(columns.stop - 1) if edge else j + c for c in range(group)]
                 lines = [B.start + pick * B.column_stride for pick in picks]
+                with frame.depths().strides(lanes, partial=True):
+                    for _ in lines:
+                        turn()
                 with frame.rows().strides(1) as i:
                     sums = [Variable(frame.zero()) for _ in lines]
                     for k, _, mask in frame.depths().vectors(lanes):

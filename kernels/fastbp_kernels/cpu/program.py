@@ -29,7 +29,8 @@ class Step(NamedTuple):
     grains: tuple[int, int]
     add: int
     split: bool
-    barrier: bool
+    waits_after: bool
+    waits_before: bool = False
 
 
 class Schedule(NamedTuple):
@@ -68,7 +69,7 @@ class Program:
         target: Target,
         schedule: Schedule,
         phases: Sequence[Sequence[Step]],
-        regions: Sequence[tuple[int, int, int]],
+        regions: Sequence[tuple[int, ...]],
         scratch_bytes: tuple[int, int],
         constants: Sequence[Array],
         flush_subnormals: bool,
@@ -85,7 +86,8 @@ class Program:
                 *step.grains,
                 step.add,
                 step.split,
-                step.barrier,
+                step.waits_before,
+                step.waits_after,
             )
             for step, table in zip(steps, operands, strict=True)
         ]

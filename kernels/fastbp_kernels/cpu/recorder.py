@@ -25,7 +25,7 @@ CONFLICTING_PITCH = 1024
 WHOLE = 1 << 30
 """A grain so large that no thread gets only part of that side."""
 
-LENGTHY = ROW_REDUCTIONS | {"exp", "log", "log1p", "tanh"}
+LENGTHY = ROW_REDUCTIONS | {"cos", "erf", "exp", "expm1", "log", "log1p", "sin", "tanh"}
 """Functions whose code is too long to repeat for each register of a block."""
 
 
@@ -40,6 +40,15 @@ class Phase(IntEnum):
     """Once per batch, split among the threads."""
 
 
+class Follows(IntEnum):
+    """Which row of an argument its matrix starts at."""
+
+    NOTHING = 0
+    TILE = 1
+    NEXT_TILE = 2
+    TILE_WITHIN_BATCH = 3
+
+
 class Recorder:
     def __init__(self, target: Target, dtype: DType, schedule: Schedule) -> None:
         self.target, self.dtype, self.schedule = target, dtype, schedule
@@ -50,7 +59,7 @@ class Recorder:
         )
         self._phase = Phase.TILE
         self._steps: list[list[Step]] = [[] for _ in Phase]
-        self._regions: list[tuple[int, int, int]] = []
+        self._regions: list[tuple[int, ...]] = []
         self._streams: list[Matrix] = []
         self._constants: list[Array] = []
         self._used = dict.fromkeys((tables.SHARED, tables.PRIVATE), tables.HEADER_BYTES)
@@ -64,10 +73,11 @@ class Recorder:
     def program(self, flush_subnormals: bool = False) -> Program:
         self._attach_streams()
         prepare, tile, settle, finish = self._steps
-        together = self.schedule.threads > 1
-        for phase in (prepare, settle or tile) if finish else (prepare,):
-            if phase:
-                phase[-1] = phase[-1]._replace(barrier=together)
+        if prepare:
+            prepare[-1] = prepare[-1]._replace(waits_after=self.schedule.threads > 1)
+        # Threads on their own rows may take unequal numbers of tiles, and so never meet in one.
+        if finish and self.schedule.threads > 1 and not self.schedule.team:
+            finish[0] = finish[0]._replace(waits_before=True)
         phases = prepare, tile, settle + finish
         scratch = round_up(self._used[tables.SHARED], PAGE), self.private_bytes
         return Program(
@@ -92,17 +102,13 @@ class Recorder:
         columns: int,
         strides: tuple[int, ...] | None = None,
         batch_step: int = 0,
-        moves: bool = True,
-        ahead: bool = False,
+        follows: Follows = Follows.TILE,
     ) -> Matrix:
-        """The next array that `Program.run` takes.
-
-        One of `TILE_ROWS` moves on with the tiles, or with `ahead` is at the thread's next tile.
-        """
+        """The next array that `Program.run` takes. One of `TILE_ROWS` `follows` the rows."""
         row_stride, column_stride = strides or (columns * self.itemsize, self.itemsize)
         region = tables.FIRST_ARGUMENT + len(self._regions)
-        step = row_stride * rows.per_row * moves
-        self._regions.append((0, 0, step) if ahead else (step, batch_step, 0))
+        steps = (row_stride * rows.per_row * (follows == way) for way in list(Follows)[1:])
+        self._regions.append((batch_step, *steps))
         return Matrix(region, 0, row_stride, column_stride, rows, Size(columns))
 
     def constant(self, values: Array) -> Matrix:

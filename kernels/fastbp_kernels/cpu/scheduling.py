@@ -7,9 +7,10 @@ import functools
 from itertools import pairwise
 
 from ..plan import DType
+from .matrix import round_up
 from .program import FEW_ROWS, Schedule
 
-TILE, TEAM_TILE = 192, 528
+ROW_GRAIN, TILE, TEAM_TILE = 48, 192, 528
 """Whole register blocks and whole vectors, for nearly every blocking."""
 
 MULTIPLYING, SHARING = 1 / 480, 1 / 15
@@ -41,4 +42,5 @@ def schedule(
     ways = (True,) if rows <= FEW_ROWS else (False, True)
     options = [(1, False), *((count, team) for count in range(2, threads + 1) for team in ways)]
     count, team = min(options, key=lambda option: time(*option))
-    return Schedule(FEW_ROWS if rows <= FEW_ROWS else TEAM_TILE if team else TILE, count, team)
+    tile = min(TEAM_TILE if team else TILE, round_up(rows, ROW_GRAIN))
+    return Schedule(FEW_ROWS if rows <= FEW_ROWS else tile, count, team)

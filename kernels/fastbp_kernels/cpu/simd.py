@@ -115,11 +115,14 @@ class Vector:
     def __neg__(self) -> Vector:
         return self.like(self.builder.fneg(self.raw))
 
+    def compare(self, relation: str, other: Vector | float) -> Vector:
+        return self.like(self.builder.fcmp_ordered(relation, self.raw, self.lift(other)))
+
     def __lt__(self, other: Vector | float) -> Vector:
-        return self.like(self.builder.fcmp_ordered("<", self.raw, self.lift(other)))
+        return self.compare("<", other)
 
     def __gt__(self, other: Vector | float) -> Vector:
-        return self.like(self.builder.fcmp_ordered(">", self.raw, self.lift(other)))
+        return self.compare(">", other)
 
     def intrinsic(self, name: str, *others: Vector | float) -> Vector:
         kind, arguments = self.raw.type, map(self.lift, (self, *others))

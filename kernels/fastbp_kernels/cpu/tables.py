@@ -12,10 +12,11 @@ def _record(fields: str) -> DType:
 # A size is `fixed + per_row × the tile's rows`. Threads split a step in whole grains.
 STEP = _record(
     "kernel operands rows rows_per_row columns columns_per_row depth depth_per_row"
-    " row_grain column_grain add split barrier"
+    " row_grain column_grain add split waits_before waits_after"
 )
-# A region's base moves on by so many bytes with each row, batch, and row of the tile to come.
-REGION = _record("row_step batch_step next_row_step")
+# A region's base moves on by so many bytes with each batch, and each row of three counts: up to
+# this tile, up to the thread's next, and up to this one within its batch.
+REGION = _record("batch_step row_step next_row_step place_step")
 PROGRAM = _record(
     "steps prepare_end tile_end finish_end regions region_count tile_rows threads team"
     " shared_bytes private_bytes flush_subnormals give_way"

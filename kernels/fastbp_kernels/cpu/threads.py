@@ -19,10 +19,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=idle.clear)
 
 
-def default_count() -> int:
-    """The cores that this process may use, or fewer if `OMP_NUM_THREADS` says so."""
-    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(_cores(), int(limit)) if limit.isdecimal() and int(limit) > 0 else _cores()
+def default_count(processes: int = 1) -> int:
+    """A share of the cores that this process may use, or fewer if `OMP_NUM_THREADS` says so."""
+    limit, share = (
+        os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip(),
+        max(1, _cores() // processes),
+    )
+    return min(share, int(limit)) if limit.isdecimal() and int(limit) > 0 else share
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
+from ..formulas import dropout
 from ..formulas.activations import IDENTITY, Activation
 from ..formulas.losses import Head
 from ..formulas.tracing import ROW_REDUCTIONS, Graph, trace
@@ -35,8 +36,10 @@ def _nan_unless_finite(xp: object, x: float) -> tuple[float]:
 
 
 class TileOperations:
-    def __init__(self, recorder: Recorder, keep_z: bool = False) -> None:
-        self.recorder, self.keep_z = recorder, keep_z
+    def __init__(
+        self, recorder: Recorder, keep_z: bool = False, differentiates: bool = False
+    ) -> None:
+        self.recorder, self.keep_z, self.differentiates = recorder, keep_z, differentiates
         self.packs = recorder.schedule.tile_rows > FEW_ROWS
         self.ones = recorder.constant(np.ones(recorder.schedule.tile_rows))
         self.one = self.ones.element(0)
@@ -53,7 +56,7 @@ class TileOperations:
 
         if f is IDENTITY:
             return Z, Z
-        if self.keep_z or (f.derivative and trace(f.delta, 3).reads(1)):
+        if self.keep_z or (self.differentiates and trace(f.delta, 3).reads(1)):
             A = self.activations(W.rows.fixed)
             recorder.elementwise(trace(f.activate, 1), [Z], [A])
             return Z, A
@@ -102,6 +105,15 @@ class TileOperations:
             inputs = [laid, y.repeat_column() if head.labels else y, *others]
             self.recorder.elementwise(graph, inputs, [laid], summed=True)
         return Z
+
+    def drop(
+        self, A: Matrix, units: range, rate: float, places: Matrix, first: Matrix, key: Matrix
+    ) -> Matrix:
+        recorder, thinned = self.recorder, self.activations(len(units))
+        numbers, probability = recorder.constant(units), recorder.constant([rate]).element(0)
+        inputs = [A, places.repeat_column(), first, numbers, key, probability]
+        recorder.elementwise(trace(dropout.drop, len(inputs)), inputs, [thinned])
+        return thinned
 
     @contextmanager
     def summing_into(self, out: Matrix) -> Iterator[Matrix]:

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
@@ -18,6 +19,8 @@ from .simd import Raw, Vector
 LN2 = math.log(2)
 # ln 2 in two parts. The first is so short that its product with an exponent is exact.
 LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469058e-4
+PI_PARTS = 3.140625, 0.0009675025939941406, 1.5099067240953445e-07, 5.126688303189038e-12
+"""π in the same way."""
 
 
 class Format(NamedTuple):
@@ -25,9 +28,13 @@ class Format(NamedTuple):
     bias: int
     exp_terms: int
     log_terms: int
+    sin_terms: int
+    erf_terms: int
+    erf_limit: float
+    """Where erf rounds to 1."""
 
 
-FORMATS = {32: Format(23, 127, 5, 3), 64: Format(52, 1023, 11, 8)}
+FORMATS = {32: Format(23, 127, 5, 3, 5, 12, 3.95), 64: Format(52, 1023, 11, 8, 9, 32, 5.95)}
 
 
 def _economised(series: Sequence[float], low: float, high: float, terms: int) -> list[float]:
@@ -46,6 +53,25 @@ def _exp_coefficients(terms: int) -> list[float]:
 def _log_coefficients(terms: int) -> list[float]:
     """Of (2 atanh(s) − 2s) / s³ in s², for |s| ≤ 3 − 2√2."""
     return _economised([2 / (2 * k + 3) for k in range(14)], 0, (3 - 8**0.5) ** 2, terms)
+
+
+@functools.cache
+def _sin_coefficients(terms: int) -> list[float]:
+    """Of (sin r − r) / r³ in r², for |r| ≤ π/2 and a little more."""
+    series = [(-1) ** (k + 1) / math.factorial(2 * k + 3) for k in range(14)]
+    return _economised(series, 0, 1.6**2, terms)
+
+
+@functools.cache
+def _erf_coefficients(terms: int, limit: float) -> list[float]:
+    """Of log(erfc x) / x in 2x / limit − 1."""
+
+    def quotient(t: float) -> float:
+        x = (t + 1) * limit / 2
+        return (math.log1p(-math.erf(x)) if x < 1 else math.log(math.erfc(x))) / x
+
+    fitted = Chebyshev.interpolate(np.vectorize(quotient), terms - 1)
+    return [float(c) for c in fitted.convert(kind=Polynomial).coef]
 
 
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
@@ -78,6 +104,40 @@ def exp(x: Vector) -> Vector:
     r = n.multiply_add(-LN2_LOW, n.multiply_add(-LN2_HIGH, x))
     doubled = [2 * c for c in (1, 1, *_exp_coefficients(form.exp_terms))]
     return _polynomial(r, doubled) * half_power
+
+
+def expm1(x: Vector) -> Vector:
+    """2ⁿ (eʳ − 1) + (2ⁿ − 1), which does not cancel near zero."""
+    form = FORMATS[x.bits]
+    x = x.at_least(-form.fraction_bits).at_most((form.bias + 1.25) * LN2)
+    n, half_power = _nearest_power_of_two(x, 1 / LN2, offset=-1)
+    r = n.multiply_add(-LN2_LOW, n.multiply_add(-LN2_HIGH, x))
+    small = (r * r).multiply_add(_polynomial(r, _exp_coefficients(form.exp_terms)), r)
+    return half_power.multiply_add(small, half_power - 0.5) * 2
+
+
+def erf(x: Vector) -> Vector:
+    """1 − erfc |x|, whose logarithm is close to a polynomial."""
+    form = FORMATS[x.bits]
+    size = x.intrinsic("fabs").at_most(form.erf_limit)
+    t = size.multiply_add(2 / form.erf_limit, -1)
+    logarithm = size * _polynomial(t, _erf_coefficients(form.erf_terms, form.erf_limit))
+    return expm1(logarithm).intrinsic("copysign", x)
+
+
+def sin(x: Vector, half_turns: float = 0) -> Vector:
+    """Of x + half_turns π, as ± sin r. Past 10⁴, r is only as exact as the last bit of x."""
+    form, builder = FORMATS[x.bits], x.builder
+    shifter = 1.5 * 2.0**form.fraction_bits
+    shifted = x.multiply_add(1 / math.pi, half_turns) + shifter
+    r, n = x, shifted - shifter - half_turns
+    for part in PI_PARTS:
+        r = n.multiply_add(-part, r)
+    # A vast x leaves any r at all, and an infinite one NaN.
+    r = r.at_least(-1.6).at_most(1.6)
+    size = (r * r * r).multiply_add(_polynomial(r * r, _sin_coefficients(form.sin_terms)), r)
+    sign = builder.shl(shifted.as_integers(), _integers(x, x.bits - 1))
+    return x.from_integers(builder.xor(size.as_integers(), sign))
 
 
 def tanh(x: Vector) -> Vector:
@@ -125,14 +185,29 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "negative": operator.neg,
     "less": operator.lt,
     "greater": operator.gt,
+    "less_equal": lambda x, y: x.compare("<=", y),
+    "greater_equal": lambda x, y: x.compare(">=", y),
+    "equal": lambda x, y: x.compare("==", y),
+    "not_equal": lambda x, y: x.like(x.builder.not_(x.compare("==", y).raw)),
     "where": lambda condition, x, y: y.replace(condition, x),
     "maximum": Vector.at_least,
+    "minimum": Vector.at_most,
     "abs": lambda x: x.intrinsic("fabs"),
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "exp": exp,
     "log": log,
     "log1p": log1p,
     "tanh": tanh,
+    "expm1": expm1,
+    "erf": erf,
+    "sin": sin,
+    "cos": functools.partial(sin, half_turns=0.5),
+}
+WORD_INSTRUCTIONS = {
+    "word_add": "add",
+    "word_multiply": "mul",
+    "word_xor": "xor",
+    "word_shift": "lshr",
 }
 
 
@@ -142,6 +217,17 @@ def evaluator(zero: Vector) -> Callable[[Node, list[Vector]], Vector]:
     def apply(node: Node, operands: list[Vector]) -> Vector:
         if node.op == "constant":
             return zero.constant(node.value)
-        return FUNCTIONS[node.op](*operands)
+        if node.op in FUNCTIONS:
+            return FUNCTIONS[node.op](*operands)
+        builder, words = zero.builder, ir.VectorType(ir.IntType(32), zero.lanes)
+        values = [operand.raw for operand in operands]
+        if node.op == "word":
+            return zero.like(words([node.value] * zero.lanes))
+        # Only words below 2³¹ are converted, and signed conversions are the quick ones.
+        if node.op == "to_word":
+            return zero.like(builder.fptosi(*values, words))
+        if node.op == "from_word":
+            return zero.like(builder.sitofp(*values, zero.raw.type))
+        return zero.like(getattr(builder, WORD_INSTRUCTIONS[node.op])(*values))
 
     return apply

@@ -6,8 +6,6 @@ import functools
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from ..arrays import ArrayBackend
 from ..engine import Engine
 from ..formulas import Formula
@@ -45,19 +43,22 @@ class CudaBackend(ArrayBackend):
         return elementwise.run(self.card, trace(formula, len(operands)), operands)
 
     def asarray(self, array: Array, dtype: DType) -> Array:
-        if isinstance(array, np.ndarray):
+        if not self.holds(array):
             return self.xp.asarray(super().asarray(array, dtype))
         return self.xp.ascontiguousarray(array, dtype)
 
     def adopt(self, argument: str, device_array: Any) -> Array:
         if (index := device_array.__dlpack_device__()[1]) != self.card.index:
             raise ValueError(f"{argument} must be on GPU {self.card.index}, got one on GPU {index}")
-        if isinstance(device_array, self.xp.ndarray):
+        if self.holds(device_array):
             return device_array
         return self.xp.from_dlpack(device_array)
 
+    def holds(self, array: object) -> bool:
+        return isinstance(array, self.xp.ndarray)
+
     def to_host(self, array: Array) -> Array:
-        return self.xp.asnumpy(array)
+        return array.get() if self.holds(array) else array
 
     def active(self) -> AbstractContextManager[None]:
         return self.card.active()

@@ -1,8 +1,10 @@
 """One GPU. Everything that fastbp asks of CuPy, beyond NumPy's functions, is here."""
 
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import cupy
@@ -139,9 +141,35 @@ class Uploader:
         return copies
 
 
+def nccl_identity() -> Any:
+    return importlib.import_module("cupy.cuda.nccl").get_unique_id()
+
+
+def nccl_sum(ranks: int, identity: Any, rank: int) -> Callable[[Array], None]:
+    """What adds an array up over the ranks' current cards, in place and on the current stream."""
+    nccl = importlib.import_module("cupy.cuda.nccl")
+    communicator = nccl.NcclCommunicator(ranks, identity, rank)
+
+    def add_up(array: Array) -> None:
+        kind = nccl.NCCL_FLOAT32 if array.dtype == np.float32 else nccl.NCCL_FLOAT64
+        address, stream = array.data.ptr, cuda.get_current_stream().ptr
+        communicator.allReduce(address, address, array.size, kind, nccl.NCCL_SUM, stream)
+
+    return add_up
+
+
+def foreign_stream(address: int) -> Any:
+    """Within this, another library's stream is the current one."""
+    return cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, address)))
+
+
+def card_count() -> int:
+    return int(cuda.runtime.getDeviceCount())
+
+
 def open_card(index: int | None) -> Card:
     """The card with this index, or CuPy's current one."""
-    count = cuda.runtime.getDeviceCount()
+    count = card_count()
     if index is not None and index >= count > 0:
         raise ValueError(f"device must be below {count}, the number of GPUs, got {index}")
     return _card(cuda.runtime.getDevice() if index is None else index)

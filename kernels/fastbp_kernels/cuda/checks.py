@@ -51,7 +51,7 @@ class Sample:
         fused.predict(self.backend.card, kernel, self.theta, self.X, got)
         return self.close((got, wanted))
 
-    def steps(self, labels: bool, stages: Stages, kernel: Fused) -> bool:
+    def steps(self, labels: bool, stages: Stages, inputs: bool, kernel: Fused) -> bool:
         plan, xp, n_out = self.plan, self.backend.xp, self.plan.widths[-1]
         y = self.uniform(ROWS, n_out)
         if labels:
@@ -65,14 +65,18 @@ class Sample:
 
         theta, out = self.theta.copy(), state.copy() if stages else xp.zeros_like(self.theta)
         stepper = fused.Stepper(self.backend.card, plan, kernel, stages, ROWS)
-        stepper.step(theta, out, coefficients, rows, order, slice(0, ROWS))
+        dX, wanted_dX = xp.zeros_like(self.X), xp.zeros_like(self.X)
+        stepper.step(theta, out, coefficients, rows, order, slice(0, ROWS), dX)
 
         wanted = self.theta.copy()
-        gradient, cost = self.reference.sums(wanted, rows.select(order), coefficients)
+        gradient, cost = self.reference.sums(
+            wanted, rows.select(order), coefficients, wanted_dX if inputs else None
+        )
         cost = cost + self.reference.finish(stages, gradient, wanted, state, coefficients)
         return self.close(
             (theta - self.theta, wanted - self.theta),
             (out, state if stages else gradient),
+            (dX[order], wanted_dX),
             (stepper.take_total(), cost),
         )
 
@@ -95,7 +99,11 @@ def for_prediction(backend: CudaBackend, plan: Plan) -> Fused | str:
 
 
 @functools.lru_cache(maxsize=256)
-def for_steps(backend: CudaBackend, plan: Plan, labels: bool, stages: Stages) -> Fused | str:
+def for_steps(
+    backend: CudaBackend, plan: Plan, labels: bool, stages: Stages, inputs: bool
+) -> Fused | str:
     """With no stages, for a gradient alone."""
-    generate = functools.partial(kernels.gradient, labels=labels)
-    return _choose(backend, plan, generate, lambda sample, k: sample.steps(labels, stages, k))
+    generate = functools.partial(kernels.gradient, labels=labels, inputs=inputs)
+    return _choose(
+        backend, plan, generate, lambda sample, k: sample.steps(labels, stages, inputs, k)
+    )

@@ -14,7 +14,14 @@ from .listing import Listing
 if TYPE_CHECKING:
     from .card import Card
 
-SPELLINGS = {"where": "{} ? {} : {}", "maximum": "{0} < {1} ? {1} : {0}", "abs": "fabs({})"}
+SPELLINGS = {
+    "where": "{} ? {} : {}",
+    "maximum": "{0} < {1} ? {1} : {0}",
+    "minimum": "{0} > {1} ? {1} : {0}",
+    "abs": "fabs({})",
+    "to_word": "unsigned({})",
+    "from_word": "T({})",
+}
 
 
 class CudaListing(Listing):
@@ -22,6 +29,8 @@ class CudaListing(Listing):
         return f"auto {name} = {expression};"
 
     def expression(self, node: Node, operands: list[str]) -> str:
+        if node.op == "word":
+            return f"unsigned({node.value})"
         if node.op == "constant":
             # NVRTC has no names for infinity and NaN, so they are spelt as quotients.
             x = node.value

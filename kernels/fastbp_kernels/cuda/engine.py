@@ -37,18 +37,20 @@ class CudaEngine(ArrayEngine):
         if task == "predict":
             kernel = checks.for_prediction(self.backend, plan)
         else:
-            kernel = checks.for_steps(self.backend, plan, labels, (ADAM,) if task == "fit" else ())
+            kernel = checks.for_steps(
+                self.backend, plan, labels, (ADAM,) if task == "fit" else (), False
+            )
         if isinstance(kernel, Fused):
             return Route("fused", kernel.description)
         return Route("per-layer", kernel)
 
     def stage(self, rows: Rows) -> Rows:
         """All on the card, unless they would take over half of its free memory."""
-        if self._home(rows.X) is self.xp:
+        if self.backend.holds(rows.X):
             return Rows(rows.X, *map(self._on_card, rows.arrays[1:]))
         size = sum(array.size for array in rows.arrays) * self.plan.dtype.itemsize
         if 2 * size > self.backend.card.free_bytes():
-            return rows.map(self._on_host)
+            return rows.map(self.backend.to_host)
         staged = rows.map(lambda array: self.xp.empty(array.shape, self.plan.dtype))
         for span, chunk, _ in self._chunks(rows):
             for whole, part in zip(staged.arrays, chunk.arrays, strict=True):
@@ -61,12 +63,18 @@ class CudaEngine(ArrayEngine):
             return fused.predict(self.backend.card, kernel, theta, self._on_card(X), out)
         return super()._predict(theta, X, out)
 
-    def _gradient(self, theta: Array, rows: Rows, coefficients: Array, out: Array) -> Array:
-        kernel = checks.for_steps(self.backend, self.plan, self._has_labels(rows), ())
+    def _gradient(
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, dX: Array
+    ) -> Array:
+        kernel = checks.for_steps(
+            self.backend, self.plan, self._has_labels(rows), (), dX is not None
+        )
         if not isinstance(kernel, Fused):
-            return super()._gradient(theta, rows, coefficients, out)
+            return super()._gradient(theta, rows, coefficients, out, dX)
         stepper = fused.Stepper(self.backend.card, self.plan, kernel, (), len(rows.X))
-        stepper.step(theta, out, coefficients, rows.map(self._on_card), None, slice(0, len(rows.X)))
+        stepper.step(
+            theta, out, coefficients, rows.map(self._on_card), None, slice(0, len(rows.X)), dX
+        )
         return stepper.totals.sum()
 
     def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
@@ -74,23 +82,25 @@ class CudaEngine(ArrayEngine):
         if training.batch_size > most:
             return super()._steps(training, rows, order, table)
         kept = training.kept = training.kept or Kept()
-        if self._home(rows.X) is not self.xp:
+        if not self.backend.holds(rows.X):
             kept.uploader = kept.uploader or card.uploader(rows.arrays, most, self.plan.dtype)
             rows = Rows(*kept.uploader.put(rows.arrays))
-        kernel = checks.for_steps(self.backend, self.plan, self._has_labels(rows), training.stages)
+        kernel = checks.for_steps(
+            self.backend, self.plan, self._has_labels(rows), training.stages, False
+        )
         if not isinstance(kernel, Fused):
             return super()._steps(training, rows, order, table)
         kept.replay = kept.replay or fused.Replay(card, self.plan, kernel, training)
         return kept.replay.run(rows.map(self._on_card), order, table)
 
     def _chunks(self, rows: Rows, out: Array = None) -> Iterator[tuple[slice, Rows, Array]]:
-        if self._home(rows.X) is self.xp:
+        if self.backend.holds(rows.X):
             yield from super()._chunks(rows, out)
             return
         size = min(len(rows.X), self._rows_at_once(rows.X))
         uploader, rows = (
             self.backend.card.uploader(rows.arrays, size, self.plan.dtype),
-            rows.map(self._on_host),
+            rows.map(self.backend.to_host),
         )
         result = None if out is None else self.xp.empty((size, out.shape[1]), self.plan.dtype)
         places = list(spans(len(rows.X), size))
@@ -105,7 +115,7 @@ class CudaEngine(ArrayEngine):
                 out[span] = self.backend.to_host(part)
 
     def _rows_at_once(self, X: Array) -> int:
-        if self._home(X) is self.xp:
+        if self.backend.holds(X):
             return self.chunk_rows
         return min(self.chunk_rows, max(256, UPLOADED_ELEMENTS // X.shape[1]))
 
@@ -113,11 +123,8 @@ class CudaEngine(ArrayEngine):
         return max(1, min(32 * fused.GRAPH_STEPS, (1 << 24) // batch_size))
 
     def _reads(self, array: Array) -> bool:
-        on_card = isinstance(array, self.xp.ndarray)
+        on_card = self.backend.holds(array)
         return bool(on_card and array.dtype == self.plan.dtype and array.flags.c_contiguous)
 
     def _on_card(self, array: Array) -> Array:
         return self.backend.asarray(array, self.plan.dtype)
-
-    def _on_host(self, array: Array) -> Array:
-        return self.backend.to_host(array) if self._home(array) is self.xp else array

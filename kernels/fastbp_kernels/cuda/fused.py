@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -34,31 +35,43 @@ def predict(card: Card, fused: Fused, theta: Array, X: Array, out: Array) -> Arr
 
 
 class Stepper:
-    """The two launches of a step on up to `rows` rows, and the memory between them."""
+    """The launches of a step on up to `rows` rows, and the memory between them."""
 
     def __init__(self, card: Card, plan: Plan, fused: Fused, stages: Stages, rows: int) -> None:
-        self.plan, self.fused = plan, fused
-        self.finish = load(card, kernels.finish(stages))
+        self.plan, self.fused, xp = plan, fused, card.xp
+        cuts = [0, *(i for i, stage in enumerate(stages) if kernels.reduces(stage)), len(stages)]
+        self.finishes = [load(card, kernels.finish(stages, *cut)) for cut in pairwise(cuts)]
         programs = min(fused.launch.resident, -(-rows // fused.tile_rows))
-        self.no_order = card.xp.empty(1, np.int64)
-        self.partials = card.xp.empty((programs, plan.size + 1), np.float32)
-        self.totals = card.xp.zeros(plan.size // kernels.FINISH_BLOCK + 1, np.float64)
+        self.partials = xp.empty((programs, plan.size + 1), np.float32)
+        self.gradients = [xp.empty(plan.size, np.float32) for _ in cuts[2:]]
+        self.totals = xp.zeros(plan.size // kernels.FINISH_BLOCK + 1, np.float64)
+        self.no_order = xp.empty(1, np.int64)
 
     def step(
-        self, theta: Array, out: Array, coefficients: Array, rows: Rows, order: Array, span: slice
+        self,
+        theta: Array,
+        out: Array,
+        coefficients: Array,
+        rows: Rows,
+        order: Array,
+        span: slice,
+        dX: Array = None,
     ) -> None:
         """`out` is the optimizer's state, or with no stages the gradient."""
-        count, partials, plan = span.stop - span.start, self.partials, self.plan
+        count, sums, plan = span.stop - span.start, self.partials, self.plan
         programs, trips = _programs(self.fused, count)
-        optional = (
-            theta if rows.weights is None else rows.weights,
-            self.no_order if order is None else order,
-        )
         served = [0 if array is None else count for array in (rows.weights, order)]
-        arguments = rows.X, rows.y, *optional, *served, span.start, count, trips
-        self.fused.launch(programs, theta, coefficients, partials, *arguments)
-        sizes = programs, plan.size, plan.weight_count, -(-programs // kernels.FINISH_PROGRAMS)
-        self.finish(len(self.totals), theta, coefficients, partials, out, self.totals, *sizes)
+        # An array that is absent is never touched, so any pointer of its type serves.
+        floats = [theta if array is None else array for array in (dX, *rows)]
+        order = self.no_order if order is None else order
+        self.fused.launch(
+            programs, theta, coefficients, sums, *floats, order, *served, span.start, count, trips
+        )
+        blocks, trips = len(self.totals), -(-programs // kernels.FINISH_PROGRAMS)
+        for finish, result in zip(self.finishes, [*self.gradients, out], strict=True):
+            sizes = programs, plan.size, plan.weight_count, trips
+            finish(blocks, theta, coefficients, sums, result, self.totals, *sizes)
+            sums, trips = result, blocks
 
     def take_total(self) -> Array:
         total = self.totals.sum()

@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from .. import backprop
 from ..engine import GRADIENT_COEFFICIENTS, Stages, coefficient_names
-from ..formulas.updates import GRADIENT, state_vectors
+from ..formulas import dropout
+from ..formulas.tracing import ROW_REDUCTIONS, trace
+from ..formulas.updates import GRADIENT, THETA, Stage, state_vectors
 from ..plan import Plan
-from .tiles import Tile, TileOperations, TritonListing, parameters, units
+from .tiles import Tile, TileOperations, TritonListing, constant, parameters, units
 
 NAME = "fused"
 FLOATS, DOUBLES, INDICES, INTEGER = "*fp32", "*fp64", "*i64", "i64"
@@ -42,17 +44,20 @@ def prediction(plan: Plan, precision: str, tuning: Tuning) -> Kernel:
     ops = TileOperations(precision, tuning.tile_rows)
     ops.code.lines.append("row = place")
     X = ops.load("X", plan.widths[0])
-    _, As = backprop.forward(ops, X, parameters(plan, "theta"), plan.activations)
+    _, As, _ = backprop.forward(ops, X, parameters(plan, "theta"), plan.activations)
     ops.store("out", As[-1])
     ops.after.append(f"tl.store(probes + tl.program_id(0), {_probe(ops, X)})")
     signature = dict.fromkeys(["theta", "X", "out", "probes"], FLOATS)
     return _over_tiles(ops, signature, tuning)
 
 
-def gradient(plan: Plan, precision: str, tuning: Tuning, labels: bool) -> Kernel:
+def gradient(
+    plan: Plan, precision: str, tuning: Tuning, labels: bool, inputs: bool = False
+) -> Kernel:
     """Each program fills a row of `partials` with its gradient sums, and then its cost.
 
     `weighted` and `gathered` are how many rows `weights` and `order` serve: all, or none.
+    `dX` is written only with `inputs`.
     """
     ops, n_out = TileOperations(precision, tuning.tile_rows), plan.widths[-1]
     code, totals = ops.code, []
@@ -69,49 +74,78 @@ def gradient(plan: Plan, precision: str, tuning: Tuning, labels: bool) -> Kernel
 
     def output_delta(Z: Tile) -> Tile:
         y = code.let("tl.load(y + row, inside, 0.0)") if labels else ops.load("y", n_out).name
-        inputs = Z.name, y, f"{units(n_out)}.to(tl.float32)", "weight", "scale", "tally"
-        D, terms = code.apply(plan.head(labels), *inputs, width=n_out)
+        operands = Z.name, y, f"{units(n_out)}.to(tl.float32)", "weight", "scale", "tally"
+        D, terms = code.apply(plan.head(labels), *operands, width=n_out)
         totals.append(f"tl.sum({ops.accumulated(ops.real(terms, n_out))})")
         return ops.real(D, n_out)
 
+    def drop(A: Tile, layer: int) -> Tile:
+        if not (dropped := plan.dropped_units(layer)):
+            return A
+        numbers, rate = (
+            code.let(f"{units(A.width)} + {dropped.start}"),
+            code.let(constant(plan.dropout[layer])),
+        )
+        (thinned,) = code.apply(dropout.drop, A.name, "offset", "first", numbers, "key", rate)
+        return Tile(thinned, A.width)
+
     theta, sums = parameters(plan, "theta"), parameters(plan, "sums")
-    backprop.backpropagate(ops, X, theta, plan.activations, output_delta, sums)
+    *_, Ds = backprop.backpropagate(ops, X, theta, plan.activations, output_delta, sums, drop)
+    if inputs:
+        ops.store("dX", ops.backward(Ds[0], theta.weights[0]))
     ops.after.append(f"tl.store(sums + {plan.size}, {' + '.join(totals)})")
-    signature = dict.fromkeys(["theta", "coefficients", "partials", "X", "y", "weights"], FLOATS)
+    signature = dict.fromkeys(
+        ["theta", "coefficients", "partials", "dX", "X", "y", "weights"], FLOATS
+    )
     signature |= {"order": INDICES, "weighted": INTEGER, "gathered": INTEGER}
     return _over_tiles(ops, signature, tuning)
 
 
-@functools.cache
-def finish(stages: Stages) -> Kernel:
-    """Sums `partials`, applies the stages, and adds the cost to `totals`.
+def reduces(stage: Stage) -> bool:
+    """Whether a stage needs the whole gradient, so that a launch must end before it."""
+    return trace(stage.formula, len(stage.reads + stage.coefficients)).uses(ROW_REDUCTIONS)
 
-    `out` holds the optimizer's state, or with no stages gets the gradient.
+
+@functools.cache
+def finish(stages: Stages, start: int, stop: int) -> Kernel:
+    """Sums `partials`, applies the stages from `start` to `stop`, and adds the cost to `totals`.
+
+    `out` holds the optimizer's state, or if theta is not updated gets the gradient. Ahead of a
+    stage that `reduces` there is one row of partials, and `trips` counts its blocks.
     """
-    code = TritonListing()
+    code, chosen, known = TritonListing(), stages[start:stop], {}
     code.lines += [
-        f"first = tl.program_id(0).to(tl.int64) * {FINISH_BLOCK}",
-        f"at = first + tl.arange(0, {FINISH_BLOCK})[None, :]",
-        f"exact = tl.zeros(({FINISH_PROGRAMS}, {FINISH_BLOCK}), tl.float64)",
-        "for trip in range(trips):",
-        f"    program = trip * {FINISH_PROGRAMS} + tl.arange(0, {FINISH_PROGRAMS})[:, None]",
-        "    real = (program < programs) & (at <= size)",
-        "    exact += tl.load(partials + program * (size + 1) + at, real, 0.0).to(tl.float64)",
-        "sums = tl.sum(exact, 0)[None, :]",
-        "cost = tl.where(at == size, sums, 0.0)",
+        f"block = tl.arange(0, {FINISH_BLOCK})[None, :]",
+        f"at = tl.program_id(0).to(tl.int64) * {FINISH_BLOCK} + block",
         *_load_coefficients(coefficient_names(stages)),
     ]
-    places = ["theta + at", *(f"out + {i} * size + at" for i in range(state_vectors(stages)))]
+    if chosen and reduces(chosen[0]):
+        known = _sum_over_gradient(code, chosen[0])
+        code.lines.append("sums = tl.load(partials + at, at < size, 0.0).to(tl.float64)")
+    else:
+        code.lines += [
+            f"exact = tl.zeros(({FINISH_PROGRAMS}, {FINISH_BLOCK}), tl.float64)",
+            "for trip in range(trips):",
+            f"    program = trip * {FINISH_PROGRAMS} + tl.arange(0, {FINISH_PROGRAMS})[:, None]",
+            "    real = (program < programs) & (at <= size)",
+            "    exact += tl.load(partials + program * (size + 1) + at, real, 0.0).to(tl.float64)",
+            "sums = tl.sum(exact, 0)[None, :]",
+        ]
+    code.lines.append("cost = tl.where(at == size, sums, 0.0)")
+    places = ["theta + at", *(f"out + {i} * size + at" for i in range(state_vectors(chosen)))]
     vectors = [code.let("sums.to(tl.float32)")]
     vectors += [code.let(f"tl.load({place}, at < size, 0.0)") for place in places]
-    for stage in stages:
-        results = code.apply(stage.formula, *(vectors[i] for i in stage.reads), *stage.coefficients)
+    for stage in chosen:
+        operands = [*(vectors[i] for i in stage.reads), *stage.coefficients]
+        graph = trace(stage.formula, len(operands))
+        results, known = code.formula(graph, dict(enumerate(operands)) | known, graph.outputs), {}
         within = "at < weight_count" if stage.weights_only else "at < size"
         for i, result in zip(stage.writes, results, strict=False):
             vectors[i] = code.let(f"tl.where({within}, {result}, {vectors[i]})")
         if stage.summed:
             code.lines.append(f"cost += tl.where({within}, {results[-1]}, 0.0).to(tl.float64)")
-    stores = zip(places, vectors[1:], strict=True) if stages else [("out + at", vectors[GRADIENT])]
+    updates = any(THETA in stage.writes for stage in chosen)
+    stores = zip(places, vectors[1:], strict=True) if updates else [("out + at", vectors[GRADIENT])]
     code.lines += [
         # Several threads may hold a copy of one element, and all must have read it by now.
         "total = tl.load(totals + tl.program_id(0)) + tl.sum(cost)",
@@ -124,6 +158,26 @@ def finish(stages: Stages) -> Kernel:
         ["programs", "size", "weight_count", "trips"], INTEGER
     )
     return Kernel(tuple(signature.items()), tuple(code.lines), warps=4)
+
+
+def _sum_over_gradient(code: TritonListing, stage: Stage) -> dict[int, str]:
+    """The variable for the stage's one sum, by its node. Each program adds it up for itself."""
+    graph = trace(stage.formula, 1 + len(stage.coefficients))
+    ((index, node),) = ((i, node) for i, node in enumerate(graph.nodes) if node.op == "sum")
+    loop = [
+        f"other = trip * {FINISH_BLOCK} + block",
+        "slope = tl.load(partials + other, other < size, 0.0)",
+    ]
+    with code.writing_to(loop):
+        (terms,) = code.formula(
+            graph, dict(enumerate(["slope", *stage.coefficients])), node.operands
+        )
+    code.lines += [
+        f"whole = tl.zeros((1, {FINISH_BLOCK}), tl.float32)",
+        "for trip in range(trips):",
+        *(f"    {line}" for line in [*loop, f"whole += tl.where(other < size, {terms}, 0.0)"]),
+    ]
+    return {index: code.let("tl.sum(whole, 1)[:, None]")}
 
 
 def _load_coefficients(names: Sequence[str]) -> list[str]:

@@ -12,6 +12,14 @@ OPERATORS = {
     "negative": "-{}",
     "less": "{} < {}",
     "greater": "{} > {}",
+    "less_equal": "{} <= {}",
+    "greater_equal": "{} >= {}",
+    "equal": "{} == {}",
+    "not_equal": "{} != {}",
+    "word_add": "{} + {}",
+    "word_multiply": "{} * {}",
+    "word_xor": "{} ^ {}",
+    "word_shift": "{} >> {}",
 }
 
 

@@ -5,9 +5,9 @@ import triton.language as tl
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """Keeps a NaN in x."""
-    return tl.where(x < y, y, x)
+def expm1(x: tl.tensor) -> tl.tensor:
+    series = 1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))
+    return tl.where(tl.abs(x) < 0.25, x + x * x * series, tl.exp(x) - 1)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

@@ -21,6 +21,13 @@ SPELLINGS = {
     "exp": "tl.exp({})",
     "log": "tl.log({})",
     "sqrt": "tl.sqrt_rn({})",
+    "erf": "tl.erf({})",
+    "sin": "tl.sin({})",
+    "cos": "tl.cos({})",
+    "maximum": "tl.where({0} < {1}, {1}, {0})",
+    "minimum": "tl.where({0} > {1}, {1}, {0})",
+    "to_word": "{}.to(tl.uint32)",
+    "from_word": "{}.to(tl.float32)",
 }
 """The other functions are in `tile_math`."""
 
@@ -42,6 +49,10 @@ def units(width: int) -> str:
     return f"tl.arange(0, {padded(width)})[:, None]"
 
 
+def constant(value: float) -> str:
+    return f"tl.full((1, 1), float('{float(value)!r}'), tl.float32)"
+
+
 class TritonListing(Listing):
     def __init__(self) -> None:
         super().__init__()
@@ -52,7 +63,9 @@ class TritonListing(Listing):
 
     def expression(self, node: Node, operands: list[str]) -> str:
         if node.op == "constant":
-            return f"tl.full((1, 1), float('{node.value!r}'), tl.float32)"
+            return constant(node.value)
+        if node.op == "word":
+            return f"tl.full((1, 1), {node.value}, tl.uint32)"
         if node.op in ROW_REDUCTIONS:
             neutral = "0.0" if node.op == "sum" else "float('-inf')"
             real = f"tl.where({units(self._width)} < {self._width}, {operands[0]}, {neutral})"

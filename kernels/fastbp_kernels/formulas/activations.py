@@ -1,5 +1,6 @@
 """Activation functions f and their derivatives f′."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,14 +11,13 @@ from . import Namespace, Value
 class Activation:
     """`value(xp, z)` is f(z). `derivative(xp, z, a)` is f′(z), and may use a = f(z).
 
-    A derivative that needs only `a` spares the fused paths from keeping Z. One of None marks a
-    function of the whole row, which can only be the output that a loss is built around.
+    A derivative that needs only `a` spares the fused paths from keeping Z.
     The methods are the formulas that backends run.
     """
 
     name: str
     value: Callable[[Namespace, Value], Value]
-    derivative: Callable[[Namespace, Value, Value], Value] | None
+    derivative: Callable[[Namespace, Value, Value], Value]
     gain: float = 1.0
     """Initial weights have variance 2 gain / (n_in + n_out)."""
 
@@ -29,15 +29,38 @@ class Activation:
         return z, self.value(xp, z)
 
     def delta(self, xp: Namespace, upstream: Value, z: Value, a: Value) -> tuple[Value]:
-        assert self.derivative is not None
         return (upstream * self.derivative(xp, z, a),)
 
     def delta_from_z(self, xp: Namespace, upstream: Value, z: Value) -> tuple[Value]:
         return self.delta(xp, upstream, z, self.value(xp, z))
 
 
+class Softmax(Activation):
+    """Each output depends on the whole row, so `derivative` is only part of the Jacobian."""
+
+    def delta(self, xp: Namespace, upstream: Value, z: Value, a: Value) -> tuple[Value]:
+        return super().delta(xp, upstream - xp.sum(upstream * a, axis=1, keepdims=True), z, a)
+
+
 def sigmoid(xp: Namespace, z: Value) -> Value:
     return 1 / (1 + xp.exp(-z))
+
+
+def softplus(xp: Namespace, z: Value) -> Value:
+    return xp.maximum(z, 0) + xp.log1p(xp.exp(-xp.abs(z)))
+
+
+def silu_derivative(xp: Namespace, z: Value, a: Value) -> Value:
+    gate = sigmoid(xp, z)
+    return gate + a * (1 - gate)
+
+
+def normal_cdf(xp: Namespace, z: Value) -> Value:
+    return 0.5 + 0.5 * xp.erf(z * math.sqrt(0.5))
+
+
+def gelu_derivative(xp: Namespace, z: Value, a: Value) -> Value:
+    return normal_cdf(xp, z) + z * xp.exp(-0.5 * z * z) * (1 / math.sqrt(math.tau))
 
 
 def softmax_parts(xp: Namespace, z: Value) -> tuple[Value, Value, Value]:
@@ -56,7 +79,27 @@ IDENTITY = Activation("identity", lambda xp, z: z, lambda xp, z, a: 1)
 SIGMOID = Activation("sigmoid", sigmoid, lambda xp, z, a: a * (1 - a), gain=4)
 TANH = Activation("tanh", lambda xp, z: xp.tanh(z), lambda xp, z, a: 1 - a * a)
 RELU = Activation("relu", lambda xp, z: xp.maximum(z, 0), lambda xp, z, a: a > 0, gain=2)
-SOFTMAX = Activation("softmax", softmax, None)
+LEAKY_RELU = Activation(
+    "leaky_relu",
+    lambda xp, z: xp.maximum(z, 0.01 * z),
+    lambda xp, z, a: xp.where(a > 0, 1, 0.01),
+    gain=2,
+)
+ELU = Activation(
+    "elu",
+    lambda xp, z: xp.where(z > 0, z, xp.expm1(z)),
+    lambda xp, z, a: xp.where(a > 0, 1, a + 1),
+    gain=1.5,
+)
+SOFTPLUS = Activation("softplus", softplus, lambda xp, z, a: -xp.expm1(-a), gain=2)
+SILU = Activation("silu", lambda xp, z: z * sigmoid(xp, z), silu_derivative, gain=2)
+GELU = Activation("gelu", lambda xp, z: z * normal_cdf(xp, z), gelu_derivative, gain=2)
+SIN = Activation("sin", lambda xp, z: xp.sin(z), lambda xp, z, a: xp.cos(z))
+EXP = Activation("exp", lambda xp, z: xp.exp(z), lambda xp, z, a: a)
+SOFTMAX = Softmax("softmax", softmax, lambda xp, z, a: a)
 
-ELEMENTWISE = {f.name: f for f in (IDENTITY, SIGMOID, TANH, RELU)}
+ELEMENTWISE = {
+    f.name: f
+    for f in (IDENTITY, SIGMOID, TANH, RELU, LEAKY_RELU, ELU, SOFTPLUS, SILU, GELU, SIN, EXP)
+}
 ACTIVATIONS = ELEMENTWISE | {SOFTMAX.name: SOFTMAX}

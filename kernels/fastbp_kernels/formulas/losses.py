@@ -1,26 +1,27 @@
 """Losses, and the output δ that each gives behind an output activation."""
 
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from . import Namespace, Value
-from .activations import ELEMENTWISE, SIGMOID, SOFTMAX, Activation, softmax_parts
+from .activations import EXP, SIGMOID, SOFTMAX, Activation, softmax_parts
 
 
 @dataclass(frozen=True, eq=False)
 class Loss:
     """`terms(xp, x, y)` gives each output's term of L, and ∂L/∂x.
 
-    x is the output A, or with `from_logits` it is Z: the loss then has its one output activation
-    built in, and stays finite where that saturates.
+    x is the output A. If the loss has an output activation `built_in` it is Z, and the loss stays
+    finite where that saturates.
     """
 
     name: str
     terms: Callable[[Namespace, Value, Value], tuple[Value, Value]]
-    outputs: tuple[Activation, ...]
-    """The output activations that make sense. The first is the default."""
-    from_logits: bool = False
-    targets_are_probabilities: bool = False
+    built_in: Activation | None = None
+    largest_target: float | None = None
+    """If there is one, y runs from 0 to this."""
     takes_labels: bool = False
 
 
@@ -44,21 +45,47 @@ def cross_entropy(xp: Namespace, z: Value, y: Value) -> tuple[Value, Value]:
     return y * (xp.log(total) - shifted), odds * (mass / total) - y
 
 
+def poisson(xp: Namespace, z: Value, y: Value) -> tuple[Value, Value]:
+    mean = xp.exp(z)
+    return mean - y * z, mean - y
+
+
+def pinball(over: float, under: float, xp: Namespace, a: Value, y: Value) -> tuple[Value, Value]:
+    """Each unit of error costs `over` above the target, and `under` below it."""
+    error = a - y
+    slope = xp.where(error > 0, over, 0) - xp.where(error < 0, under, 0)
+    return slope * error, slope
+
+
+@functools.lru_cache
+def quantile(level: float) -> Loss:
+    return Loss("quantile", functools.partial(pinball, 1 - level, level))
+
+
+@functools.lru_cache
+def huber(delta: float) -> Loss:
+    def terms(xp: Namespace, a: Value, y: Value) -> tuple[Value, Value]:
+        error = a - y
+        slope = xp.minimum(xp.maximum(error, -delta), delta)
+        return slope * (error - 0.5 * slope), slope
+
+    return Loss("huber", terms)
+
+
 LOSSES = {
     loss.name: loss
     for loss in (
-        Loss("squared_error", squared_error, tuple(ELEMENTWISE.values())),
-        Loss("logistic", logistic, (SIGMOID,), from_logits=True, targets_are_probabilities=True),
-        Loss(
-            "cross_entropy",
-            cross_entropy,
-            (SOFTMAX,),
-            from_logits=True,
-            targets_are_probabilities=True,
-            takes_labels=True,
-        ),
+        Loss("squared_error", squared_error),
+        Loss("absolute_error", functools.partial(pinball, 1, 1)),
+        huber(1.0),
+        quantile(0.5),
+        Loss("poisson", poisson, EXP, largest_target=math.inf),
+        Loss("logistic", logistic, SIGMOID, largest_target=1),
+        Loss("cross_entropy", cross_entropy, SOFTMAX, largest_target=1, takes_labels=True),
     )
 }
+UPSTREAM = Loss("upstream", lambda xp, a, slope: (a * slope, slope))
+"""Stands for a loss further up, whose ∂L/∂A takes the place of y."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +112,7 @@ class Head:
     ) -> tuple[Value, Value]:
         if self.labels:
             y = xp.maximum(1 - xp.abs(y - unit), 0)  # One-hot, and in the network's dtype.
-        if self.loss.from_logits:
+        if self.loss.built_in:
             terms, delta = self.loss.terms(xp, z, y)
         else:
             a = self.output.value(xp, z)

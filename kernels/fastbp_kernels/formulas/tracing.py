@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from . import Formula
+from . import Formula, Namespace, Value
 
 T = TypeVar("T")
 
-FUNCTIONS = frozenset({"abs", "exp", "log", "log1p", "maximum", "sqrt", "tanh", "where"})
-COMPARISONS = frozenset({"greater", "less"})
+FUNCTIONS = frozenset({
+    "abs", "cos", "erf", "exp", "expm1", "log", "log1p", "maximum", "minimum", "sin", "sqrt",
+    "tanh", "where",
+})  # fmt: skip
+ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide", "negative"})
+COMPARISONS = frozenset({"greater", "greater_equal", "less", "less_equal", "equal", "not_equal"})
 ROW_REDUCTIONS = frozenset({"max", "sum"})
 
 
@@ -25,11 +30,18 @@ class Node(NamedTuple):
 
 
 class Graph(NamedTuple):
-    """A traced formula. Its first `arity` nodes are the inputs."""
+    """A traced formula, and a formula again. Its first `arity` nodes are the inputs."""
 
     arity: int
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
+
+    def __call__(self, xp: Namespace, *operands: Value) -> tuple[Value, ...]:
+        def apply(node: Node, values: list[Value]) -> Value:
+            return node.value if node.op == "constant" else getattr(xp, node.op)(*values)
+
+        known = dict(enumerate(operands))
+        return tuple(self.evaluate(index, known, apply) for index in self.outputs)
 
     def evaluate(self, index: int, known: dict[int, T], apply: Callable[[Node, list[T]], T]) -> T:
         """The value of one node, computing and adding to `known` only what it depends on."""
@@ -45,9 +57,16 @@ class Graph(NamedTuple):
         return any(node.op in ops for node in self.nodes)
 
 
-def _operator(op: str, reflected: bool = False) -> Callable[[Symbol, Symbol | float], Symbol]:
+def _operator(op: str, reflected: bool = False) -> Callable[[Symbol, Any], Any]:
     def method(self: Symbol, other: Symbol | float) -> Symbol:
         return self.tracer.apply(op, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+def _refusal(message: str) -> Callable[..., NoReturn]:
+    def method(*arguments: object) -> NoReturn:
+        raise TypeError(message)
 
     return method
 
@@ -56,51 +75,107 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Symbol, Symbol | fl
 class Symbol:
     tracer: Tracer
     index: int
+    dtype = float
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
-    __lt__, __gt__ = _operator("less"), _operator("greater")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __and__, __or__ = _operator("multiply"), _operator("maximum")
+    __bool__ = _refusal("a formula cannot branch on a value: write xp.where(condition, a, b)")
+    __float__ = _refusal("a formula's values are not Python numbers: write xp.exp for math.exp")
+    __rpow__ = _refusal("a formula cannot have a value in an exponent: write xp.exp(x * log(base))")
 
     def __neg__(self) -> Symbol:
         return self.tracer.apply("negative", self)
 
-    def __bool__(self) -> bool:
-        raise TypeError("a formula cannot branch on a value: write xp.where(condition, a, b)")
+    def __abs__(self) -> Symbol:
+        return self.tracer.apply("abs", self)
+
+    def __pow__(self, exponent: object) -> Any:
+        if not isinstance(exponent, int | float) or exponent not in range(1, 17):
+            raise TypeError(
+                "a formula's powers are 1 to 16: write xp.sqrt(x) or xp.exp(p * xp.log(x))"
+            )
+        return self if exponent == 1 else self ** (exponent - 1) * self
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any) -> Any:
+        return getattr(self.tracer, {"absolute": "abs"}.get(ufunc.__name__, ufunc.__name__))(
+            *operands
+        )
+
+    def __array_function__(self, function: Any, types: Any, operands: Any, keywords: Any) -> Any:
+        return getattr(self.tracer, function.__name__)(*operands, **keywords)
+
+
+def _word_operator(op: str) -> Callable[[Word, Word | int], Word]:
+    def method(self: Word, other: Word | int) -> Word:
+        intern = self.tracer.intern
+        index = other.index if isinstance(other, Word) else intern(Node("word", value=other)).index
+        return Word(self.tracer, intern(Node(op, (self.index, index))).index)
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Word:
+    """An unsigned 32-bit integer, with just enough arithmetic for a hash."""
+
+    tracer: Tracer
+    index: int
+
+    __add__, __mul__ = _word_operator("word_add"), _word_operator("word_multiply")
+    __xor__, __rshift__ = _word_operator("word_xor"), _word_operator("word_shift")
 
 
 class Tracer:
     """The `xp` that a formula sees while it is traced."""
+
+    uint32 = Word
 
     def __init__(self) -> None:
         self.indices: dict[Node, int] = {}
 
     def __getattr__(self, name: str) -> Callable[..., Symbol]:
         if name in ROW_REDUCTIONS:
-            return lambda operand, *, axis, keepdims: self.apply(name, operand)
-        if name in FUNCTIONS:
+            return lambda operand, *, axis=1, keepdims=True: self.apply(name, operand)
+        if name in FUNCTIONS | ARITHMETIC | COMPARISONS:
             return functools.partial(self.apply, name)
-        raise AttributeError(f"a formula cannot use xp.{name}, only {', '.join(sorted(FUNCTIONS))}")
+        raise TypeError(
+            f"a formula cannot use {name}: write it with arithmetic, comparisons and "
+            + ", ".join(f"xp.{function}" for function in sorted(FUNCTIONS))
+        )
+
+    def astype(self, operand: Symbol | Word, dtype: type) -> Symbol | Word:
+        symbol = self.intern(Node("to_word" if dtype is Word else "from_word", (operand.index,)))
+        return Word(self, symbol.index) if dtype is Word else symbol
 
     def apply(self, op: str, *operands: Symbol | float) -> Symbol:
-        # As in NumPy, a comparison counts as 0 or 1 anywhere but in the condition of `where`.
-        indices = [
-            operand.index if op == "where" and i == 0 and isinstance(operand, Symbol)
-            else self.number(operand).index
-            for i, operand in enumerate(operands)
-        ]  # fmt: skip
-        return self.intern(Node(op, tuple(indices)))
+        symbols = [self.condition(operands[0])] if op == "where" else []
+        symbols += map(self.number, operands[len(symbols) :])
+        return self.intern(Node(op, tuple(symbol.index for symbol in symbols)))
 
     def number(self, operand: Symbol | float) -> Symbol:
-        if not isinstance(operand, Symbol):
-            return self.intern(Node("constant", value=float(operand)))
-        if list(self.indices)[operand.index].op in COMPARISONS:
-            return self.apply("where", operand, 1, 0)
-        return operand
+        """As in NumPy, a comparison counts as 0 or 1."""
+        if isinstance(operand, Symbol):
+            return self.apply("where", operand, 1, 0) if self._compares(operand) else operand
+        if not isinstance(operand, float | numbers.Real):
+            raise TypeError(f"a formula's constants must be single numbers, got {operand!r}")
+        return self.intern(Node("constant", value=float(operand)))
+
+    def condition(self, operand: Symbol | float) -> Symbol:
+        if isinstance(operand, Symbol) and self._compares(operand):
+            return operand
+        return self.apply("not_equal", operand, 0)
 
     def intern(self, node: Node) -> Symbol:
         return Symbol(self, self.indices.setdefault(node, len(self.indices)))
+
+    def _compares(self, symbol: Symbol) -> bool:
+        return list(self.indices)[symbol.index].op in COMPARISONS
 
 
 @functools.lru_cache(maxsize=1024)

@@ -33,6 +33,30 @@ def penalise(xp: Namespace, slope: Value, w: Value, l2: Value, tally: Value) -> 
     return slope + pull, (0.5 * tally) * (pull * w)
 
 
+def clip(xp: Namespace, slope: Value, limit: Value) -> tuple[Value]:
+    norm = xp.sqrt(xp.sum(slope * slope, axis=1, keepdims=True))
+    return (slope * xp.minimum(limit / (norm + 1e-6), 1),)
+
+
+def decay(xp: Namespace, w: Value, shrinkage: Value) -> tuple[Value]:
+    return (w - shrinkage * w,)
+
+
+def momentum(
+    xp: Namespace,
+    theta: Value,
+    velocity: Value,
+    slope: Value,
+    inertia: Value,
+    uptake: Value,
+    velocity_rate: Value,
+    slope_rate: Value,
+) -> tuple[Value, Value]:
+    """The heavy ball, or with a `slope_rate` Nesterov's."""
+    velocity = inertia * velocity + uptake * slope
+    return theta - (velocity_rate * velocity + slope_rate * slope), velocity
+
+
 def descent(xp: Namespace, theta: Value, slope: Value, rate: Value) -> tuple[Value]:
     return (theta - rate * slope,)
 
@@ -57,7 +81,15 @@ def adam(
 PENALTY = Stage(
     penalise, (GRADIENT, THETA), (GRADIENT,), ("l2", "l2_tally"), weights_only=True, summed=True
 )
+CLIP = Stage(clip, (GRADIENT,), (GRADIENT,), ("limit",))
+DECAY = Stage(decay, (THETA,), (THETA,), ("shrinkage",), weights_only=True)
 DESCENT = Stage(descent, (THETA, GRADIENT), (THETA,), ("rate",))
+MOMENTUM = Stage(
+    momentum,
+    (THETA, STATE, GRADIENT),
+    (THETA, STATE),
+    ("inertia", "uptake", "velocity_rate", "slope_rate"),
+)
 ADAM = Stage(
     adam,
     (THETA, STATE, STATE + 1, GRADIENT),

@@ -1,0 +1,1 @@
+"""All that a GPU is needed for, in under eight minutes: `python -m benchmarks.gpu --out DIR`."""

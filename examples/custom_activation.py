@@ -1,0 +1,21 @@
+"""An activation of one's own runs in the same fused kernels as the built-in ones."""
+
+import numpy as np
+
+import fastbp
+
+snake = fastbp.Activation(
+    value=lambda xp, z: z + xp.sin(z) ** 2,
+    derivative=lambda xp, z, a: 1 + xp.sin(2 * z),
+    name="snake",
+)
+
+X = np.linspace(-6, 6, 2000)[:, None]
+net = fastbp.Network([1, 32, 32, 1], activation=snake, seed=0)
+history = net.fit(X, X / 3 + np.sin(2 * X), epochs=300, optimizer=fastbp.LBFGS())
+print(f"On the {net.route().name} route, the loss fell to {history.loss[-1]:.5f}.")
+
+net.save("snake.safetensors")
+again = fastbp.load("snake.safetensors", formulas=[snake])
+assert np.array_equal(again.predict(X), net.predict(X))
+assert history.loss[-1] < 0.01

@@ -1,0 +1,182 @@
+"""Training data, as parts that are each in memory while they are stepped through."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fastbp_kernels.engine import Engine, Rows, spans
+from fastbp_kernels.plan import Array, DType
+
+from ._observations import Observations
+
+BLOCK_BYTES, WINDOW_BYTES = 1 << 18, 1 << 25
+"""Data on disk is read in blocks, in random order. Rows are shuffled within a window of them."""
+
+Part: TypeAlias = tuple[Rows, Array]
+"""Rows, and the order in which to take some of them, or None for all as they lie."""
+
+
+class Dataset:
+    """Rows that can be picked in any order."""
+
+    def __init__(self, engine: Engine, observations: Observations) -> None:
+        self.engine, self.given = engine, observations.rows
+        self.count: int | None = observations.total
+        self.mass = observations.positive_mass
+        self.rows = self._staged()
+
+    def parts(self, seed: int | None, batch: int) -> Iterator[Part]:
+        """All but the last are whole batches. With no seed they are not shuffled."""
+        yield self.rows, None if seed is None else self.engine.permutation(self.rows, seed)
+
+    def runs(self, seed: int | None, sizes: Iterable[int]) -> Iterator[Rows]:
+        """The same rows, already in order, and so many at a time."""
+        ((rows, order),) = self.parts(seed, 1)
+        for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+            yield rows.select(slice(start, stop) if order is None else order[start:stop])
+
+    def suspects(self, part: Rows) -> dict[str, Array]:
+        """Where to look if a part's cost is not finite."""
+        return {"X": self.given.X, "y": self.given.y}
+
+    def _staged(self) -> Rows:
+        return self.engine.stage(self.given) if len(self.given.X) else self.given
+
+
+class OnDisk(Dataset):
+    def parts(self, seed: int | None, batch: int) -> Iterator[Part]:
+        count = len(self.rows.X)
+        if seed is None:
+            yield self.rows, None
+            return
+        size = min(
+            count,
+            window_rows(
+                _row_bytes(self.rows, self.engine.plan.dtype), batch, 2 * self._block_rows()
+            ),
+        )
+        random = np.random.default_rng(seed)
+        windows = self._windows(random, [span.stop - span.start for span in spans(count, size)])
+        yield from _shuffled(self.engine, windows, random)
+
+    def runs(self, seed: int | None, sizes: Iterable[int]) -> Iterator[Rows]:
+        if seed is None:
+            yield from super().runs(seed, sizes)
+            return
+        random = np.random.default_rng(seed)
+        for window in self._windows(random, list(sizes)):
+            yield window.select(random.permutation(len(window.X)))
+
+    def _staged(self) -> Rows:
+        return self.given
+
+    def _block_rows(self) -> int:
+        together = getattr(self.rows.X, "stored_together", 1)
+        return together * max(
+            1, BLOCK_BYTES // (together * _row_bytes(self.rows, self.engine.plan.dtype))
+        )
+
+    def _windows(self, random: np.random.Generator, sizes: list[int]) -> Iterator[Rows]:
+        places = list(spans(len(self.rows.X), self._block_rows()))
+        blocks = (self.rows.select(places[i]) for i in random.permutation(len(places)))
+        windows = _filled(self.engine, blocks, self.rows, iter(sizes), max(sizes))
+        # The next window is read while this one trains.
+        with ThreadPoolExecutor(1) as reader:
+            following = reader.submit(next, windows, None)
+            while (window := following.result()) is not None:
+                following = reader.submit(next, windows, None)
+                yield window
+
+
+class Chunks(Dataset):
+    """A user's own sequence of (X, y) or (X, y, sample_weight), read afresh in each epoch."""
+
+    def __init__(
+        self, engine: Engine, chunks: Iterable[Any], observe: Callable[..., Observations]
+    ) -> None:
+        self.engine, self._chunks, self._observe = engine, chunks, observe
+        self.count, self.mass = None, 0.0
+
+    def parts(self, seed: int | None, batch: int) -> Iterator[Part]:
+        blocks = self._blocks()
+        if (first := next(blocks, None)) is None:
+            raise ValueError(
+                "X must give chunks in every epoch, got none: is it a spent generator?"
+            )
+        size = window_rows(_row_bytes(first, self.engine.plan.dtype), batch)
+        blocks = itertools.chain([first], blocks)
+        windows = _filled(self.engine, blocks, first, itertools.repeat(size), size)
+        windows = itertools.takewhile(lambda window: len(window.X), windows)
+        yield from _shuffled(
+            self.engine, windows, None if seed is None else np.random.default_rng(seed)
+        )
+        if self.mass == 0:
+            raise ValueError("sample_weight must have a positive sum to take a mean, got all zeros")
+
+    def suspects(self, part: Rows) -> dict[str, Array]:
+        return {"X, in a run of its chunks,": part.X, "y, in a run of its chunks,": part.y}
+
+    def _blocks(self) -> Iterator[Rows]:
+        self.mass, first = 0.0, None
+        for chunk in self._chunks:
+            if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
+                raise TypeError(
+                    "with no y, X must give chunks (X, y) or (X, y, sample_weight), "
+                    f"got a {type(chunk).__name__}"
+                )
+            if np.shape(chunk[0])[:1] == (0,):
+                continue
+            seen = self._observe(*chunk)
+            rows, first = seen.rows, first or seen
+            if [a.shape[1] for a in rows.arrays] != [a.shape[1] for a in first.rows.arrays]:
+                raise ValueError("every chunk must have the first one's kind of y and of weights")
+            if (ratio := seen.factor / first.factor) != 1:
+                rows = rows._replace(weights=np.asarray(rows.weights, np.float64) * ratio)
+            self.mass += seen.mass * ratio
+            yield rows
+
+
+def _row_bytes(rows: Rows, dtype: DType) -> int:
+    return int(sum(array.shape[1] for array in rows.arrays) * dtype.itemsize)
+
+
+def window_rows(row_bytes: int, batch: int, least: int = 1) -> int:
+    return -(-max(least, WINDOW_BYTES // row_bytes) // batch) * batch
+
+
+def _filled(
+    engine: Engine, blocks: Iterator[Rows], like: Rows, sizes: Iterator[int], most: int
+) -> Iterator[Rows]:
+    """The blocks' rows in windows of the given sizes. Each is overwritten by the next but one."""
+    buffers = [
+        like.map(lambda a: np.empty((most, a.shape[1]), engine.plan.dtype)) for _ in range(2)
+    ]
+    block, taken = None, 0
+    for size, buffer in zip(sizes, itertools.cycle(buffers)):
+        filled = 0
+        while filled < size:
+            if block is None or taken == len(block.X):
+                if (block := next(blocks, None)) is None:
+                    break
+                taken = 0
+            count = min(size - filled, len(block.X) - taken)
+            with np.errstate(over="ignore"):  # The kernels report the infinity.
+                for to, source in zip(buffer.arrays, block.arrays, strict=True):
+                    to[filled : filled + count] = engine.backend.to_host(
+                        source[taken : taken + count]
+                    )
+            filled, taken = filled + count, taken + count
+        yield buffer.select(slice(filled))
+
+
+def _shuffled(
+    engine: Engine, windows: Iterable[Rows], random: np.random.Generator | None
+) -> Iterator[Part]:
+    for window in map(engine.stage, windows):
+        yield (
+            window,
+            None if random is None else engine.permutation(window, int(random.integers(2**63))),
+        )

@@ -1,0 +1,175 @@
+"""Networks as safetensors files. `docs/files.md` gives the format."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from fastbp_kernels.plan import Array
+
+from . import _arguments
+from ._architecture import Architecture
+from ._formulas import Activation, Custom, Huber, Loss, Quantile
+from ._history import History
+from ._stepping import Progress
+
+FORMAT, VERSION = "fastbp", 1
+TENSOR_TYPES = {"float32": "F32", "float64": "F64"}
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+class Snapshot(NamedTuple):
+    """All of a network, on the host. A checkpoint also has its run's history and best weights."""
+
+    architecture: Architecture
+    theta: Array
+    progress: Progress
+    history: History | None = None
+    best: Array = None
+
+
+class _Refusal(ValueError):
+    """Its message needs only the file's name before it."""
+
+
+def write(path: PathLike, snapshot: Snapshot) -> None:
+    architecture, theta, progress, history, best = snapshot
+    tensors = _layers(architecture, theta)
+    optional = {"optimizer": progress.state, "best": best}
+    tensors |= {name: array for name, array in optional.items() if array is not None}
+    counters = {"steps": progress.steps, "epochs": progress.epochs}
+    documents = {
+        "architecture": describe(architecture),
+        "training": counters | {"random": progress.random.bit_generator.state},
+    } | ({"history": asdict(history)} if history else {})
+    metadata = {name: json.dumps(document) for name, document in documents.items()}
+    metadata |= {"format": FORMAT, "version": str(VERSION)}
+    write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
+
+
+def read(
+    path: PathLike, formulas: Iterable[Custom] = (), like: Architecture | None = None
+) -> Snapshot:
+    """With `like`, the file must have that architecture."""
+    Path(path).open("rb").close()  # For Python's own errors, which name the path.
+    try:
+        with safetensors.safe_open(os.fspath(path), "numpy") as file:
+            return _snapshot(file, list(formulas), like)
+    except _Refusal as refusal:
+        raise ValueError(f"{path} {refusal}") from None
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is cut short, or is not a safetensors file: {error}") from None
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise ValueError(f"{path} is inconsistent: {error!r}") from None
+
+
+def describe(architecture: Architecture) -> dict[str, Any]:
+    def formula(given: object) -> object:
+        if isinstance(given, Custom):
+            return {"custom": given.name, "values": given.fingerprint()}
+        if isinstance(given, Huber):
+            return {"huber": given.delta}
+        return {"quantile": given.level} if isinstance(given, Quantile) else given
+
+    return {
+        "layers": list(architecture.layers),
+        "activation": [formula(f) for f in architecture.hidden],
+        "loss": formula(architecture.loss),
+        "output": formula(architecture.output),
+        "dtype": architecture.dtype,
+    }
+
+
+def _architecture(stored: dict[str, Any], formulas: list[Custom]) -> Architecture:
+    def formula(entry: Any, kind: type[Custom]) -> Any:
+        if isinstance(entry, str):
+            return entry
+        if "custom" not in entry:
+            return Huber(entry["huber"]) if "huber" in entry else Quantile(entry["quantile"])
+        named = [f for f in formulas if isinstance(f, kind) and f.name == entry["custom"]]
+        for candidate in named:
+            if np.allclose(candidate.fingerprint(), entry["values"], rtol=1e-6, atol=1e-9):
+                return candidate
+        problem = "the one given has other values" if named else "pass it in formulas=[...]"
+        raise _Refusal(f"needs the custom {kind.__name__.lower()} {entry['custom']!r}: {problem}")
+
+    hidden = [formula(entry, Activation) for entry in stored["activation"]]
+    loss, output = formula(stored["loss"], Loss), formula(stored["output"], Activation)
+    return Architecture.checked(stored["layers"], hidden, loss, output, stored["dtype"])
+
+
+def _snapshot(file: Any, formulas: list[Custom], like: Architecture | None) -> Snapshot:
+    metadata = file.metadata() or {}
+    if metadata.get("format") != FORMAT:
+        raise _Refusal("is a safetensors file, but not one that fastbp saved")
+    if (version := int(metadata["version"])) != VERSION:
+        raise _Refusal(f"has format version {version}, and this fastbp reads {VERSION}: upgrade it")
+    if like:
+        formulas = [f for f in (*like.hidden, like.loss, like.output) if isinstance(f, Custom)]
+    architecture = _architecture(json.loads(metadata["architecture"]), formulas)
+    if like and describe(architecture) != describe(like):
+        raise _Refusal(f"is of another architecture, {describe(architecture)}")
+    plan, training = architecture.plan, json.loads(metadata["training"])
+
+    # The library has checked the header against the file's length, so these shapes are real.
+    allowed = {"optimizer": [[rows, plan.size] for rows in range(3)], "best": [[plan.size]]}
+    required = {f"weights.{i}": [[layer.n_out, layer.n_in]] for i, layer in enumerate(plan.layers)}
+    required |= {f"biases.{i}": [[layer.n_out]] for i, layer in enumerate(plan.layers)}
+    names = set(file.keys())
+    for name in sorted(names | set(required)):
+        found = file.get_slice(name) if name in names else None
+        fits = found and found.get_shape() in (allowed | required).get(name, [])
+        if not (found and fits and found.get_dtype() == TENSOR_TYPES[architecture.dtype]):
+            raise _Refusal(f"is inconsistent: its tensor {name!r} is missing or does not fit")
+
+    theta = np.empty(plan.size, plan.dtype)
+    for name, view in _layers(architecture, theta).items():
+        view[...] = file.get_tensor(name)
+    state, best = (file.get_tensor(name) if name in names else None for name in allowed)
+    random = np.random.default_rng()
+    random.bit_generator.state = training["random"]
+    steps, epochs = (_arguments.whole(name, training[name], 0) for name in ("steps", "epochs"))
+    history = History(**json.loads(metadata["history"])) if "history" in metadata else None
+    return Snapshot(architecture, theta, Progress(random, state, steps, epochs), history, best)
+
+
+def _layers(architecture: Architecture, theta: Array) -> dict[str, Array]:
+    groups = {
+        "weights": architecture.plan.weights(theta),
+        "biases": architecture.plan.biases(theta),
+    }
+    return {f"{name}.{i}": view for name, views in groups.items() for i, view in enumerate(views)}
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """The old file stays whole until the new one is wholly on the disk."""
+    path = path.resolve()
+    draft = path.with_name(f".fastbp-{uuid.uuid4().hex}.part")
+    try:
+        with draft.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)

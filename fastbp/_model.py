@@ -1,0 +1,86 @@
+"""A network's state on its backend, and the computations that its public calls share."""
+
+import dataclasses
+import math
+from typing import Any
+
+from fastbp_kernels.engine import Engine
+from fastbp_kernels.plan import Array
+
+from . import _inputs
+from ._backends import Placement, open_backend
+from ._files import Snapshot, describe
+from ._observations import Observations
+from ._team import ALONE, Team
+
+
+class Model:
+    def __init__(self, snapshot: Snapshot, placement: Placement) -> None:
+        """It takes the snapshot's arrays for its own."""
+        self.architecture, self.plan = snapshot.architecture, snapshot.architecture.plan
+        self.placement = placement
+        self._place(snapshot, placement)
+
+    def variant(self, **changes: Any) -> Engine:
+        """The engine for a plan with dropout, or with another loss."""
+        key = tuple(changes.items())
+        if key not in self._variants:
+            if len(self._variants) >= 8:
+                self._variants.clear()
+            self._variants[key] = self.backend.engine(dataclasses.replace(self.plan, **changes))
+        return self._variants[key]
+
+    def join(self, comm: Any) -> Team:
+        """The team of an MPI communicator. The model moves to this rank's share of its host."""
+        if comm is None:
+            return ALONE
+        from .distributed import MpiTeam
+
+        team = MpiTeam.of(comm)
+        team.insist_on("network", describe(self.architecture))
+        with team.together():
+            if (placement := team.share_of_host(self.placement, self.backend)) != self._placed:
+                to_host = self.backend.to_host
+                with self.backend.active():
+                    theta, progress = to_host(self.theta), self.progress.moved(to_host)
+                self._place(Snapshot(self.architecture, theta, progress), placement)
+        return team
+
+    def gradient(
+        self,
+        theta: Array,
+        seen: Observations,
+        scale: float,
+        l2: float,
+        team: Team,
+        dX: Array = None,
+    ) -> tuple[Array, float]:
+        flat, loss = team.gradients(self.engine, theta, seen.rows, scale, l2, dX)
+        if not math.isfinite(loss):
+            with team.together():
+                _inputs.refuse_non_finite(self.plan.dtype, X=seen.rows.X, y=seen.rows.y)
+        return flat, loss
+
+    def snapshot(self) -> Snapshot:
+        with self.backend.active():
+            to_host = self.backend.to_host
+            return Snapshot(
+                self.architecture, to_host(self.theta).copy(), self.progress.moved(to_host)
+            )
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Views of the parameters stay valid."""
+        self.theta[:] = self.to_backend(snapshot.theta)
+        self.progress = snapshot.progress.moved(self.to_backend)
+
+    def to_backend(self, array: Array) -> Array:
+        return self.backend.asarray(array, self.plan.dtype)
+
+    def _place(self, snapshot: Snapshot, placement: Placement) -> None:
+        backend, dtype = open_backend(placement), self.plan.dtype
+        with backend.active():
+            engine, theta = backend.engine(self.plan), backend.asarray(snapshot.theta, dtype)
+            progress = snapshot.progress.moved(lambda state: backend.asarray(state, dtype))
+        self.backend, self.engine, self.theta, self.progress = backend, engine, theta, progress
+        self._placed = placement
+        self._variants: dict[tuple[Any, ...], Engine] = {}

@@ -1,0 +1,95 @@
+"""Where scikit-learn's arithmetic and random numbers differ from the core's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from fastbp_kernels.engine import Engine, Stages
+from fastbp_kernels.formulas.updates import ADAM, MOMENTUM
+from fastbp_kernels.plan import Array
+
+from .._datasets import Dataset, Part
+from .._observations import Observations
+from .._optimizers import Optimizer, Steps
+
+
+def initial_parameters(
+    layers: list[int], activation: object, random: np.random.RandomState
+) -> tuple[list[Array], list[Array]]:
+    """Each layer's (n_in, n_out) coefficients and its intercepts, drawn in scikit-learn's order."""
+    coefficients, intercepts = [], []
+    for n_in, n_out in pairwise(layers):
+        bound = np.sqrt((2 if activation == "logistic" else 6) / (n_in + n_out))
+        coefficients.append(random.uniform(-bound, bound, (n_in, n_out)))
+        intercepts.append(random.uniform(-bound, bound, n_out))
+    return coefficients, intercepts
+
+
+def batch_mean(terms: Array, weights: Array, order: Array, batch: int) -> float:
+    """As scikit-learn averages an epoch's loss: by weight within a batch, and by rows between."""
+    if terms is None or weights is None:
+        return 0.0 if terms is None else float(terms.mean())
+    terms, weights, starts = terms[order], weights[order, 0], np.arange(0, len(terms), batch)
+    means = np.add.reduceat(terms * weights, starts) / (np.add.reduceat(weights, starts) + 1e-30)
+    return float(np.average(means, weights=np.diff(starts, append=len(terms))))
+
+
+class Reshuffled(Dataset):
+    """Each epoch shuffles the last one's order, with the estimator's own random numbers."""
+
+    def __init__(
+        self, engine: Engine, observations: Observations, random: np.random.RandomState | None
+    ) -> None:
+        super().__init__(engine, observations)
+        self._random, self.order = random, np.arange(observations.total)
+
+    def parts(self, seed: int | None, batch: int) -> Iterator[Part]:
+        if self._random is None:
+            yield self.rows, None
+            return
+        self._random.shuffle(self.order)
+        on_card = self.engine.backend.holds(self.rows.X)
+        yield self.rows, self.engine.xp.asarray(self.order) if on_card else self.order
+
+
+@dataclass(frozen=True)
+class Solver(Optimizer):
+    """`alpha` is divided by each batch's weight, and each batch's loss counts once for each row.
+
+    Momentum has the learning rate inside the velocity, and Adam adds ε before its correction.
+    """
+
+    learning_rate: float
+    adam: bool
+    alpha: float
+    outputs: int
+    """What the reported loss, but not its gradient, is divided by."""
+    momentum: float
+    nesterov: bool
+    beta1: float
+    beta2: float
+    epsilon: float
+
+    def _rule(self) -> Stages:
+        return (ADAM if self.adam else MOMENTUM,)
+
+    def _coefficients(self, rate: Array, steps: Steps) -> dict[str, Array]:
+        # A batch that weighs nothing gets no penalty either.
+        per_weight = (steps.masses > 0) / (steps.masses + 1e-30)
+        shared = {
+            "l2": self.alpha * per_weight,
+            "l2_tally": steps.counts,
+            "tally": steps.counts * per_weight / self.outputs,
+        }
+        if self.adam:
+            correction = np.sqrt(1 - self.beta2**steps.numbers) / (1 - self.beta1**steps.numbers)
+            uptakes = {"mean_uptake": 1 - self.beta1, "square_uptake": 1 - self.beta2}
+            return shared | uptakes | {"rate": rate * correction, "epsilon": self.epsilon}
+        return shared | {
+            "inertia": self.momentum,
+            "uptake": rate,
+            "velocity_rate": self.momentum if self.nesterov else 1,
+            "slope_rate": rate if self.nesterov else 0,
+        }

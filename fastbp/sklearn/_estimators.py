@@ -1,0 +1,159 @@
+"""The two estimators: their parameters, their targets and their predictions."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+from scipy.special import xlogy
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.preprocessing import LabelBinarizer
+from sklearn.utils import column_or_1d
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import type_of_target, unique_labels
+
+from fastbp_kernels.plan import Array
+
+from .._architecture import LossLike
+from .._observations import Observations
+from ._base import BaseMLP
+
+
+@dataclass(eq=False, repr=False)
+class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
+    """scikit-learn's `MLPClassifier`, with `backend`, `dropout`, `class_weight` and more."""
+
+    hidden_layer_sizes: Any = (100,)
+    activation: Any = "relu"
+    _: KW_ONLY
+    class_weight: Any = None
+
+    @available_if(BaseMLP._takes_steps)  # type: ignore[untyped-decorator]
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
+        """One pass over these rows. The first call needs all the `classes`."""
+
+        def fit() -> None:
+            if not hasattr(self, "classes_"):
+                if classes is None:
+                    raise ValueError("classes must be passed on the first call to partial_fit.")
+                self._learn_classes(y if type_of_target(y).startswith("multilabel") else classes)
+            elif classes is not None and not np.array_equal(self.classes_, unique_labels(classes)):
+                raise ValueError(f"classes must be {self.classes_!r}, as before, got {classes!r}")
+            self._fit(X, y, sample_weight, None, incremental=True)
+
+        return self._guarded(fit)
+
+    def predict(self, X: Any) -> Array:
+        return self._labels(self._outputs(X))
+
+    def predict_proba(self, X: Any) -> Array:
+        A = self._outputs(X)
+        return np.hstack([1 - A, A]) if self.n_outputs_ == 1 else A
+
+    def predict_log_proba(self, X: Any) -> Array:
+        return np.log(self.predict_proba(X))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def _learn_classes(self, y: Any) -> None:
+        self._binarizer = LabelBinarizer().fit(y)
+        self.classes_ = self._binarizer.classes_
+
+    def _targets(self, y: Any, learns: bool, incremental: bool) -> tuple[Array, int, LossLike]:
+        y = _without_lone_column(y)
+        if learns:
+            self._learn_classes(y)
+        else:
+            found, known = set(unique_labels(y)), set(self.classes_)
+            if not incremental and found != known:
+                raise ValueError(
+                    "warm_start can only be used where `y` has the same classes as in the previous "
+                    f"call to fit. Previously got {self.classes_}, `y` has {unique_labels(y)}"
+                )
+            if found - known:
+                raise ValueError(f"`y` has classes not in `self.classes_`: {sorted(found - known)}")
+        count = len(self.classes_)
+        if self._binarizer.y_type_.startswith("multilabel"):
+            return _dense(self._binarizer.transform(y)), count, "logistic"
+        if y.ndim != 1:
+            raise ValueError(f"y must have one label for each row, got shape {y.shape}")
+        codes = np.searchsorted(self.classes_, y)
+        return (codes, count, "cross_entropy") if count > 2 else (codes, 1, "logistic")
+
+    def _labels(self, outputs: Array) -> Array:
+        return self._binarizer.inverse_transform(outputs[:, 0] if self.n_outputs_ == 1 else outputs)
+
+    def _score(self, outputs: Array, y: Array, weights: Array) -> float:
+        return float(accuracy_score(y, self._labels(outputs), sample_weight=weights))
+
+    def _row_weights(self, y: Array, sample_weight: Array) -> Array:
+        if self.class_weight is None:
+            return sample_weight
+        if self._binarizer.y_type_.startswith("multilabel"):
+            raise ValueError("class_weight needs one label for each row, got multilabel y")
+        y, sample_weight = np.ravel(y), np.ones(len(y)) if sample_weight is None else sample_weight
+        by_class = compute_class_weight(
+            self.class_weight, classes=self.classes_, y=y, sample_weight=sample_weight
+        )
+        return sample_weight * by_class[np.searchsorted(self.classes_, y)]
+
+    def _strata(self, targets: Array) -> Array:
+        if self.n_outputs_ == 1:
+            return targets
+        if targets.ndim > 1:
+            return None
+        # A split that cannot have every class on both sides is left to chance.
+        counts, smaller_side = (
+            np.bincount(targets),
+            min(self.validation_fraction, 1 - self.validation_fraction),
+        )
+        return targets if counts.min() > 1 and smaller_side * len(targets) >= len(counts) else None
+
+
+@dataclass(eq=False, repr=False)
+class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
+    """scikit-learn's `MLPRegressor`, with `backend`, `dropout`, and more activations and losses."""
+
+    loss: Any = "squared_error"
+    hidden_layer_sizes: Any = (100,)
+    activation: Any = "relu"
+
+    @available_if(BaseMLP._takes_steps)  # type: ignore[untyped-decorator]
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """One pass over these rows."""
+        return self._guarded(lambda: self._fit(X, y, sample_weight, None, incremental=True))
+
+    def predict(self, X: Any) -> Array:
+        A = self._outputs(X)
+        return A[:, 0] if self.n_outputs_ == 1 else A
+
+    def _targets(self, y: Any, learns: bool, incremental: bool) -> tuple[Array, int, LossLike]:
+        if self.loss in ("logistic", "cross_entropy"):
+            raise ValueError(f"loss must be one for regression, got {self.loss!r}")
+        y = _dense(_without_lone_column(y))
+        y = y.reshape(len(y), -1)
+        return y.astype(np.float64) if y.dtype == object else y, y.shape[1], self.loss
+
+    def _score(self, outputs: Array, y: Array, weights: Array) -> float:
+        return float(r2_score(y, outputs, sample_weight=weights))
+
+    def _loss_divisor(self) -> int:
+        return self.n_outputs_ if self.loss == "squared_error" else 1
+
+    def _constant_terms(self, seen: Observations) -> Array:
+        """scikit-learn reports half the Poisson deviance."""
+        y = seen.rows.y
+        return (xlogy(y, y, dtype=np.float64) - y).sum(axis=1) if self.loss == "poisson" else None
+
+
+def _without_lone_column(y: Array) -> Array:
+    return column_or_1d(y, warn=True) if y.ndim == 2 and y.shape[1] == 1 else y
+
+
+def _dense(y: Array) -> Array:
+    return y.toarray() if scipy.sparse.issparse(y) else y

@@ -1,0 +1,131 @@
+"""What each rank runs for `test_mpi`: `python -m tests.ranks SCENARIO FOLDER`."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import fastbp
+
+from .helpers import Case, assert_close, assert_same_gradients, parameters
+from .simulator import simulated_gpu
+from .test_out_of_core import Recorded
+
+COMM = MPI.COMM_WORLD
+CASE = Case(loss="cross_entropy", rows=500)
+ALL, WEIGHTS = CASE.data(), CASE.sample_weight()
+MINE = slice(*{2: [0, 130, 500], 3: [0, 430, 430, 500]}[COMM.size][COMM.rank :][:2])
+X, Y = (array[MINE] for array in ALL)
+IS_LAST = COMM.rank == COMM.size - 1
+
+
+def network(backend="numba"):
+    """Only the first rank's weights are the case's."""
+    return CASE._replace(seed=COMM.rank).network(backend, "float64")
+
+
+def assert_identical(value):
+    assert len(set(COMM.allgather(pickle.dumps(value)))) == 1
+
+
+def check_against_one_process(backend):
+    options = {"l2": 0.1, "class_weight": "balanced"}
+    ours, alone = network(backend), CASE.reference()
+    got = ours.gradients(X, Y, sample_weight=1e9 * WEIGHTS[MINE], inputs=True, comm=COMM, **options)
+    wanted = alone.gradients(*ALL, sample_weight=1e9 * WEIGHTS, inputs=True, **options)
+    assert_same_gradients(got, wanted, 1e-12)
+    assert_close(got.inputs, wanted.inputs[MINE], 1e-12)
+
+    for own in (
+        {"optimizer": fastbp.AdamW(0.01, clip_norm=0.2), "dropout": 0.2},
+        {"optimizer": fastbp.LBFGS()},
+    ):
+        ours, alone, settings = (
+            network(backend),
+            CASE.reference(),
+            {"epochs": 4, "batch_size": None} | options | own,
+        )
+        got = ours.fit(X, Y, sample_weight=WEIGHTS[MINE], validation=(X, Y), comm=COMM, **settings)
+        wanted = alone.fit(*ALL, sample_weight=WEIGHTS, validation=ALL, **settings)
+        assert_close(parameters(ours), parameters(alone), 1e-10)
+        assert_close(got.loss + got.validation_loss, wanted.loss + wanted.validation_loss, 1e-10)
+    return ours
+
+
+def equality(folder):
+    for backend in ("numpy", "numba"):
+        ours = check_against_one_process(backend)
+    assert ours._backend.threads == max(1, fastbp.backends()["numba"].threads // COMM.size)
+
+    for rows in (X, Recorded(X)):
+        ours = network()
+        history = ours.fit(rows, Y, epochs=1, batch_size=32, optimizer=fastbp.SGD(0), comm=COMM)
+        assert_close(history.loss, [CASE.reference().gradients(*ALL).loss], 1e-12)
+        assert ours._model.progress.steps == 16
+    validation = X, np.roll(Y, 1)
+    history = ours.fit(
+        X, Y, epochs=99, optimizer=fastbp.Adam(0.1), validation=validation, patience=2, comm=COMM
+    )
+    assert history.stopped_early
+    assert len(ours.fit(X, Y, callback=lambda history: IS_LAST, comm=COMM).loss) == 1
+    assert_identical((history, parameters(ours)))
+
+
+def simulated_cards(folder):
+    with simulated_gpu() as gpu:
+        ours = check_against_one_process("cupy")
+        assert ours.weights[0].device_id == COMM.rank % 2
+        assert gpu.calls["nccl"] > 0
+
+
+class Unreadable(Recorded):
+    def __getitem__(self, rows):
+        raise OSError("the disk is gone")
+
+
+def errors(folder):
+    ours = network()
+    for bad, kind, message in [
+        ({"X": X[:, 1:]}, ValueError, "X must have shape"),
+        ({"X": X * np.nan}, ValueError, "X must be finite"),
+        ({"X": X.astype(str)}, TypeError, "X must hold real numbers"),
+        ({"X": Unreadable(X)}, OSError, "the disk is gone"),
+        ({"y": Y + 5}, ValueError, "y must hold class labels"),
+        ({"l2": -1}, ValueError, "l2 must be at least 0"),
+        ({"l2": 1}, ValueError, "ranks must have the same settings"),
+    ]:
+        for call in (ours.gradients, ours.fit):
+            with pytest.raises(kind, match=message):
+                call(**{"X": X, "y": Y} | (bad if IS_LAST else {}), comm=COMM)
+    with pytest.raises(ValueError, match="ranks must have the same network"):
+        fastbp.Network([5, 3 + IS_LAST]).gradients(X, Y, comm=COMM)
+    with pytest.raises((ZeroDivisionError, RuntimeError), match="division by zero"):
+        ours.fit(X, Y, callback=lambda history: IS_LAST and 1 / 0, comm=COMM)
+    with pytest.raises(FloatingPointError, match="diverged"):
+        ours.fit(X, Y, optimizer=fastbp.SGD(1e200), l2=1, comm=COMM)
+    assert_identical(parameters(ours))
+
+
+def checkpointed(folder):
+    def die_once(history):
+        if IS_LAST and len(history.loss) == 3 and not (folder / "died").exists():
+            (folder / "died").touch()
+            os.kill(os.getpid(), 9)
+
+    resumed, unbroken, options = (
+        network(),
+        network(),
+        {"epochs": 6, "batch_size": 32, "dropout": 0.1, "comm": COMM},
+    )
+    history = resumed.fit(X, Y, checkpoint=folder / "checkpoint", callback=die_once, **options)
+    assert history == unbroken.fit(X, Y, **options)
+    assert np.array_equal(parameters(resumed), parameters(unbroken))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]))
+    print("passed")

@@ -1,0 +1,107 @@
+"""Whatever happens to the kernel cache, the worst outcome is a recompile."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import llvmlite
+import numpy as np
+import pytest
+
+from fastbp_kernels import cache
+from fastbp_kernels.cpu import compiler
+from fastbp_kernels.cpu.copies import Prefetch
+
+from .targets import TARGETS
+
+USE = (
+    "import fastbp; "
+    "print(fastbp.Network.from_arrays([[[2]]], [[1]], backend='numba').predict([[3]]))"
+)
+ENTRY = "from fastbp_kernels.cache import cached; print(len(cached('a', lambda: bytes(9999))))"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTBP_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def python(program):
+    return subprocess.Popen(
+        [sys.executable, "-B", "-c", program], stdout=subprocess.PIPE, text=True
+    )
+
+
+def output(process):
+    return process.communicate(timeout=500)[0].strip()
+
+
+def test_a_damaged_entry_heals(folder):
+    cache.cached("other", lambda: b"other")
+    (other,) = folder.iterdir()
+    cache.cached("a", lambda: b"right")
+    (entry,) = set(folder.iterdir()) - {other}
+    whole = entry.read_bytes()
+    for damaged in (b"", whole[:-1], whole[:-1] + b"!", other.read_bytes()):
+        entry.write_bytes(damaged)
+        assert cache.cached("a", lambda: b"right") == cache.cached("a", pytest.fail) == b"right"
+
+
+def test_a_folder_that_cannot_be_written(folder, monkeypatch):
+    folder.write_text("a file is in the way")
+    assert cache.cached("a", lambda: b"right") == b"right"
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs the password database")
+def test_no_home(monkeypatch, tmp_path):
+    for name in ("FASTBP_CACHE_DIR", "HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    assert cache.cached("a", lambda: b"right") == b"right"
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs resource limits and signals")
+@pytest.mark.parametrize(
+    ("mishap", "first"),
+    [
+        ("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99))", "9999"),
+        ("import os, pathlib; pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)", ""),
+    ],
+)
+def test_a_full_disk_or_a_kill_during_a_write(mishap, first):
+    assert output(python(f"{mishap}; {ENTRY}")) == first
+    assert output(python(ENTRY)) == "9999"
+
+
+@pytest.mark.slow
+def test_eight_processes_compiling_at_once():
+    assert [output(process) for process in [python(USE) for _ in range(8)]] == ["[[7.]]"] * 8
+    assert output(python(f"import sys; sys.modules['numba'] = None; {USE}")) == "[[7.]]"
+
+
+def test_each_version_and_cpu_has_its_own_entry(folder, monkeypatch):
+    def entries_after(target):
+        monkeypatch.setattr(compiler, "_loaded", {})
+        compiler.address(Prefetch(np.dtype("f"), False), target)
+        return len(list(folder.iterdir()))
+
+    target = TARGETS["neon"]
+    assert [entries_after(t) for t in (target, target, target._replace(cpu="generic"))] == [1, 1, 2]
+    monkeypatch.setattr(llvmlite, "__version__", "99")
+    assert entries_after(target) == 3
+    monkeypatch.setattr(cache, "_source_digest", lambda: "a later fastbp")
+    assert entries_after(target) == 4
+
+
+def test_it_is_the_users_own(folder, monkeypatch):
+    cache.cached("a", bytes)
+    assert os.name != "posix" or folder.stat().st_mode & 0o077 == 0
+    monkeypatch.delenv("FASTBP_CACHE_DIR")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    assert cache.folder().is_relative_to(Path.home())
+    assert cache.folder().parent != Path(tempfile.gettempdir())

@@ -1,0 +1,43 @@
+"""Every example runs, and so does the Python of each page, from top to bottom."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .test_mpi import ISOLATED, MPIEXEC
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code(page):
+    return "\n".join(
+        re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    )
+
+
+def run(command, folder):
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_an_example(example, tmp_path):
+    launcher = [*ISOLATED, MPIEXEC, "-n", "2"] if example.stem == "cluster" else []
+    run([*launcher, sys.executable, example], tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", filter(code, PAGES), ids=lambda path: path.name)
+def test_a_page(page, tmp_path):
+    run([sys.executable, "-c", code(page)], tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []

@@ -1,0 +1,66 @@
+"""Imports run one way."""
+
+import ast
+import importlib.util
+from pathlib import Path
+
+import fastbp
+import fastbp_kernels
+
+LAYERS = [
+    ["fastbp.__main__", "fastbp.onnx", "fastbp.sklearn", "fastbp.torch"],
+    ["fastbp._network"],
+    ["fastbp._fitting", "fastbp._outputs"],
+    ["fastbp._model"],
+    ["fastbp.distributed", "fastbp._files", "fastbp._monitor"],
+    ["fastbp._stepping"],
+    ["fastbp._datasets"],
+    ["fastbp"],
+    ["fastbp_kernels.cpu", "fastbp_kernels.cuda"],
+    ["fastbp_kernels.arrays"],
+    ["fastbp_kernels.engine"],
+    ["fastbp_kernels"],
+    ["fastbp_kernels.formulas"],
+]
+"""A module belongs to its longest prefix here, and imports only from that or from further down."""
+
+
+def place(module):
+    prefixes = [
+        (len(p), depth, p)
+        for depth, row in enumerate(LAYERS)
+        for p in row
+        if f"{module}.".startswith(f"{p}.")
+    ]
+    return max(prefixes)[1:] if prefixes else None
+
+
+def imports(node, package):
+    if isinstance(node, ast.ImportFrom):
+        base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+        yield from (f"{base}.{alias.name}" for alias in node.names)
+    elif isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports(child, package)
+
+
+def edges():
+    for root in (Path(package.__file__).parent for package in (fastbp, fastbp_kernels)):
+        for file in set(root.rglob("*.py")) - {root / "__init__.py"}:
+            *package, name = file.relative_to(root.parent).with_suffix("").parts
+            for imported in imports(ast.parse(file.read_text(encoding="utf-8")), ".".join(package)):
+                yield ".".join([*package, name]), imported
+
+
+def test_the_direction():
+    places = [(edge, *map(place, edge)) for edge in edges() if place(edge[1])]
+    assert len(places) > 200
+    assert [edge for edge, own, other in places if own != other and own[0] >= other[0]] == []
+
+
+def test_one_module_touches_cupy():
+    assert {module for module, imported in edges() if imported.startswith("cupy")} == {
+        "fastbp_kernels.cuda.card"
+    }

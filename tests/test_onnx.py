@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+import fastbp
+
+from .helpers import HEADS, Case, assert_close
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+
+CLIPPED = fastbp.Activation(
+    lambda xp, z: xp.where(z != 0, xp.minimum(z, 1), 0), lambda xp, z, a: z <= 1
+)
+CASES = [
+    Case(activation=output, output=output) for loss, output in HEADS if loss == "squared_error"
+]
+CASES += [Case(loss="cross_entropy"), Case(activation=CLIPPED)]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.activation}-{case.loss}")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_onnx_runtime_gives_what_predict_does(tmp_path, case, dtype):
+    network, path = case.network("numba", dtype), tmp_path / "network.onnx"
+    fastbp.onnx.export(network, path)
+    onnx.checker.check_model(path, full_check=True)
+    session = onnxruntime.InferenceSession(path)
+    for rows in (1, 50):
+        X = np.random.default_rng(0).standard_normal((rows, 5)).astype(dtype)
+        assert_close(session.run(["A"], {"X": X})[0], network.predict(X), 1e-5)

@@ -1,0 +1,118 @@
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import fastbp
+from fastbp_kernels.cpu import backend, compiler, scheduling
+from fastbp_kernels.cpu.products import OuterProducts
+from fastbp_kernels.cpu.program import DRIVER, FEW_ROWS, Schedule
+from fastbp_kernels.cpu.target import describe, host
+
+from . import strategies
+from .helpers import DTYPES, TOLERANCES, Case, assert_close, assert_same_gradients, parameters
+from .targets import TARGETS
+
+
+def check(case, dtype, **options):
+    (X, y), network, reference = (
+        case.data(),
+        case.network("numba", dtype, **options),
+        case.reference(),
+    )
+    tolerance, weights = TOLERANCES[dtype], case.sample_weight()
+    got, wanted = (
+        each.gradients(X, y, sample_weight=weights, inputs=True) for each in (network, reference)
+    )
+    assert_same_gradients(got, wanted, tolerance)
+    assert_close(got.inputs, wanted.inputs, tolerance)
+    assert_close(network.predict(X), reference.predict(X), tolerance)
+    for each in (network, reference):
+        optimizer = fastbp.SGD(0.01, 0.5, clip_norm=1)
+        each.fit(
+            X,
+            y,
+            epochs=1,
+            batch_size=case.rows // 2 + 1,
+            optimizer=optimizer,
+            l2=0.1,
+            shuffle=False,
+            dropout=0.1,
+        )
+    assert_close(parameters(network), parameters(reference), tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=12)
+@given(case=strategies.cases())
+def test_each_blocking(monkeypatch, name, dtype, case):
+    monkeypatch.setattr(backend, "host", lambda: TARGETS[name])
+    check(case, dtype)
+    sparse = Case((150, 140, 2), rows=900)
+    X, y = sparse.data()
+    X *= X > 1.5
+    wanted = sparse.reference().gradients(X, y)
+    assert_same_gradients(sparse.network("numba", dtype).gradients(X, y), wanted, TOLERANCES[dtype])
+
+
+@settings(max_examples=60)
+@given(case=strategies.cases(), threads=st.sampled_from([2, 3, 7]), team=st.booleans())
+@example(case=Case((16, 16), rows=193), threads=2, team=False)
+@example(case=Case((32, 16, 16), rows=2 * 96 * 3 + 1), threads=3, team=False)
+def test_any_number_of_threads_sharing_either_way(monkeypatch, case, threads, team):
+    def schedule(widths, dtype, rows, *_, **__):
+        return (
+            Schedule(FEW_ROWS, threads, True) if rows <= FEW_ROWS else Schedule(96, threads, team)
+        )
+
+    monkeypatch.setattr(scheduling, "schedule", schedule)
+    check(case, "float64")
+
+
+def test_small_jobs_wake_no_threads_and_steps_take_few():
+    def threads(rows, steps=0):
+        return scheduling.schedule((54, 64, 64, 7), np.dtype("f"), rows, 64, 3, steps).threads
+
+    assert (threads(1), threads(32), threads(1_000_000)) == (1, 1, 64)
+    assert 2 <= threads(256, steps=500) <= 16
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not host().is_x86, reason="SSE2 is x86's")
+def test_the_sse2_build():
+    environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
+    report = subprocess.check_output([sys.executable, "-m", "fastbp"], env=environment, text=True)
+    assert "128-bit SIMD" in report
+    assert float(re.search(r"numba +fused.* (\S+)\n", report)[1]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("target", "multiply_add", "count"),
+    [
+        (("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f"), r"vfmadd\w+ps.*%zmm", 24),
+        (("x86_64-unknown-linux-gnu", "haswell", "+avx"), r"vfmadd\w+ps.*%ymm", 12),
+        (("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), r"fmla\s+v\d+\.4s", 20),
+        (("arm64-apple-darwin", "apple-m1", "+neon"), r"fmla\.4s", 20),
+    ],
+)
+def test_the_inner_loop_is_vector_multiply_adds_with_no_spills(target, multiply_add, count):
+    target = describe(*target)
+    module = compiler.optimised(OuterProducts(np.dtype("f")), target)
+    blocks = re.split(r"\n\.?LBB\w+:", compiler.machine(target).emit_assembly(module))
+    loops = [re.split(r"\n\s*(?:j\w+|b\.\w+|cbnz)\s", block)[0] for block in blocks]
+    loop = max(loops, key=lambda block: len(re.findall(multiply_add, block)))
+    assert len(re.findall(multiply_add, loop)) == count
+    assert not re.search(r"%rsp|\[sp", loop)
+
+
+def test_the_driver_needs_nothing_of_numba_or_python_at_run_time():
+    module = compiler.optimised(DRIVER, host())
+    undefined = [s.name for s in (*module.functions, *module.global_variables) if s.is_declaration]
+    assert [name for name in undefined if not name.startswith("llvm.")] == []
