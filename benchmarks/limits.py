@@ -1,7 +1,8 @@
-"""What needs no peer: the single operations, cores, memory, sparse inputs and start-up."""
+"""What needs no peer: the single operations, cores, memory, zeros, strain and start-up."""
 
 import dataclasses
 import functools
+import operator
 import os
 import subprocess
 import sys
@@ -9,13 +10,15 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from . import operations
+from .contenders import ours
 from .harness import SETTLING_SECONDS, median_seconds
 from .report import markdown_header, markdown_row
-from .workloads import STANDARD
+from .workloads import STANDARD, Workload
 
 FIRST_GRADIENT = """
 import fastbp, numpy
@@ -77,6 +80,37 @@ def zeros() -> None:
         print(markdown_row(f"{share:.0%}", ratio(*gradients), ratio(*predictions)), flush=True)
 
 
+def crowded(workload: Workload) -> str:
+    """Four networks training at once, each on as many threads as there are cores."""
+    X, y, _, _ = workload.problem()
+    epochs = [ours.call(workload.network("numba"), "epoch", X, y, workload) for _ in range(4)]
+    with ThreadPoolExecutor(len(epochs)) as pool:
+        return ratio(lambda: list(pool.map(operator.call, epochs)), lambda: [e() for e in epochs])
+
+
+def decayed(workload: Workload) -> str:
+    """Once a column of X is zero, the moments of its weights only ever decay."""
+    X, y, _, _ = workload.problem()
+    idle, old, fresh = (
+        X * (np.arange(X.shape[1]) > 0),
+        workload.network("numba"),
+        workload.network("numba"),
+    )
+    old.fit(X, y, epochs=1)
+    old.fit(idle[:1000], y[:1000], epochs=1, batch_size=1)
+    return ratio(
+        ours.call(old, "epoch", idle, y, workload), ours.call(fresh, "epoch", X, y, workload)
+    )
+
+
+def strain() -> None:
+    print(markdown_header("time of an epoch", *(workload.name for workload in STANDARD)))
+    print(markdown_row("four networks at once, over in turn", *map(crowded, STANDARD)))
+    print(
+        markdown_row("with Adam's moments decayed, over fresh", *map(decayed, STANDARD)), flush=True
+    )
+
+
 def start_up() -> None:
     print(markdown_header("kernel cache", "from a new process to the first gradient"))
     with tempfile.TemporaryDirectory() as folder:
@@ -87,6 +121,6 @@ def start_up() -> None:
 
 
 if __name__ == "__main__":
-    for table in (operations_and_cores, memory, zeros, start_up):
+    for table in (operations_and_cores, memory, zeros, strain, start_up):
         table()
         print()

@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--scratch", type=Path, help="where to put the file for the moment")
     with tempfile.TemporaryDirectory(dir=parser.parse_args().scratch) as name:
         folder = Path(name)
-        for label, array in zip("Xy", WORKLOAD.problem(), strict=False):
+        for label, array in zip("Xy", WORKLOAD.problem()[:2], strict=True):
             shape = COPIES * len(array), *array.shape[1:]
             file = np.lib.format.open_memmap(folder / f"{label}.npy", "w+", array.dtype, shape)
             file.reshape(COPIES, *array.shape)[:] = array

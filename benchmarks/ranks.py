@@ -20,7 +20,7 @@ WORKLOAD, COMM = NARROW[3], MPI.COMM_WORLD
 
 
 def seconds(call: Callable[[], object], repeats: int = 25) -> float:
-    times = []
+    times: list[float] = []
     for _ in range(repeats):
         COMM.Barrier()
         start = time.perf_counter()

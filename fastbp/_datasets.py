@@ -71,7 +71,7 @@ class OnDisk(Dataset):
             yield window.select(random.permutation(len(window.X)))
 
     def _staged(self) -> Rows:
-        return self.given
+        return self.given.map(self.engine.backend.to_host)
 
     def _block_rows(self) -> int:
         together = getattr(self.rows.X, "stored_together", 1)

@@ -170,7 +170,9 @@ class Fit:
             if seen is None:
                 data: Dataset = Chunks(engine, X, self._observe)
             else:
-                data = (OnDisk if _inputs.is_on_disk(X, seen.rows.X) else Dataset)(engine, seen)
+                data = (OnDisk if _inputs.is_on_disk(X, seen.rows.arrays) else Dataset)(
+                    engine, seen
+                )
                 batch = min(batch or seen.total, seen.total)
             assert batch is not None
             stepper = Stepper(engine, model.theta, model.progress, optimizer, batch, self.l2)

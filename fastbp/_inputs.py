@@ -5,6 +5,7 @@ X is not searched for NaN here. The engines notice it in passing, and only then 
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -80,10 +81,10 @@ def _made_real(argument: str, array: Array) -> Array:
     return array.astype(np.float64)
 
 
-def is_on_disk(value: object, array: Array) -> bool:
-    """Of a user's value, and the array that was made of it."""
-    mapped = isinstance(value, np.memmap) and value.filename is not None
-    return mapped or (isinstance(array, Lazy) and array.on_disk)
+def is_on_disk(X: object, arrays: Iterable[Array]) -> bool:
+    """Of the user's X, and the arrays that were made of it and of what goes with it."""
+    mapped = isinstance(X, np.memmap) and X.filename is not None
+    return mapped or any(isinstance(array, Lazy) and array.on_disk for array in arrays)
 
 
 def matrix(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastbp_kernels.engine import CONVERTED_ELEMENTS, spans
+from fastbp_kernels.engine import CONVERTED_ELEMENTS, FEWEST_IN_CHUNK, spans
 from fastbp_kernels.plan import Array
 
 PIECE_ELEMENTS = 1 << 19
@@ -38,7 +38,7 @@ class Lazy:
     def __getitem__(self, index: Any) -> Any:
         """Rows that are too many to hold at once stay lazy."""
         count = len(range(len(self))[index] if isinstance(index, slice) else index)
-        if count <= 256 or count * self.size <= CONVERTED_ELEMENTS * len(self):
+        if count <= FEWEST_IN_CHUNK or count * self.size <= CONVERTED_ELEMENTS * len(self):
             return self.read(index)
         if isinstance(index, slice):
             first = index.indices(len(self))[0]

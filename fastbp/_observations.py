@@ -51,11 +51,10 @@ def observe(
             weights = as_column(_inputs.shaped("sample_weight", sample_weight, backend, (count,)))
             _inputs.largest_within("sample_weight", weights, math.inf, "be finite and not negative")
         by_class = None if class_weight is None else _class_weights(plan, class_weight)
-    counts, weighted = zip(*team.gather((count, weights is not None)), strict=True)
-    if not sum(counts):
+    if not (total := sum(team.gather(count))):
         raise ValueError("X must not be empty, got no rows on any rank")
-    if class_weight is None and not any(weighted):
-        return Observations(Rows(features, targets), sum(counts), sum(counts))
+    if class_weight is None and not any(team.gather(weights is not None)):
+        return Observations(Rows(features, targets), total, total)
 
     weights = np.ones((count, 1), np.float32) if weights is None else weights
     if class_weight is not None:
@@ -68,7 +67,7 @@ def observe(
     if factor != 1:
         weights = _whole(backend, weights) / factor
     mass = sum(team.gather(sum(float(piece.sum(dtype=np.float64)) for _, piece in pieces(weights))))
-    return Observations(Rows(features, targets, weights), sum(counts), mass, factor)
+    return Observations(Rows(features, targets, weights), total, mass, factor)
 
 
 def _targets(plan: Plan, y: Array, count: int) -> Array:

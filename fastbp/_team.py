@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, TypeVar
 
-from fastbp_kernels.arrays import ArrayBackend
+from fastbp_kernels.arrays import NO_CONTEXT, ArrayBackend
 from fastbp_kernels.engine import Engine, Rows, Training
 from fastbp_kernels.plan import Array
 
@@ -23,7 +23,7 @@ class Team:
 
     def together(self) -> AbstractContextManager[None]:
         """If the block raises anywhere, it raises everywhere. It must not itself talk to others."""
-        return nullcontext()
+        return NO_CONTEXT
 
     def gather(self, value: T) -> list[T]:
         return [value]

@@ -78,7 +78,7 @@ def test_the_finishing_kernel(capability, stages):
     check_interface(kernels.finish(stages, 0, len(stages)), capability)
 
 
-@pytest.mark.parametrize(("loss", "output"), dict(HEADS).items(), ids=str)
+@pytest.mark.parametrize(("loss", "output"), list(dict(HEADS).items()), ids=str)
 def test_every_formula_compiles_in_triton(loss, output):
     hidden = ACTIVATIONS if loss == "squared_error" else ["relu"]
     network = Case((3,) * (len(hidden) + 2), hidden, loss, output).network("numpy")

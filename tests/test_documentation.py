@@ -32,7 +32,7 @@ def test_an_example(example, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(code, PAGES), ids=lambda path: path.name)
+@pytest.mark.parametrize("page", list(filter(code, PAGES)), ids=lambda path: path.name)
 def test_a_page(page, tmp_path):
     run([sys.executable, "-c", code(page)], tmp_path)
 

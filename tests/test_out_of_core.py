@@ -86,6 +86,12 @@ def test_a_shuffled_epoch_from_disk_takes_each_row_once(backend, store):
     assert network._model.progress.steps == 2 * 43
 
 
+def test_only_y_on_disk(store):
+    network = CASE.network("numba")
+    history = network.fit(X, store(Y), epochs=1, optimizer=fastbp.SGD(0))
+    assert_close(history.loss, [network.gradients(X, Y).loss], 1e-6)
+
+
 def test_shuffling_reads_whole_blocks_in_a_new_order_each_epoch():
     rows = Recorded(X)
     CASE.network("numba").fit(rows, Y, epochs=2)

@@ -117,8 +117,12 @@ atexit.register(lambda: print(len(network.predict(X))))
     assert run(program) == "20000"
 
 
+def test_threads_never_outnumber_cores():
+    assert CASE.network("numba", threads=999)._backend.threads == threads.cores()
+
+
 def test_the_default_thread_count(monkeypatch):
-    monkeypatch.setattr(threads, "_cores", lambda: 8)
+    monkeypatch.setattr(threads, "cores", lambda: 8)
     for setting, wanted in [("", 8), ("3", 3), ("2,4", 2), ("99", 8), ("0", 8), ("many", 8)]:
         monkeypatch.setenv("OMP_NUM_THREADS", setting)
         assert fastbp.backends()["numba"].threads == wanted

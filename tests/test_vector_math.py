@@ -35,7 +35,7 @@ def points(dtype, low, high):
         ("tanh", -np.inf, np.inf, 4),
         ("sin", -1e4, 1e4, 4),
         ("cos", -1e4, 1e4, 4),
-        ("erf", -1e9, 1e9, 64),
+        ("erf", -1e9, 1e9, 16),
     ],
 )
 def test_accuracy(target, dtype, name, low, high, ulps):

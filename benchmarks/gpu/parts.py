@@ -6,6 +6,7 @@ import importlib
 import itertools
 import json
 import multiprocessing
+import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -147,3 +148,4 @@ if __name__ == "__main__":
     if flags:
         simulate()
     {"ceilings": ceilings, "sweep": sweep, "races": races}[part](bool(flags))
+    os._exit(0)  # Waiting for each library to tidy up would take from the next part's time.

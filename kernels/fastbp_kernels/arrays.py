@@ -27,6 +27,7 @@ class _NumPy:
 
 
 NUMPY = _NumPy()
+NO_CONTEXT = nullcontext()
 
 
 class ArrayBackend:
@@ -93,7 +94,7 @@ class ArrayBackend:
 
     def active(self) -> AbstractContextManager[None]:
         """Whatever touches this backend's arrays does so within this."""
-        return nullcontext()
+        return NO_CONTEXT
 
     def engine(self, plan: Plan) -> Engine:
         return ArrayEngine(plan, self)

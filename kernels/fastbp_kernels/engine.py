@@ -30,6 +30,8 @@ FIRST = GRADIENT_COEFFICIENTS.index("first")
 CONVERTED_ELEMENTS = 1 << 21
 """How much of an X that a backend cannot read as it lies is converted at a time."""
 
+FEWEST_IN_CHUNK = 256
+
 Stages: TypeAlias = tuple[Stage, ...]
 
 
@@ -138,13 +140,15 @@ class Engine(ABC):
         for span, chunk, part in self._chunks(rows, dX):
             if span.start:
                 # Chunks add up in float64, so that the error does not grow with the rows.
-                exact = gradient.astype(np.float64) if exact is None else exact + gradient
+                exact = self.xp.zeros(len(gradient), np.float64) if exact is None else exact
+                exact += gradient
                 if self.plan.dropout:
                     own = coefficients.copy()
                     own[FIRST] += span.start
             total += self._gradient(theta, chunk, own, gradient, part)
         if exact is not None:
-            gradient[:] = exact + gradient
+            exact += gradient
+            gradient[:] = exact
         return gradient, total
 
     def train(self, training: Training, rows: Rows, order: Array) -> Array:
@@ -228,7 +232,7 @@ class Engine(ABC):
     def _rows_at_once(self, X: Array) -> int:
         if self._reads(X):
             return self.chunk_rows
-        return min(self.chunk_rows, max(256, CONVERTED_ELEMENTS // X.shape[1]))
+        return min(self.chunk_rows, max(FEWEST_IN_CHUNK, CONVERTED_ELEMENTS // X.shape[1]))
 
     def _steps_at_once(self, batch_size: int) -> int:
         return max(1, min(4096, self.chunk_rows // batch_size))

@@ -24,7 +24,8 @@ class CpuBackend(ArrayBackend):
     threads: int
 
     def __init__(self, thread_count: int | None = None, target: Target | None = None) -> None:
-        self.target, self.threads = target or host(), thread_count or threads.default_count()
+        self.target = target or host()
+        self.threads = min(thread_count or threads.default_count(), threads.cores())
         self.simd_bits = 8 * self.target.blocking.vector_bytes
         self._spares: list[Workspace] = []
 

@@ -45,8 +45,10 @@ class NumbaFunction:
 def machine(target: Target) -> Raw:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # The small model makes the quickest code, but only "jitdefault" gets ELF objects on Windows.
+    model = "jitdefault" if os.name == "nt" else "small"
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small", jit=True
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel=model, jit=True
     )
 
 
@@ -80,7 +82,10 @@ def address(function: Compilable, target: Target) -> int:
         if key not in _loaded:
             build = functools.partial(_object_code, function, target)
             code = cached(f"llvmlite {llvmlite.__version__} {key}", build)
-            loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine(target))
+            # llvmlite's memory manager keeps code and constants within reach of each other.
+            loader = llvm.create_mcjit_compiler(
+                llvm.parse_assembly(""), machine(target), use_lmm=True
+            )
             loader.add_object_file(llvm.ObjectFileRef.from_data(code))
             loader.finalize_object()
             _loaded[key] = loader.get_function_address(ENTRY), loader

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from ..arrays import ArrayBackend, ArrayEngine
-from ..engine import Route, Rows, Stages, Training
+from ..engine import FEWEST_IN_CHUNK, Route, Rows, Stages, Training
 from ..plan import Array, Plan
 from . import passes, scheduling, sparse
 from .compiler import NumbaFunction
@@ -18,8 +18,8 @@ from .target import Target
 ROWS_PER_SUM = 1 << 16
 """How many rows one thread adds up in the network's dtype, before the sum moves to float64."""
 
-WORK_PER_CALL = 1 << 32
-"""Bytes of weights times rows for one thread: under a tenth of a second, so Ctrl-C is heard."""
+WORK_PER_CALL = 1 << 33
+"""Bytes of weights times rows for one thread: about a tenth of a second, so Ctrl-C is heard."""
 
 SAMPLED_WORK = 1 << 24
 """Multiply-adds in the first layer, beside which a look at some rows of X costs nothing."""
@@ -32,7 +32,9 @@ class CpuEngine(ArrayEngine):
     def __init__(self, plan: Plan, backend: ArrayBackend, target: Target, threads: int) -> None:
         super().__init__(plan, backend)
         self.target, self.threads = target, threads
-        self._rows_per_call = WORK_PER_CALL // (plan.size * plan.dtype.itemsize)
+        self._rows_per_call = WORK_PER_CALL // (
+            (plan.size + 64 * sum(plan.widths)) * plan.dtype.itemsize
+        )
         self.chunk_rows = threads * min(ROWS_PER_SUM, max(2048, self._rows_per_call))
         n_in, n_out = plan.widths[:2]
         may_skip = n_in >= sparse.BLOCK and sparse.pays(0, n_out, target.lanes(plan.dtype))
@@ -47,6 +49,15 @@ class CpuEngine(ArrayEngine):
             return super().predict(theta, X)
         out = np.empty((len(X), self.plan.widths[-1]), self.plan.dtype)
         return out, program.run(self._spares, len(X), len(X), theta, X, out)
+
+    def sums(
+        self, theta: Array, rows: Rows, coefficients: Array, dX: Array = None
+    ) -> tuple[Array, Array]:
+        # So few rows are one chunk whatever they are, and a small batch would notice the loop.
+        if not 0 < len(rows.X) <= FEWEST_IN_CHUNK:
+            return super().sums(theta, rows, coefficients, dX)
+        gradient = np.empty(self.plan.size, self.plan.dtype)
+        return gradient, self._gradient(theta, rows, coefficients, gradient, dX)
 
     def route(self, task: str) -> Route:
         return Route("fused", "each tile of rows goes through every layer while it is in cache")
@@ -79,12 +90,21 @@ class CpuEngine(ArrayEngine):
     def _gradient(
         self, theta: Array, rows: Rows, coefficients: Array, out: Array, dX: Array
     ) -> float:
-        arrays, count = [self._readable(array) for array in rows.arrays], len(rows.X)
-        details = self._sources(arrays, count), dX is not None
-        program = self._programs.get((count, details)) or self._remember(
-            (count, details), passes.gradient, self._schedule(count, passes=3), *details
+        arrays, count, inputs = (
+            [self._readable(array) for array in rows.arrays],
+            len(rows.X),
+            dX is not None,
         )
-        results = (out,) if dX is None else (out, dX)
+        sampled = self._entering(arrays[0], count) if count >= self._sampled_rows else None
+        key = inputs, sampled, *[(array.dtype, array.shape, array.strides) for array in arrays]
+        program = self._programs.get(key) or self._remember(
+            key,
+            passes.gradient,
+            self._schedule(count, passes=3),
+            self._sources(arrays, count),
+            inputs,
+        )
+        results = (out, dX) if inputs else (out,)
         arguments = theta, coefficients, *results, *arrays, *self._places(count)
         return program.run(self._spares, count, count, *arguments)
 

@@ -16,6 +16,9 @@ ROW_GRAIN, TILE, TEAM_TILE = 48, 192, 528
 MULTIPLYING, SHARING = 1 / 480, 1 / 15
 """For each byte of weights that meets a row, and for each byte that moves between cores."""
 
+GATHERING = 12
+"""For each shuffled row that a step fetches from memory."""
+
 MEETING, WAKING = 1500, 1200
 """For two threads to wait for each other in one pass, and for each thread that a call starts."""
 
@@ -29,6 +32,7 @@ def schedule(
     # Reading, packing and updating the weights each cost as much as some more rows.
     overhead = (4 if rows <= FEW_ROWS else 16) + (8 if steps else 0)
     work = dtype.itemsize * MULTIPLYING * ((rows + overhead) * weights + 12 * rows * units)
+    work += rows * GATHERING / passes if steps else 0
 
     def time(count: int, team: bool) -> float:
         if count == 1:

@@ -70,8 +70,12 @@ def _erf_coefficients(terms: int, limit: float) -> list[float]:
         x = (t + 1) * limit / 2
         return (math.log1p(-math.erf(x)) if x < 1 else math.log(math.erfc(x))) / x
 
-    fitted = Chebyshev.interpolate(np.vectorize(quotient), terms - 1)
-    return [float(c) for c in fitted.convert(kind=Polynomial).coef]
+    def fit(function: Callable[[float], float]) -> Polynomial:
+        return Chebyshev.interpolate(np.vectorize(function), terms - 1).convert(kind=Polynomial)
+
+    # Fitting the first fit's error takes out its rounding.
+    first = fit(quotient)
+    return [float(c) for c in (first + fit(lambda t: quotient(t) - first(t))).coef]
 
 
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..arrays import ArrayEngine
-from ..engine import Route, Rows, Training, spans
+from ..engine import FEWEST_IN_CHUNK, Route, Rows, Training, spans
 from ..formulas.updates import ADAM
 from ..plan import Array
 from . import checks, fused
@@ -117,7 +117,7 @@ class CudaEngine(ArrayEngine):
     def _rows_at_once(self, X: Array) -> int:
         if self.backend.holds(X):
             return self.chunk_rows
-        return min(self.chunk_rows, max(256, UPLOADED_ELEMENTS // X.shape[1]))
+        return min(self.chunk_rows, max(FEWEST_IN_CHUNK, UPLOADED_ELEMENTS // X.shape[1]))
 
     def _steps_at_once(self, batch_size: int) -> int:
         return max(1, min(32 * fused.GRAPH_STEPS, (1 << 24) // batch_size))
