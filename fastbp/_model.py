@@ -79,7 +79,10 @@ class Model:
     def _place(self, snapshot: Snapshot, placement: Placement) -> None:
         backend, dtype = open_backend(placement), self.plan.dtype
         with backend.active():
-            engine, theta = backend.engine(self.plan), backend.asarray(snapshot.theta, dtype)
+            engine, theta = (
+                backend.engine(self.plan),
+                backend.aligned(backend.asarray(snapshot.theta, dtype)),
+            )
             progress = snapshot.progress.moved(lambda state: backend.asarray(state, dtype))
         self.backend, self.engine, self.theta, self.progress = backend, engine, theta, progress
         self._placed = placement

@@ -57,7 +57,9 @@ class Stepper:
         stages = (PENALTY, *optimizer.stages) if l2 else optimizer.stages
         shapes = [theta.shape, (state_vectors(stages), len(theta))]
         if [array.shape for array in progress.spare] != shapes:
-            progress.spare = [engine.xp.empty(shape, theta.dtype) for shape in shapes]
+            progress.spare = [
+                engine.backend.aligned(engine.xp.empty(s, theta.dtype)) for s in shapes
+            ]
         own_theta, own_state = progress.spare
         self.training = Training(own_theta, own_state, 0, stages, self._coefficients, batch_size)
         self._key, self._steps_in_epoch = 0, math.inf

@@ -23,7 +23,7 @@ def forms(workload: Workload, task: str, device: str) -> Forms:
         hidden_layer_sizes=workload.layers[1:-1],
         activation={"sigmoid": "logistic"}.get(workload.activation, workload.activation),
         alpha=0,
-        batch_size=workload.batch,
+        batch_size=min(workload.batch, workload.rows),
         learning_rate_init=LEARNING_RATE,
         max_iter=1,
         warm_start=True,

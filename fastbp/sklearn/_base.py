@@ -153,8 +153,9 @@ class BaseMLP(Settings, BaseEstimator):  # type: ignore[misc]
     def _outputs(self, X: Any) -> Array:
         check_is_fitted(self)
         X, network = validate_data(self, X, reset=False, **ACCEPTED), self._network
+        theta = () if network.backend == "cupy" else network._model.theta
         pairs = zip([*self.coefs_, *self.intercepts_], self._views, strict=True)
-        if not all(array is view and view.base is network._model.theta for array, view in pairs):
+        if not all(array is view and np.may_share_memory(view, theta) for array, view in pairs):
             network = network.to(network._model.placement.backend)
             network.weights, network.biases = (
                 [np.transpose(W) for W in self.coefs_],

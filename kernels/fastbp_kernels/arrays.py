@@ -76,6 +76,10 @@ class ArrayBackend:
         """`array` where this backend computes, contiguous and in `dtype`."""
         return np.ascontiguousarray(array, dtype)
 
+    def aligned(self, array: Array) -> Array:
+        """One of this backend's arrays, or a copy if that would be quicker to read many times."""
+        return array
+
     def adopt(self, argument: str, device_array: object) -> Array:
         raise TypeError(
             f"{argument} is on a GPU, but the backend is {self.name}: use backend='cupy'"

@@ -11,9 +11,10 @@ from ..formulas.activations import Activation
 from ..formulas.tracing import trace
 from ..plan import Array, DType, Plan
 from . import scheduling, threads
+from .copies import CACHE_LINE
 from .engine import ROWS_PER_SUM, CpuEngine
 from .matrix import TILE_ROWS, Matrix, Size
-from .program import Program, Schedule, Workspace
+from .program import Program, Schedule, Workspace, address_of
 from .recorder import Recorder
 from .target import Target, host
 from .tiles import TileOperations
@@ -55,6 +56,14 @@ class CpuBackend(ArrayBackend):
             self._run(_reduce, (n_out, n_in), None, D[span], A_prev[span], part)
         sums = parts[0] if len(parts) == 1 else parts.sum(0, np.float64).astype(D.dtype)
         return sums[:-n_out].reshape(n_out, n_in), sums[-n_out:]
+
+    def aligned(self, array: Array) -> Array:
+        if address_of(array) % CACHE_LINE == 0:
+            return array
+        memory = np.empty(array.size + CACHE_LINE, array.dtype)
+        start = -address_of(memory) % CACHE_LINE // array.itemsize
+        memory[start : start + array.size] = array.ravel()
+        return memory[start : start + array.size].reshape(array.shape)
 
     def engine(self, plan: Plan) -> Engine:
         return CpuEngine(plan, self, self.target, self.threads)

@@ -203,11 +203,13 @@ class Recorder:
             operands = [*steps[i].operands, stream._replace(row_stride=min(stride, CACHE_LINE))]
             steps[i] = steps[i]._replace(kernel=replace(kernel, streams=True), operands=operands)
 
-    def copy(self, to: Matrix, source: Matrix) -> None:
+    def copy(self, to: Matrix, source: Matrix, in_columns: bool = False) -> None:
         if to.columns == Size(1) and to.row_stride == source.row_stride == self.itemsize:
             to, source = to.T, source.T
         kernel = Pack(self.dtype, not self.by_rows(source), to.padded)
-        self._add(kernel, [to, source], to.rows, to.columns, row_grain=self.lanes)
+        self._add(
+            kernel, [to, source], to.rows, to.columns, row_grain=WHOLE if in_columns else self.lanes
+        )
 
     def packed(self, source: Matrix, in_panels: bool = True) -> Matrix:
         """A padded copy made before the tiles, in panels that a product can stream through."""
@@ -220,7 +222,10 @@ class Recorder:
         else:
             to = self.scratch(source.rows, source.columns, shared=True)
         with self.during(Phase.PREPARE):
-            self.copy(to, source)
+            # In a team, each thread packs the panels that it goes on to read.
+            self.copy(
+                to, source, self.schedule.team and columns >= self.schedule.threads * self.panel
+            )
         return to
 
     def outer_products(
