@@ -80,8 +80,9 @@ class OnDisk(Dataset):
         )
 
     def _windows(self, random: np.random.Generator, sizes: list[int]) -> Iterator[Rows]:
-        places = list(spans(len(self.rows.X), self._block_rows()))
-        blocks = (self.rows.select(places[i]) for i in random.permutation(len(places)))
+        count, size = len(self.rows.X), self._block_rows()
+        starts = map(int, random.permutation(np.arange(0, count, size)))
+        blocks = (self.rows.select(slice(start, min(start + size, count))) for start in starts)
         windows = _filled(self.engine, blocks, self.rows, iter(sizes), max(sizes))
         # The next window is read while this one trains.
         with ThreadPoolExecutor(1) as reader:

@@ -106,6 +106,6 @@ def test_every_formula_compiles_in_nvrtc(element):
         functions.append(f"__device__ void formula{number}({arguments}) {{\n{body}\n}}")
     _, program = nvrtc.nvrtcCreateProgram("\n".join(functions).encode(), b"formulas.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=sm_80"])
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()

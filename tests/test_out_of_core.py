@@ -101,7 +101,10 @@ def test_shuffling_reads_whole_blocks_in_a_new_order_each_epoch():
     assert first != second
 
 
-def test_memory_does_not_grow_with_the_rows_on_disk():
+def test_memory_does_not_grow_with_the_rows_on_disk(monkeypatch):
+    # The order of the blocks does grow, by two integers for each.
+    monkeypatch.setattr(_datasets, "BLOCK_BYTES", 50_000)
+    monkeypatch.setattr(_datasets, "WINDOW_BYTES", 200_000)
     network, peaks = CASE.network("numba"), []
     for copies in (200, 200, 800):
         rows, labels = Recorded(np.tile(X, (copies, 1))), Recorded(np.tile(Y, copies))

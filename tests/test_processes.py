@@ -145,18 +145,22 @@ def test_affinity_and_quotas(restriction):
     assert run(program) == "1"
 
 
+def use_for_long(calls, networks):
+    network = CASE.network("numba", threads=2)
+    for i in range(calls):
+        work(network, 1 + i % 50 + 1000 * (i % 100 == 0))
+    for i in range(networks):
+        other = fastbp.Network([20, 1 + i % 500, 3], backend="numba", threads=2)
+        other.fit(X, Y, epochs=1), work(other)
+    gc.collect()
+    print(psutil.Process().memory_info().rss, psutil.Process().num_threads())
+
+
 @pytest.mark.slow
 def test_nothing_leaks():
-    def use(calls, networks):
-        network = CASE.network("numba", threads=2)
-        for i in range(calls):
-            work(network, 1 + i % 50 + 1000 * (i % 100 == 0))
-        for i in range(networks):
-            other = fastbp.Network([20, 1 + i % 500, 3], backend="numba", threads=2)
-            other.fit(X, Y, epochs=1), work(other)
-        gc.collect()
-        return psutil.Process().memory_info().rss, psutil.Process().num_threads()
-
-    (memory, thread_count), (later_memory, later_count) = use(1000, 500), use(50_000, 1000)
-    assert later_memory < memory + 10e6
-    assert later_count <= thread_count
+    program = f"from {__name__} import use_for_long as use; use(1000, 500); use(50_000, 1000)"
+    # Left to adapt this threshold, glibc holds on to tens of megabytes of freed arrays.
+    output = run(program, MALLOC_MMAP_THRESHOLD_="65536")
+    memory, thread_count, later_memory, later_count = map(int, output.split())
+    assert later_memory < memory + 5e6
+    assert later_count == thread_count

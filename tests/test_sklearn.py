@@ -178,14 +178,14 @@ def test_changed_coefficients_take_effect():
 
 
 def test_a_sparse_x_is_never_dense_as_a_whole():
-    rows = scipy.sparse.random_array((6000, 10_000), density=1e-3, rng=0, format="csr")
+    rows = scipy.sparse.random_array((12_000, 10_000), density=1e-3, rng=0, format="csr")
     model = MLPClassifier(8, max_iter=1).fit(rows[:300], np.arange(300) % 2)
     tracemalloc.start()
     for solver in ("adam", "lbfgs"):
-        model.set_params(solver=solver).fit(rows, np.arange(6000) % 2).predict(rows)
+        model.set_params(solver=solver).fit(rows, np.arange(12_000) % 2).predict(rows)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 6000 * 10_000 * 8 / 4
+    assert peak < 12_000 * 10_000 * 8 / 4
 
 
 def test_class_weights_and_further_losses():

@@ -111,10 +111,14 @@ class ArrayBackend:
 class ArrayEngine(Engine):
     chunk_elements = 1 << 21
     """How many activations one chunk may have, over all layers."""
+    most_in_chunk = 1 << 12
+    """BLAS may add up a narrow product's rows one after another, so its error grows with them."""
 
     def __init__(self, plan: Plan, backend: ArrayBackend) -> None:
         super().__init__(plan, backend)
-        self.chunk_rows = max(1024, self.chunk_elements // sum(plan.widths))
+        self.chunk_rows = min(
+            max(1024, self.chunk_elements // sum(plan.widths)), self.most_in_chunk
+        )
         self.units = self.xp.arange(plan.widths[-1], dtype=plan.dtype)
 
     def route(self, task: str) -> Route:

@@ -205,7 +205,7 @@ class Engine(ABC):
             return counts, counts
         home = self._home(rows.weights)
         padded = home.zeros(len(counts) * batch, np.float64)
-        padded[:count] = rows.weights[index].ravel()
+        padded[:count] = home.asarray(rows.weights[index]).ravel()
         return home.asarray(counts), padded.reshape(-1, batch).sum(axis=1)
 
     def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:

@@ -29,7 +29,7 @@ class Kept:
 
 class CudaEngine(ArrayEngine):
     backend: CudaBackend
-    chunk_elements = 1 << 26
+    chunk_elements = most_in_chunk = 1 << 26
 
     def route(self, task: str) -> Route:
         plan = self.plan
