@@ -111,7 +111,7 @@ class ArrayBackend:
 class ArrayEngine(Engine):
     chunk_elements = 1 << 21
     """How many activations one chunk may have, over all layers."""
-    most_in_chunk = 1 << 12
+    most_in_chunk = 1 << 11
     """BLAS may add up a narrow product's rows one after another, so its error grows with them."""
 
     def __init__(self, plan: Plan, backend: ArrayBackend) -> None:
