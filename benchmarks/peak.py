@@ -13,6 +13,8 @@ from fastbp_kernels.cpu.simd import Variable, Vector
 from fastbp_kernels.cpu.target import host
 
 CHAINS, ITERATIONS = 12, 20_000_000
+SECONDS = 5
+"""A virtual machine's cores can take a few to reach their full speed."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,9 @@ def flops_per_second() -> float:
     dtype, cores = np.dtype(np.float32), threads.default_count()
     prototype = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_int64] * 8)
     kernel = prototype(compiler.address(MultiplyAdds(dtype, CHAINS), host()))
-    times = []
+    times: list[float] = []
     with ThreadPoolExecutor(cores) as pool:
-        for _ in range(15):
+        while sum(times) < SECONDS:
             start = time.perf_counter()
             list(pool.map(lambda _: kernel(0, 0, 0, 0, 0, 0, ITERATIONS, 0), range(cores)))
             times.append(time.perf_counter() - start)
