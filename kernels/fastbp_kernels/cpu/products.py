@@ -147,27 +147,50 @@ class InnerProducts(StreamingProducts):
         return columns * -(-depth // target.lanes(self.dtype))
 
     def emit(self, frame: Frame) -> None:
-        (C, A, B, addend), turn = self._operands(frame, 4)
-        kind, columns = frame.kind(), frame.columns()
-        lanes, few = frame.lanes, min(4, frame.lanes)
+        operands, turn = self._operands(frame, 4)
+        columns, lanes, few = frame.columns(), frame.lanes, min(4, frame.lanes)
         for group in sorted({lanes, few}, reverse=True):
             with columns.strides(group, partial=group == few) as j:
-                # Spare lanes repeat the last column, and are not stored.
-                edge = Cursor(j, columns.stop).mask(group) if group == few else None
-                picks = [(j + c).at_most(columns.stop - 1) if edge else j + c for c in range(group)]
-                lines = [B.start + pick * B.column_stride for pick in picks]
                 with frame.depths().strides(lanes, partial=True):
-                    for _ in lines:
+                    for _ in range(group):
                         turn()
-                with frame.rows().strides(1) as i:
-                    sums = [Variable(frame.zero()) for _ in lines]
-                    for k, _, mask in frame.depths().vectors(lanes):
-                        a = (A.row(i) + k * frame.itemsize).load(kind, mask)
-                        for line, total in zip(lines, sums, strict=True):
-                            b = (line + k * frame.itemsize).load(kind, mask)
-                            total.value = a.multiply_add(b, total.value)
-                    result = Variable(lane_sums([total.value for total in sums]))
-                    with frame.builder.if_then(frame.add.compare("!=", 0)):
-                        place = addend.row(i) + j * frame.itemsize
-                        result.value += place.load(frame.kind(group), edge)
-                    (C.row(i) + j * frame.itemsize).store(result.value, edge)
+                rows = frame.rows()
+                if group == few:
+                    with rows.strides(1) as i:
+                        self._block(frame, operands, i, 1, Cursor(j, columns.stop), group, True)
+                    continue
+                # For the same number of sums, a squarer block loads fewer vectors.
+                for height in (h for h in (4, 2, 1) if h * h <= group):
+                    part, width = Cursor(j, j + group), group // height
+                    with rows.strides(height) as i, part.strides(width) as first:
+                        self._block(frame, operands, i, height, Cursor(first, part.stop), width)
+
+    def _block(
+        self,
+        frame: Frame,
+        operands: list[Operand],
+        i: Int,
+        height: int,
+        columns: Cursor,
+        width: int,
+        ragged: bool = False,
+    ) -> None:
+        """If `ragged`, spare lanes repeat the last column, and are not stored."""
+        (C, A, B, addend), kind, j = operands, frame.kind(), columns.position
+        edge = columns.mask(width) if ragged else None
+        picks = [(j + c).at_most(columns.stop - 1) if ragged else j + c for c in range(width)]
+        lines = [B.start + pick * B.column_stride for pick in picks]
+        sums = [[Variable(frame.zero()) for _ in lines] for _ in range(height)]
+        for k, _, mask in frame.depths().vectors(frame.lanes):
+            a = [(A.row(i + r) + k * frame.itemsize).load(kind, mask) for r in range(height)]
+            for c, line in enumerate(lines):
+                b = (line + k * frame.itemsize).load(kind, mask)
+                for r in range(height):
+                    sums[r][c].value = a[r].multiply_add(b, sums[r][c].value)
+        block = lane_sums([total.value for row in sums for total in row])
+        for r in range(height):
+            result = Variable(block.shuffle(block, range(r * width, (r + 1) * width)))
+            with frame.builder.if_then(frame.add.compare("!=", 0)):
+                place = addend.row(i + r) + j * frame.itemsize
+                result.value += place.load(frame.kind(width), edge)
+            (C.row(i + r) + j * frame.itemsize).store(result.value, edge)
