@@ -88,6 +88,16 @@ def crowded(workload: Workload) -> str:
         return ratio(lambda: list(pool.map(operator.call, epochs)), lambda: [e() for e in epochs])
 
 
+def contended(workload: Workload) -> str:
+    X, y, _, _ = workload.problem()
+    networks = (workload.network("numba", threads=threads) for threads in (None, 1))
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            return ratio(*(ours.call(network, "epoch", X, y, workload) for network in networks))
+        finally:
+            busy.kill()
+
+
 def decayed(workload: Workload) -> str:
     """Once a column of X is zero, the moments of its weights only ever decay."""
     X, y, _, _ = workload.problem()
@@ -106,6 +116,7 @@ def decayed(workload: Workload) -> str:
 def strain() -> None:
     print(markdown_header("time of an epoch", *(workload.name for workload in STANDARD)))
     print(markdown_row("four networks at once, over in turn", *map(crowded, STANDARD)))
+    print(markdown_row("beside a busy process, over one thread", *map(contended, STANDARD)))
     print(
         markdown_row("with Adam's moments decayed, over fresh", *map(decayed, STANDARD)), flush=True
     )

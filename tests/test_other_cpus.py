@@ -9,13 +9,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import fastbp
-from fastbp_kernels.cpu import backend, compiler, scheduling
+from fastbp_kernels.cpu import backend, compiler, scheduling, tables, threads
 from fastbp_kernels.cpu.products import OuterProducts
 from fastbp_kernels.cpu.program import DRIVER, FEW_ROWS, Schedule
 from fastbp_kernels.cpu.target import describe, host
 
 from . import strategies
-from .helpers import DTYPES, TOLERANCES, Case, assert_close, assert_same_gradients, parameters
+from .helpers import DTYPES, TOLERANCES, Case, assert_close, assert_same_gradients, flat, parameters
 from .targets import TARGETS
 
 
@@ -63,25 +63,38 @@ def test_each_blocking(monkeypatch, name, dtype, case):
 
 
 @settings(max_examples=60)
-@given(case=strategies.cases(), threads=st.sampled_from([2, 3, 7]), team=st.booleans())
-@example(case=Case((16, 16), rows=193), threads=2, team=False)
-@example(case=Case((32, 16, 16), rows=2 * 96 * 3 + 1), threads=3, team=False)
-def test_any_number_of_threads_sharing_either_way(monkeypatch, case, threads, team):
+@given(case=strategies.cases(), count=st.sampled_from([2, 3, 7]), team=st.booleans())
+@example(case=Case((16, 16), rows=193), count=2, team=False)
+@example(case=Case((32, 16, 16), rows=2 * 96 * 3 + 1), count=3, team=False)
+def test_any_number_of_threads_sharing_either_way(monkeypatch, case, count, team):
     def schedule(widths, dtype, rows, *_, **__):
-        return (
-            Schedule(FEW_ROWS, threads, True) if rows <= FEW_ROWS else Schedule(96, threads, team)
-        )
+        return Schedule(FEW_ROWS, count, True) if rows <= FEW_ROWS else Schedule(96, count, team)
 
     monkeypatch.setattr(scheduling, "schedule", schedule)
     check(case, "float64")
 
 
+def test_the_bits_are_the_same_if_no_worker_ever_comes(monkeypatch):
+    def results():
+        network = case.network("numba", threads=2)
+        network.fit(X, y, epochs=2, batch_size=500)
+        return flat([network.predict(X[:3]), parameters(network.gradients(X, y))])
+
+    case = Case((300, 400, 3), rows=2000)
+    (X, y), mailbox = case.data(), np.zeros(1, tables.MAILBOX)
+    wanted, absent = results(), threads.Crew()
+    absent.mailboxes = np.array([mailbox.ctypes.data])
+    absent.address = absent.mailboxes.ctypes.data
+    monkeypatch.setattr(threads, "idle", [absent])
+    assert np.array_equal(results(), wanted)
+
+
 def test_small_jobs_wake_no_threads_and_steps_take_few():
-    def threads(rows, steps=0):
+    def used(rows, steps=0):
         return scheduling.schedule((54, 64, 64, 7), np.dtype("f"), rows, 64, 3, steps).threads
 
-    assert (threads(1), threads(32), threads(1_000_000)) == (1, 1, 64)
-    assert 2 <= threads(256, steps=500) <= 16
+    assert (used(1), used(32), used(1_000_000)) == (1, 1, 64)
+    assert 2 <= used(256, steps=500) <= 16
 
 
 @pytest.mark.slow

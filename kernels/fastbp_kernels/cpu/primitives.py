@@ -67,6 +67,13 @@ def atomic_add(builder: Raw, address: Raw, amount: Raw) -> Raw:
 
 
 @_primitive(types.int64)
+def compare_and_swap(builder: Raw, address: Raw, expected: Raw, new: Raw) -> Raw:
+    """Returns what was there."""
+    pointer = builder.inttoptr(address, I64.as_pointer())
+    return builder.extract_value(builder.cmpxchg(pointer, expected, new, "acq_rel", "acquire"), 0)
+
+
+@_primitive(types.int64)
 def atomic_load(builder: Raw, address: Raw) -> Raw:
     return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8)
 

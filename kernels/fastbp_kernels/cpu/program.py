@@ -15,8 +15,8 @@ from .microkernel import Microkernel
 from .target import Target, host
 
 PAGE = 4096
-FEW_ROWS = 6
-"""Up to here, packing the weights costs more than it saves."""
+FEW_ROWS = 32
+"""The tile of a program that reads the weights where they lie. Any larger one packs them."""
 DRIVER = compiler.NumbaFunction("run")
 
 
@@ -29,8 +29,6 @@ class Step(NamedTuple):
     grains: tuple[int, int]
     add: int
     split: bool
-    waits_after: bool
-    waits_before: bool = False
 
 
 class Schedule(NamedTuple):
@@ -43,7 +41,7 @@ class Schedule(NamedTuple):
 
 
 class Workspace:
-    """Scratch memory. It starts on a page boundary, with the barrier's count of arrivals."""
+    """Scratch memory. It starts on a page boundary."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -62,7 +60,7 @@ def driver_function(function: compiler.NumbaFunction) -> Callable[[bytes], float
 
 
 class Program:
-    """For each batch: `prepare` once, `tile` for each tile of rows, and `finish` once."""
+    """For each batch: `prepare` once, `tile` for each tile of rows, `settle`, and `finish`."""
 
     def __init__(
         self,
@@ -86,8 +84,6 @@ class Program:
                 *step.grains,
                 step.add,
                 step.split,
-                step.waits_before,
-                step.waits_after,
             )
             for step, table in zip(steps, operands, strict=True)
         ]

@@ -72,18 +72,11 @@ class Recorder:
 
     def program(self, flush_subnormals: bool = False) -> Program:
         self._attach_streams()
-        prepare, tile, settle, finish = self._steps
-        if prepare:
-            prepare[-1] = prepare[-1]._replace(waits_after=self.schedule.threads > 1)
-        # Threads on their own rows may take unequal numbers of tiles, and so never meet in one.
-        if finish and self.schedule.threads > 1 and not self.schedule.team:
-            finish[0] = finish[0]._replace(waits_before=True)
-        phases = prepare, tile, settle + finish
         scratch = round_up(self._used[tables.SHARED], PAGE), self.private_bytes
         return Program(
             self.target,
             self.schedule,
-            phases,
+            self._steps,
             self._regions,
             scratch,
             self._constants,
@@ -314,7 +307,6 @@ class Recorder:
     ) -> None:
         everyone = self.schedule.team or self._phase in (Phase.PREPARE, Phase.FINISH)
         split = everyone and self.schedule.threads > 1
-        barrier = split and self._phase != Phase.PREPARE
         grains = row_grain, column_grain or self.panel
-        step = Step(kernel, operands, rows, columns, depth, grains, add, split, barrier)
+        step = Step(kernel, operands, rows, columns, depth, grains, add, split)
         self._steps[self._phase].append(step)

@@ -29,8 +29,10 @@ def schedule(
 ) -> Schedule:
     """For a batch of `rows`. A gradient is three `passes`. A call of `steps` also updates."""
     weights, units = sum(i * o for i, o in pairwise(widths)), sum(widths)
+    # Unpacked weights cost a sum across lanes for each unit, which long dot products hide.
+    unpacked = rows <= min(FEW_ROWS, max(6, weights // (8 * (units - widths[0]))))
     # Reading, packing and updating the weights each cost as much as some more rows.
-    overhead = (4 if rows <= FEW_ROWS else 16) + (8 if steps else 0)
+    overhead = (4 if unpacked else 16) + (8 if steps else 0)
     work = dtype.itemsize * MULTIPLYING * ((rows + overhead) * weights + 12 * rows * units)
     work += rows * GATHERING / passes if steps else 0
 
@@ -43,8 +45,8 @@ def schedule(
         together = meetings * MEETING * (6 + count) / 8 + shared * dtype.itemsize * SHARING
         return passes * (work / count + together) + count * WAKING / max(1, steps)
 
-    ways = (True,) if rows <= FEW_ROWS else (False, True)
+    ways = (True,) if unpacked else (False, True)
     options = [(1, False), *((count, team) for count in range(2, threads + 1) for team in ways)]
     count, team = min(options, key=lambda option: time(*option))
     tile = min(TEAM_TILE if team else TILE, round_up(rows, ROW_GRAIN))
-    return Schedule(FEW_ROWS if rows <= FEW_ROWS else tile, count, team)
+    return Schedule(FEW_ROWS if unpacked else tile, count, team)

@@ -1,7 +1,7 @@
 """Worker threads. They run only the driver, so they never need the GIL.
 
-A job has its workers to itself, or its barriers would never fill. Threads and locks come from
-Python's C API, which has them on every platform.
+A job has its workers to itself. Threads and locks come from Python's C API, which has them on
+every platform.
 """
 
 import ctypes
@@ -69,7 +69,7 @@ class Crew:
             lock = _python("PyThread_allocate_lock")
             _python("PyThread_acquire_lock", lock, 1)
             fields = np.array(
-                (0, 0, 0, len(self.mailboxes) + 1, lock, *system_calls()), tables.MAILBOX
+                (0, tables.EMPTY, len(self.mailboxes) + 1, lock, *system_calls()), tables.MAILBOX
             )
             ctypes.memmove(mailbox, fields.tobytes(), fields.nbytes)
             if ctypes.c_long(_python("PyThread_start_new_thread", driver, mailbox)).value == -1:
