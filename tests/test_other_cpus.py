@@ -62,30 +62,40 @@ def test_each_blocking(monkeypatch, name, dtype, case):
     assert_same_gradients(sparse.network("numba", dtype).gradients(X, y), wanted, TOLERANCES[dtype])
 
 
+class AbsentCrew:
+    """Workers that never come. The caller does each share in turn, so a clash shows every time."""
+
+    def __init__(self):
+        self.memory = [np.zeros(1, tables.MAILBOX) for _ in range(6)]
+        self.mailboxes = np.array([mailbox.ctypes.data for mailbox in self.memory])
+        self.address = self.mailboxes.ctypes.data
+
+
+@pytest.mark.parametrize("absent", [False, True])
 @settings(max_examples=60)
 @given(case=strategies.cases(), count=st.sampled_from([2, 3, 7]), team=st.booleans())
 @example(case=Case((16, 16), rows=193), count=2, team=False)
 @example(case=Case((32, 16, 16), rows=2 * 96 * 3 + 1), count=3, team=False)
-def test_any_number_of_threads_sharing_either_way(monkeypatch, case, count, team):
+@example(case=Case((4, 70, 3), rows=100), count=2, team=True)
+def test_any_number_of_threads_sharing_either_way(monkeypatch, absent, case, count, team):
     def schedule(widths, dtype, rows, *_, **__):
         return Schedule(FEW_ROWS, count, True) if rows <= FEW_ROWS else Schedule(96, count, team)
 
     monkeypatch.setattr(scheduling, "schedule", schedule)
+    monkeypatch.setattr(threads, "idle", [AbsentCrew()] if absent else threads.idle)
     check(case, "float64")
 
 
-def test_the_bits_are_the_same_if_no_worker_ever_comes(monkeypatch):
+def test_the_bits_are_the_same_whoever_does_the_work(monkeypatch):
     def results():
         network = case.network("numba", threads=2)
         network.fit(X, y, epochs=2, batch_size=500)
         return flat([network.predict(X[:3]), parameters(network.gradients(X, y))])
 
     case = Case((300, 400, 3), rows=2000)
-    (X, y), mailbox = case.data(), np.zeros(1, tables.MAILBOX)
-    wanted, absent = results(), threads.Crew()
-    absent.mailboxes = np.array([mailbox.ctypes.data])
-    absent.address = absent.mailboxes.ctypes.data
-    monkeypatch.setattr(threads, "idle", [absent])
+    X, y = case.data()
+    wanted = results()
+    monkeypatch.setattr(threads, "idle", [AbsentCrew()])
     assert np.array_equal(results(), wanted)
 
 

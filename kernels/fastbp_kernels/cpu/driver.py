@@ -219,6 +219,9 @@ def run_step(
             top, bottom = share(bottom, step.row_grain, seat, program.threads)
         else:
             left, right = share(right, step.column_grain, seat, program.threads)
+        # A kernel that is not cut along one side may ignore that side's bounds.
+        if top == bottom or left == right:
+            return 0.0
     depth = step.depth + step.depth_per_row * tile_rows
     add = int(step.add == ALWAYS or (step.add == AFTER_FIRST_TILE and tile > 0))
     sizes = top, bottom, left, right, depth, add
