@@ -30,11 +30,13 @@ class Progress:
     epochs: int = 0
     spare: list[Array] = field(default_factory=list, compare=False)
     """Memory for the next epoch to work in, so that it touches no new pages."""
+    mirror: Array = field(default=None, compare=False)
+    """The spare that still equals `state`, if one does."""
 
     def moved(self, move: Callable[[Array], Array]) -> Self:
         """A copy, with its state wherever `move` puts it."""
         state = None if self.state is None else move(self.state).copy()
-        return replace(self, random=copy.deepcopy(self.random), state=state, spare=[])
+        return replace(self, random=copy.deepcopy(self.random), state=state, spare=[], mirror=None)
 
 
 class Stepper:
@@ -94,7 +96,9 @@ class Stepper:
         training, progress = self.training, self.progress
         resumes = progress.state is not None and progress.state.shape == training.state.shape
         training.theta[:] = self.theta
-        training.state[:] = progress.state if resumes else 0
+        if progress.mirror is not training.state:
+            training.state[:] = progress.state if resumes else 0
+        progress.mirror = None
         training.steps = self._steps_before = progress.steps if resumes else 0
 
     def _commit(self, loss: float) -> None:
@@ -110,6 +114,7 @@ class Stepper:
         # Python looks for Ctrl-C only at calls and loops, and there are none from here on.
         self.theta[:], state[:] = training.theta, training.state
         progress.state, progress.steps, progress.epochs = state, training.steps, progress.epochs + 1
+        progress.mirror = training.state
 
     def _coefficients(self, numbers: Array, counts: Array, masses: Array) -> dict[str, Array]:
         within = numbers - self._steps_before - 1
