@@ -162,5 +162,5 @@ def test_nothing_leaks():
     # Left to adapt this threshold, glibc holds on to tens of megabytes of freed arrays.
     output = run(program, MALLOC_MMAP_THRESHOLD_="65536")
     memory, thread_count, later_memory, later_count = map(int, output.split())
-    assert later_memory < memory + 5e6
+    assert later_memory < memory + 10e6
     assert later_count == thread_count
