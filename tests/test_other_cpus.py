@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import fastbp
 from fastbp_kernels.cpu import backend, compiler, scheduling, tables, threads
 from fastbp_kernels.cpu.products import OuterProducts
-from fastbp_kernels.cpu.program import DRIVER, FEW_ROWS, Schedule
+from fastbp_kernels.cpu.program import DRIVER, Schedule
 from fastbp_kernels.cpu.target import describe, host
 
 from . import strategies
@@ -79,7 +79,11 @@ class AbsentCrew:
 @example(case=Case((4, 70, 3), rows=100), count=2, team=True)
 def test_any_number_of_threads_sharing_either_way(monkeypatch, absent, case, count, team):
     def schedule(widths, dtype, rows, *_, **__):
-        return Schedule(FEW_ROWS, count, True) if rows <= FEW_ROWS else Schedule(96, count, team)
+        return (
+            Schedule(64, count, True, packs=False)
+            if rows <= 64 and rows % 2
+            else Schedule(96, count, team)
+        )
 
     monkeypatch.setattr(scheduling, "schedule", schedule)
     monkeypatch.setattr(threads, "idle", [AbsentCrew()] if absent else threads.idle)

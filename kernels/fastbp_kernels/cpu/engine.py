@@ -12,7 +12,7 @@ from ..plan import Array, Plan
 from . import passes, scheduling, sparse
 from .compiler import NumbaFunction
 from .passes import Source, Sources
-from .program import FEW_ROWS, Program, Schedule, Workspace, address_of, driver_function
+from .program import Program, Schedule, Workspace, address_of, driver_function
 from .target import Target
 
 ROWS_PER_SUM = 1 << 16
@@ -142,7 +142,7 @@ class CpuEngine(ArrayEngine):
 
     def _entering(self, X: Array, batch: int) -> Source:
         """A sample of a large X tells whether to skip its zeros."""
-        if len(X) < self._sampled_rows or batch <= FEW_ROWS:
+        if len(X) < self._sampled_rows or not self._schedule(batch, passes=1).packs:
             return _source(X)
         sample, lanes = X[:: -(-len(X) // 16)], self.target.lanes(self.plan.dtype)
         density = np.count_nonzero(sample != 0) / sample.size

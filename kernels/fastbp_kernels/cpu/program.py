@@ -15,8 +15,6 @@ from .microkernel import Microkernel
 from .target import Target, host
 
 PAGE = 4096
-FEW_ROWS = 32
-"""The tile of a program that reads the weights where they lie. Any larger one packs them."""
 DRIVER = compiler.NumbaFunction("run")
 
 
@@ -38,6 +36,8 @@ class Schedule(NamedTuple):
     threads: int
     team: bool
     """Whether the threads share each tile and split its steps, or each take rows of their own."""
+    packs: bool = True
+    """Whether the weights are packed in panels, or read where they lie."""
 
 
 class Workspace:
@@ -93,7 +93,9 @@ class Program:
             *np.cumsum([len(phase) for phase in phases]),
             address_of(region_table),
             len(regions),
-            *schedule,
+            schedule.tile_rows,
+            schedule.threads,
+            schedule.team,
             *scratch_bytes,
             flush_subnormals,
             threads.system_calls()[0],

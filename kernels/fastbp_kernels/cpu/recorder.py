@@ -15,7 +15,7 @@ from .elementwise import Elementwise
 from .matrix import TILE_ROWS, Matrix, Size, round_up
 from .microkernel import Microkernel
 from .products import CHAINS, InnerProducts, OuterProducts, StreamingProducts
-from .program import FEW_ROWS, PAGE, Program, Schedule, Step, address_of
+from .program import PAGE, Program, Schedule, Step, address_of
 from .sparse import SparseProducts
 from .target import Target
 
@@ -158,11 +158,7 @@ class Recorder:
     def prefetch(self, matrix: Matrix, itemsize: int, order: Matrix | None = None) -> None:
         """Have the rows that `order` picks, or else the next tile's, on their way to the cache."""
         size = matrix.columns.fixed * itemsize
-        if (
-            self.schedule.team
-            or self.schedule.tile_rows <= FEW_ROWS
-            or matrix.column_stride != itemsize
-        ):
+        if self.schedule.team or not self.schedule.packs or matrix.column_stride != itemsize:
             return
         if order is not None:
             if size <= 4 * CACHE_LINE:

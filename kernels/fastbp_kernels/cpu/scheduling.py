@@ -8,10 +8,14 @@ from itertools import pairwise
 
 from ..plan import DType
 from .matrix import round_up
-from .program import FEW_ROWS, Schedule
+from .program import Schedule
+from .target import host
 
 ROW_GRAIN, TILE, TEAM_TILE = 48, 192, 528
 """Whole register blocks and whole vectors, for nearly every blocking."""
+
+FEW_ROWS, CACHED_BYTES = 6, 1 << 20
+"""Rows that never repay packing, and weights that are packed within the level-2 cache."""
 
 MULTIPLYING, SHARING = 1 / 480, 1 / 15
 """For each byte of weights that meets a row, and for each byte that moves between cores."""
@@ -29,8 +33,8 @@ def schedule(
 ) -> Schedule:
     """For a batch of `rows`. A gradient is three `passes`. A call of `steps` also updates."""
     weights, units = sum(i * o for i, o in pairwise(widths)), sum(widths)
-    # Unpacked weights cost a sum across lanes for each unit, which long dot products hide.
-    unpacked = rows <= min(FEW_ROWS, max(6, weights // (8 * (units - widths[0]))))
+    few = _most_unpacked(weights, units - widths[0], dtype)
+    unpacked = rows <= few
     # Reading, packing and updating the weights each cost as much as some more rows.
     overhead = (4 if unpacked else 16) + (8 if steps else 0)
     work = dtype.itemsize * MULTIPLYING * ((rows + overhead) * weights + 12 * rows * units)
@@ -49,4 +53,15 @@ def schedule(
     options = [(1, False), *((count, team) for count in range(2, threads + 1) for team in ways)]
     count, team = min(options, key=lambda option: time(*option))
     tile = min(TEAM_TILE if team else TILE, round_up(rows, ROW_GRAIN))
-    return Schedule(FEW_ROWS if unpacked else tile, count, team)
+    return Schedule(few if unpacked else tile, count, team, packs=not unpacked)
+
+
+def _most_unpacked(weights: int, outputs: int, dtype: DType) -> int:
+    """Up to so many rows, packing the weights costs more than it saves.
+
+    Unpacked, each output needs a sum across lanes, which only long dot products hide, and only
+    wide vectors take several rows at once.
+    """
+    lanes = host().lanes(dtype)
+    most = lanes * (4 if weights * dtype.itemsize > CACHED_BYTES else 2)
+    return FEW_ROWS if lanes <= 4 else max(FEW_ROWS, min(most, weights // (8 * outputs)))

@@ -17,7 +17,6 @@ from ..formulas.tracing import ROW_REDUCTIONS, Graph, trace
 from ..plan import DType
 from . import tables
 from .matrix import TILE_ROWS, Matrix, Size, round_up
-from .program import FEW_ROWS
 from .recorder import Phase, Recorder
 
 PANEL_BYTES = 1 << 17
@@ -40,7 +39,7 @@ class TileOperations:
         self, recorder: Recorder, keep_z: bool = False, differentiates: bool = False
     ) -> None:
         self.recorder, self.keep_z, self.differentiates = recorder, keep_z, differentiates
-        self.packs = recorder.schedule.tile_rows > FEW_ROWS
+        self.packs = recorder.schedule.packs
         self.ones = recorder.constant(np.ones(recorder.schedule.tile_rows))
         self.one = self.ones.element(0)
 
