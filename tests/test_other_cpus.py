@@ -79,6 +79,7 @@ class AbsentCrew:
 @example(case=Case((4, 70, 3), rows=100), count=2, team=True)
 def test_any_number_of_threads_sharing_either_way(monkeypatch, absent, case, count, team):
     def schedule(widths, dtype, rows, *_, **__):
+        # Short batches go both ways: odd ones unpacked, and even ones packed.
         return (
             Schedule(64, count, True, packs=False)
             if rows <= 64 and rows % 2

@@ -50,7 +50,8 @@ SPINS_BEFORE_YIELDING = 400_000
 YIELDS_BEFORE_SLEEPING = 400
 """About as long again, in which a loop of calls finds its workers awake."""
 
-OWN_TILES, NO_TILE = -2, -1
+OWN_TILES = -1
+"""In place of one tile that all seats share: each takes all the tiles of its own rows."""
 
 
 class Work(NamedTuple):
@@ -131,7 +132,7 @@ def take_part(address: int, thread: int) -> None:
     mode = flush_subnormals(program.flush_subnormals)
     for batch in range(ceiling(job.rows, job.batch_rows)):
         if program.prepare_end:
-            rounds = play(address, thread, rounds, Work(0, program.prepare_end, batch, NO_TILE))
+            rounds = play(address, thread, rounds, Work(0, program.prepare_end, batch, 0))
         if program.team:
             for tile in range(ceiling(batch_rows(job, batch), program.tile_rows)):
                 for i in range(program.prepare_end, program.tile_end):
@@ -140,7 +141,7 @@ def take_part(address: int, thread: int) -> None:
             work = Work(program.prepare_end, program.settle_end, batch, OWN_TILES)
             rounds = play(address, thread, rounds, work)
         for i in range(program.tile_end if program.team else program.settle_end, program.end):
-            rounds = play(address, thread, rounds, Work(i, i + 1, batch, NO_TILE))
+            rounds = play(address, thread, rounds, Work(i, i + 1, batch, 0))
     flush_subnormals(mode)
 
 
@@ -184,11 +185,11 @@ def run_share(address: int, seat: int, work: Work) -> None:
     bases[ABSOLUTE], bases[SHARED] = 0, job.workspace
     bases[PRIVATE], bases[FIRST_PRIVATE] = memory, private(job, program, 0)
 
-    start, stop, tile, tiles = 0, batch_rows(job, work.batch), max(0, work.tile), 1
-    if work.tile == OWN_TILES:
+    start, stop, tile, tiles = 0, batch_rows(job, work.batch), work.tile, 1
+    if tile == OWN_TILES:
         start, stop = share(stop, 1, seat, program.threads)
         # A seat with no rows still runs one empty tile, which zeroes its sums.
-        tiles = max(1, ceiling(stop - start, program.tile_rows))
+        tile, tiles = 0, max(1, ceiling(stop - start, program.tile_rows))
     total, before = 0.0, work.batch * job.batch_rows
     for number in range(tile, tile + tiles):
         place, is_last = start + number * program.tile_rows, number == tile + tiles - 1
