@@ -96,7 +96,7 @@ def instructions(workload: Workload, task: str) -> dict[str, float]:
             add(Counter({kind: plan.slots[node.slot].size}))
         elif isinstance(node, Apply):
             add(in_formula(node.expression, [value.width for value in node.inputs], plan.dtype))
-    for stage in fastbp.Adam().stages if task == "epoch" else ():
+    for stage in fastbp.Adam().stages() if task == "epoch" else ():
         arity = len(stage.reads) + len(stage.coefficients)
         update = in_formula(expression_of(stage.formula, arity), [1] * arity, plan.dtype)
         add(update, plan.size / workload.batch)

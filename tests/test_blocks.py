@@ -316,7 +316,7 @@ def test_the_divergence_error_names_scaled():
     with pytest.raises(FloatingPointError, match=r"Scaled\(X\)"):
         Network([3, 8, 2], seed=0).fit(1e9 * X, Y, optimizer=fastbp.SGD(1))
     with pytest.raises(FloatingPointError, match=r"give y in larger units.* spread is .*e\+1"):
-        Network([3, 8, Scaled(1e12 * Y)], seed=0).fit(X, 1e12 * Y)
+        Network([3, 8, Scaled(1e12 * Y)], seed=0).fit(X, 1e12 * Y, optimizer=fastbp.SGD())
 
 
 @dataclasses.dataclass(frozen=True)

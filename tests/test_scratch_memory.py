@@ -22,7 +22,7 @@ def test_the_bound(monkeypatch, layers, count, rounds):
     monkeypatch.setattr(threads, "cores", lambda: count)
     model = fastbp.Network(layers, backend="numba", threads=count)._model
     for rows in (5, 256, 100_000):
-        program = model.engine.usual_program("fit", fastbp.Adam().stages, False, rows)
+        program = model.engine.usual_program("fit", fastbp.Adam().stages(), False, rows)
         gradient = model.theta.nbytes
         assert program._workspace_bytes <= gradient + 100e6 + count * 4e6
 

@@ -19,6 +19,7 @@ from .._data.columns import Columns, Names, names_side_by_side
 from .._formulas import Activation, Huber, Loss, Quantile, RowLoss
 from .blocks import Block, Dense, Scaled, checked_width
 from .encodings import SideBySide
+from .units import gradient_unit
 
 MAX_LAYERS, MAX_PARAMETERS = 1024, 1 << 31
 FLOATS = "float32", "float64"
@@ -93,6 +94,12 @@ class Architecture:
             )
         plan = Plan(blocks[0]._n_in, tuple(entries), losses.UPSTREAM, np.dtype(self.dtype))
         return replace(plan, loss=loss_for(plan, self.loss))
+
+    @cached_property
+    def gradient_unit(self) -> float:
+        """What Adam and L-BFGS take a slope of 1 to be."""
+        last = self.layers[-1]
+        return gradient_unit(last, self.plan.loss) if isinstance(last, Scaled) else 1.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.checked, self.arguments

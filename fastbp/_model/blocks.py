@@ -28,6 +28,9 @@ MAX_WIDTH = 1 << 24
 MOST_ROUNDING = 0.01
 """The share of a column's spread that a network's dtype may blur."""
 
+LEAST_TARGET_SPREAD = 1e-15
+"""In float32. Much below this, a squared error and its slopes underflow."""
+
 
 def checked_width(argument: str, given: object) -> int:
     if (width := _arguments.whole(argument, given, least=1)) > MAX_WIDTH:
@@ -161,7 +164,8 @@ class Scaled(Block):
 
     def build(self, layer: Layer, A: Value) -> Value:
         width = len(self.mean)
-        mean = layer.graph.parameter(layer.slot("mean", (width,), Role.FIXED, self._fill), width)
+        fill = self._fill if layer.is_first else self._fill_for_targets
+        mean = layer.graph.parameter(layer.slot("mean", (width,), Role.FIXED, fill), width)
         spread = layer.parameter("spread", width, self.spread, Role.FIXED)
         if layer.is_first:
             return layer.apply(lambda xp, x, mean, spread: (x - mean) / spread, A, mean, spread)
@@ -179,6 +183,14 @@ class Scaled(Block):
                 'units, or pass dtype="float64"'
             )
         mean[:] = self.mean
+
+    def _fill_for_targets(self, random: np.random.Generator, mean: Array) -> None:
+        if (spread := min(self.spread)) < LEAST_TARGET_SPREAD and mean.dtype == np.float32:
+            raise ValueError(
+                f"float32 cannot hold the squared error of targets whose spread is {spread:.3g}: "
+                'change their units, or pass dtype="float64"'
+            )
+        self._fill(random, mean)
 
     def _with_log_variances(self) -> Self:
         """For the gaussian loss: a second output for each column, about the log of its variance."""

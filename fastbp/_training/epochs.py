@@ -13,14 +13,13 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import (
     EpochResults,
-    Stages,
     Training,
     Validation,
     Vectors,
     coefficient_names,
 )
 from fastbp_kernels.formulas.dropout import KEYS
-from fastbp_kernels.formulas.updates import GRADIENT, PENALTY, state_vectors
+from fastbp_kernels.formulas.updates import GRADIENT, state_vectors
 
 from .._data.datasets import Dataset
 from .._model.blocks import Scaled
@@ -40,9 +39,10 @@ LARGE = 1 << 17
 class Update:
     """What an epoch and a single step share: the draft, its beginning and its commit."""
 
-    def __init__(self, model: Model, optimizer: Optimizer, stages: Stages) -> None:
-        self.model, self.optimizer, self.stages = model, optimizer, stages
-        self.draft = model.draft(state_vectors(stages))
+    def __init__(self, model: Model, optimizer: Optimizer, l2: float = 0.0) -> None:
+        self.model, self.optimizer, self._unit = model, optimizer, model.architecture.gradient_unit
+        self.stages = optimizer.stages(l2=l2, unit=self._unit)
+        self.draft = model.draft(state_vectors(self.stages))
         self._steps_before = self._clock = 0
 
     def begin(self) -> None:
@@ -115,15 +115,12 @@ class Update:
 class SingleStep(Update):
     """One update from a gradient that is given. It counts as an epoch."""
 
-    def __init__(self, model: Model, optimizer: Optimizer) -> None:
-        super().__init__(model, optimizer, optimizer.stages)
-
     def take(self, gradient: Array) -> None:
         model, draft, stages = self.model, self.draft, self.stages
         start = self.begin_in_passing()
         number, dtype = self._steps_before + 1, model.plan.dtype
         batch = Batches(numbers=number, epochs=self._clock, counts=1, masses=1, mean_weight=1)
-        named = self.optimizer.coefficients(batch, dtype)
+        named = self.optimizer.coefficients(batch, dtype, self._unit)
         # With no rows, the coefficients of the gradient's pass go unread.
         coefficients = [named.get(name, 0) for name in coefficient_names(stages)]
         if any(GRADIENT in stage.writes for stage in stages):
@@ -150,15 +147,14 @@ class Epochs(Update):
         rereadable: bool = True,
     ) -> None:
         """`rereadable` says whether chunks can be read once more, to weigh them."""
-        stages = (PENALTY, *optimizer.stages) if l2 else optimizer.stages
-        super().__init__(model, optimizer, stages)
+        super().__init__(model, optimizer, l2)
         self.data, self.l2, self.ranks = data, l2, ranks
         self.shuffle = shuffle and (data.count is None or batch_size < data.count)
         self.training = Training(
             theta=self.draft.theta,
             state=self.draft.state,
             steps=0,
-            stages=stages,
+            stages=self.stages,
             coefficients=self._coefficients,
             batch_size=batch_size,
         )
@@ -269,7 +265,7 @@ class Epochs(Update):
             "first": 0,
             "l2": self.l2,
             "l2_tally": counts,
-        } | self.optimizer.coefficients(batches, self.model.plan.dtype)
+        } | self.optimizer.coefficients(batches, self.model.plan.dtype, self._unit)
 
 
 def refuse_all_frozen(model: Model) -> None:

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 from fastbp_kernels.engine import Engine, Route, Stages
-from fastbp_kernels.formulas.updates import PENALTY
 from fastbp_kernels.graph import tasks
 from fastbp_kernels.graph.listing import describe
 
@@ -57,4 +56,4 @@ def call(
     engine = model.engine_for(loss, dropout_rates(dropout, len(model.architecture.hidden)))
     if isinstance(optimizer, LBFGS):
         return Call(engine, "gradients", (), False)
-    return Call(engine, task, (PENALTY, *optimizer.stages) if l2 else optimizer.stages, False)
+    return Call(engine, task, optimizer.stages(l2=l2, unit=model.architecture.gradient_unit), False)

@@ -36,7 +36,7 @@ class LBFGS:
     memory : int, default 10
         How many past steps shape the next. Each takes 16 bytes for each parameter.
     tolerance : float, default 1e-5
-        Stop once no element of the gradient is larger.
+        Stop once no element of the gradient is larger. Behind `Scaled(y)` it follows y's spread.
     max_evaluations : int, default 15000
         Start no iteration after so many gradients in one call.
     """
@@ -70,7 +70,7 @@ class Iterations:
         if self._evaluations >= settings.max_evaluations:
             return None
         start = self._current()
-        if abs(start.gradient).max() <= settings.tolerance:
+        if abs(start.gradient).max() <= settings.tolerance * model.architecture.gradient_unit:
             return None
         pairs = model.progress.pairs[-settings.memory :]
         end = self._search(start, pairs)
@@ -122,7 +122,8 @@ class Iterations:
             with model.backend.active():
                 return self._evaluated(theta, self._gradient(model.to_backend(theta)))
 
-        first = 1.0 if pairs else 1 / max(1.0, float(np.linalg.norm(uphill)))
+        unit = model.architecture.gradient_unit
+        first = 1.0 if pairs else 1 / max(unit, float(np.linalg.norm(uphill)))
         noise = FLOAT32_NOISE * abs(start.cost) if dtype == np.float32 else 0.0
         end = strong_wolfe(at, start, -uphill, first_length=first, noise=noise)
         return None if end is None or np.array_equal(end.theta, start.theta) else end

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastbp_kernels.aliases import Array, DType
 from fastbp_kernels.engine import Stages
-from fastbp_kernels.formulas.updates import ADAM, CLIP, DECAY, DESCENT, MOMENTUM
+from fastbp_kernels.formulas.updates import ADAM, CLIP, DECAY, DESCENT, MOMENTUM, PENALTY, RESCALE
 
 from .. import _arguments
 from ..schedules import Schedule
@@ -54,10 +54,14 @@ class Optimizer:
         if self.clip_norm is not None:
             _arguments.positive("clip_norm", self.clip_norm)
 
-    @property
-    def stages(self) -> Stages:
-        """The formulas of one update, in order."""
-        return self._rule() if self.clip_norm is None else (CLIP, *self._rule())
+    def stages(self, *, l2: float = 0.0, unit: float = 1.0) -> Stages:
+        """The formulas of one update, in order. Adam measures the gradient in this `unit`."""
+        stages = self._rule()
+        if unit != 1 and self.kind == "adam":
+            stages = RESCALE, *stages
+        if self.clip_norm is not None:
+            stages = CLIP, *stages
+        return (PENALTY, *stages) if l2 else stages
 
     @functools.cached_property
     def kind(self) -> str:
@@ -69,7 +73,7 @@ class Optimizer:
         """The fingerprint by which a network knows the schedule again, if there is one."""
         return fingerprint(self.learning_rate) if callable(self.learning_rate) else None
 
-    def coefficients(self, steps: Batches, dtype: DType) -> dict[str, Array]:
+    def coefficients(self, steps: Batches, dtype: DType, unit: float) -> dict[str, Array]:
         """The numbers that the stages read in these steps, by name."""
         rate: Array = self.learning_rate
         if callable(rate):
@@ -77,6 +81,7 @@ class Optimizer:
             rate = np.array(rates, np.float64).reshape(np.shape(steps.epochs))
             _arguments.non_negative("a schedule's rate", rate.min())
         named = self._coefficients(rate, steps)
+        named["per_unit"] = 1 / unit
         if self.clip_norm is not None:
             named |= {"limit": self.clip_norm, "prescale": _prescale(self.clip_norm, dtype)}
         return named
@@ -137,7 +142,7 @@ class Adam(Optimizer):
     beta1, beta2 : float, default 0.9 and 0.999
         The share that each step keeps of the gradient's mean, and of its mean square.
     epsilon : float, default 1e-8
-        What is added to the root of the mean square.
+        What is added to the root of the mean square. Behind `Scaled(y)` it follows y's spread.
     clip_norm : float, optional
         Scale each gradient down to at most this length.
     """
@@ -178,7 +183,7 @@ class AdamW(Adam):
     beta1, beta2 : float, default 0.9 and 0.999
         The share that each step keeps of the gradient's mean, and of its mean square.
     epsilon : float, default 1e-8
-        What is added to the root of the mean square.
+        What is added to the root of the mean square. Behind `Scaled(y)` it follows y's spread.
     weight_decay : float, default 0.01
         The share of each weight that a step at rate 1 would take away.
     clip_norm : float, optional

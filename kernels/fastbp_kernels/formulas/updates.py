@@ -44,6 +44,10 @@ def clip(xp: Namespace, slope: Quantity, limit: Quantity, prescale: Quantity) ->
     return (slope * (share + (norm - norm)),)
 
 
+def rescale(xp: Namespace, slope: Quantity, per_unit: Quantity) -> tuple[Quantity]:
+    return (slope * per_unit,)
+
+
 def decay(xp: Namespace, w: Quantity, shrinkage: Quantity) -> tuple[Quantity]:
     return (w - shrinkage * w,)
 
@@ -88,6 +92,7 @@ PENALTY = Stage(
     penalise, (GRADIENT, THETA), (GRADIENT,), ("l2", "l2_tally"), weights_only=True, summed=True
 )
 CLIP = Stage(clip, (GRADIENT,), (GRADIENT,), ("limit", "prescale"))
+RESCALE = Stage(rescale, (GRADIENT,), (GRADIENT,), ("per_unit",))
 DECAY = Stage(decay, (THETA,), (THETA,), ("shrinkage",), weights_only=True)
 DESCENT = Stage(descent, (THETA, GRADIENT), (THETA,), ("rate",))
 MOMENTUM = Stage(
