@@ -171,3 +171,10 @@ def test_the_kernels_use_the_instructions(cpu, conversion, dot, count):
     loop = max(loops, key=lambda lines: lines.count(dot))
     assert loop.count(dot) == count
     assert not re.search(r"%rsp|\[sp", loop)
+
+
+@pytest.mark.usefixtures("rounding")
+def test_fourier_phases_are_not_rounded():
+    X, layers = blocks.rows(200, 32), [fastbp.Fourier(32, 32), 1]
+    wanted = fastbp.Network(layers, seed=0, backend="numpy", dtype="float64").predict(X)
+    assert_close(fastbp.Network(layers, seed=0, backend="numba").predict(X), wanted, 1e-3)

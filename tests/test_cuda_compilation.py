@@ -106,6 +106,10 @@ def test_blocks_and_derivatives_are_fused_on_sm_90():
     check_fit(kernels.gradient_job(network._model.plan, Observed(2, masked=True)), "full")
 
 
+def test_exact_phases_fit_beside_rounded_products():
+    check_fit(gradient(fastbp.Network([fastbp.Fourier(2, 16), 32, 2], backend="numpy")), "bf16")
+
+
 def test_the_scan_notices_a_descriptor_that_nothing_has_written():
     lines = ["UMOV UR8, 0x1", "UMOV UR9, 0x2", "UMOV UR11, 0x3", "STS [R1], RZ"]
     lines.append("HGMMA.64x32x16.F32.BF16 R24, gdesc[UR8], RZ, !UPT")

@@ -253,6 +253,21 @@ def test_lower_precision_is_close_but_not_the_same(fused_gpu, precision, toleran
     assert abs(parameters(g) - parameters(wanted)).max() > 1e-6
 
 
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+def test_fused_fourier_phases_are_not_rounded(fused_gpu, precision):
+    layers, points = [fastbp.Fourier(2, 8, scale=100), 1], X[:40, :2]
+    network = fastbp.Network(layers, seed=0, backend=fused_gpu, precision=precision)
+    assert_close(network.predict(points), network.to("numpy").predict(points), 1e-3)
+
+
+def test_cublas_computes_fourier_phases_in_full(simulator):
+    simulator.capability = 90
+    network = fastbp.Network([fastbp.Fourier(2, 300), 2], backend="cupy", precision="bf16")
+    simulator.compute_types.clear()
+    network.predict(np.ones((2, 2)))
+    assert simulator.compute_types == {"32F_PEDANTIC", "32F_FAST_16BF"}
+
+
 def test_a_cpu_computes_in_full_precision():
     assert_same_gradients(CASE.network("numba", precision="bf16").gradients(X, Y), WANTED, 1e-5)
 

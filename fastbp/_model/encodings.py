@@ -74,9 +74,9 @@ class Fourier(Block):
 
         shape, graph = (self.frequencies, self.n_in), layer.graph
         B = layer.slot("frequencies", shape, Role.FIXED, normal(self.scale))
-        return graph.join(
-            graph.apply(waves, graph.value(Forward(B, inputs=(A,)), self.frequencies))
-        )
+        # In bfloat16, a phase of 30 cycles would be wrong by a tenth of a cycle.
+        cycles = graph.value(Forward(B, exact=True, inputs=(A,)), self.frequencies)
+        return graph.join(graph.apply(waves, cycles))
 
 
 @dataclass(frozen=True)

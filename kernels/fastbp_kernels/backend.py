@@ -48,6 +48,10 @@ class ArrayBackend(ABC):
     def matmul(self, a: Array, b: Array, out: Array | None = None) -> Array:
         return np.matmul(a, b, out=out)
 
+    def exact_matmul(self, a: Array, b: Array) -> Array:
+        """In full precision, whatever `matmul` has."""
+        return np.matmul(a, b)
+
     def column_sums(self, D: Array) -> Array:
         return D.sum(axis=0, dtype=np.float64).astype(D.dtype)
 

@@ -53,6 +53,9 @@ class ArrayOperations(Operations[Array]):
             Z += b
         return Z
 
+    def exact_forward(self, A: Array, W: Array) -> Array:
+        return self.backend.exact_matmul(A, W.T)
+
     def apply(
         self, expression: Expression, operands: Sequence[Array], width: int, summed: bool = False
     ) -> Sequence[Array]:

@@ -40,6 +40,10 @@ class CudaBackend(ArrayBackend):
         self.card.multiply(a, b, out, self.precision)
         return out
 
+    def exact_matmul(self, a: Array, b: Array) -> Array:
+        self.card.multiply(a, b, out := self.xp.empty((len(a), b.shape[1]), a.dtype), "full")
+        return out
+
     def sparse_product(
         self, rows: Array, columns: Array, values: Array, B: Array, height: int
     ) -> Array:

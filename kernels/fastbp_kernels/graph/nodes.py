@@ -33,6 +33,8 @@ class Forward(Node):
 
     W: str
     b: str | None = None
+    exact: bool = False
+    """Whether it keeps full precision when other products round their factors. It has no b."""
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,10 @@ class Operations(ABC, Generic[M]):
     def reduce(self, D: M, A: M | None, into: M, adds: bool) -> None:
         """Dᵀ A, or with no A Dᵀ 1, is written to `into`, or with `adds` added to it."""
 
+    def exact_forward(self, A: M, W: M) -> M:
+        """Z = A Wᵀ in full precision. A backend that can round its factors overrides this."""
+        return self.forward(A, W, None)
+
     def lookup(self, X: M, picks: Picks, table: M, b: M | None) -> M:
         """The weighted sum of the table's rows that each row of X picks. See `Lookup`."""
         raise NotImplementedError
@@ -112,6 +116,8 @@ class Operations(ABC, Generic[M]):
     def _run(self, node: Node, inputs: list[M], slots: Mapping[str, Slot]) -> Sequence[M]:
         widths = [value.width for value in node.outputs]
         match node:
+            case Forward(W, exact=True):
+                return [self.exact_forward(inputs[0], self.parameter(slots[W]))]
             case Forward(W, b):
                 bias = None if b is None else self.parameter(slots[b])
                 return [self.forward(inputs[0], self.parameter(slots[W]), bias)]

@@ -38,10 +38,10 @@ class Multiplication:
         self._sums: dict[Matrix, Matrix] = {}
         self._block: Matrix | None = None
 
-    def forward(self, A: Matrix, W: Matrix, b: Matrix | None) -> Matrix:
+    def forward(self, A: Matrix, W: Matrix, b: Matrix | None, exact: bool = False) -> Matrix:
         recorder, Z = self.recorder, self.layouts.new(W.rows.fixed)
         if recorder.by_rows(Z):
-            self._times_weights(Z, A, W.T, b)
+            self._times_weights(Z, A, W.T, b, exact)
             return Z
         self._multiply(Z.T, W if recorder.by_rows(W) else self.packed_copy(W, in_panels=False), A.T)
         if b is not None:
@@ -80,10 +80,12 @@ class Multiplication:
         with self.recorder.during(Phase.FINISH):
             self.recorder.outer_products(out, self._ones.element(0), rows)
 
-    def _times_weights(self, C: Matrix, A: Matrix, B: Matrix, b: Matrix | None = None) -> None:
+    def _times_weights(
+        self, C: Matrix, A: Matrix, B: Matrix, b: Matrix | None = None, exact: bool = False
+    ) -> None:
         """C = A B + b, where B is W or Wᵀ as it lies among the parameters."""
         recorder = self.recorder
-        if self._rounds(A, B):
+        if self._rounds(A, B) and not exact:
             with panels.rounded_left(self.layouts, A) as rounded:
                 self._times_weights(C, rounded, B, b)
             return

@@ -56,6 +56,9 @@ class TileOperations(Operations[Matrix]):
     def forward(self, A: Matrix, W: Matrix, b: Matrix | None) -> Matrix:
         return self.products.forward(A, W, b)
 
+    def exact_forward(self, A: Matrix, W: Matrix) -> Matrix:
+        return self.products.forward(A, W, None, exact=True)
+
     def backward(self, D: Matrix, W: Matrix) -> Matrix:
         return self.products.backward(D, W)
 

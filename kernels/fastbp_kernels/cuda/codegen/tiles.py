@@ -98,6 +98,12 @@ class TileOperations(Operations[Tile]):
             Z = self._multiply(self._weights(W), self._operand(A))
         return Tile(self.code.let(Z if b is None else f"{Z} + {b.name}"), W.width)
 
+    def exact_forward(self, A: Tile, W: Tile) -> Tile:
+        if self._products.exact or W.is_vector:
+            return self.forward(A, W, None)
+        Z = PRODUCTS["ieee"].multiply.format(self._loaded(W), masked(A.name, A.width))
+        return Tile(self.code.let(Z), W.width)
+
     def apply(
         self, expression: Expression, operands: Sequence[Tile], width: int, summed: bool = False
     ) -> Sequence[Tile]:
