@@ -173,6 +173,14 @@ def test_frames_with_text_or_gaps(library, large, monkeypatch):
         network.predict(frame({"a": [1, 2], "b": [3.5, None]}))
 
 
+def test_a_lazy_frame_is_named():
+    query = pytest.importorskip("polars").DataFrame({"a": [1, 2], "b": [3, 4]}).lazy()
+    network = fastbp.Network([2, 1], backend="numba")
+    for call in (network.predict, fastbp.Scaled, lambda X: network.fit(X, [0, 1])):
+        with pytest.raises(TypeError, match=r"LazyFrame: call collect\(\)"):
+            call(query)
+
+
 @pytest.mark.parametrize("backend", ["numpy", "numba"])
 @pytest.mark.parametrize("form", ["fortran", "reversed", "big-endian", "f2", "f8", "i1", "pandas"])
 def test_a_large_input_is_not_copied(backend, form):

@@ -111,7 +111,9 @@ def naming_errors_in(X: Any, y: Any = None) -> AbstractContextManager[None]:
 def names_of(value: Any) -> Names:
     if value is None or type(value) is np.ndarray:
         return None
-    if not (hasattr(value, "columns") and hasattr(value, "dtypes") and len(value.shape) == 2):
+    if not all(hasattr(value, name) for name in ("shape", "columns", "dtypes")):
+        return None
+    if len(value.shape) != 2:
         return None
     return tuple(int(n) if isinstance(n, numbers.Integral) else str(n) for n in value.columns)
 

@@ -36,11 +36,18 @@ def real_array(argument: str, value: Any, backend: ArrayBackend) -> Array:
     return array if array.dtype.kind in "biuf" else _made_real(argument, array, value)
 
 
+def refuse_query(argument: str, value: Any) -> None:
+    """Such as Polars's LazyFrame, which has no rows until it is run."""
+    if hasattr(value, "collect") and not hasattr(value, "shape"):
+        raise TypeError(f"{argument} must have rows, got a {type(value).__name__}: call collect()")
+
+
 def _unwrapped(argument: str, value: Any, backend: ArrayBackend) -> Array:
     def read(part: Any) -> Array:
         array = _on_host(argument, part)
         return array if array.dtype.kind in "biuf" else _made_real(argument, array, part)
 
+    refuse_query(argument, value)
     if hasattr(value, "requires_grad"):
         value = value.detach()
     # These are DLPack's numbers for CUDA memory, plain and managed.

@@ -16,6 +16,7 @@ from fastbp_kernels.engine import spans
 
 from ... import _arguments
 from ..._data.columns import Columns, names_of
+from ..._data.inputs import refuse_query
 from ..._data.observations import by_label
 from . import cells
 from .cells import Column, Table
@@ -314,6 +315,7 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
 
 
 def _columns(X: Any) -> list[Column]:
+    refuse_query("X", X)
     if names_of(X) is None:
         if isinstance(X, list | tuple):  # NumPy would turn numbers beside text into text.
             X = np.array(X, object)
