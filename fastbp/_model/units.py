@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from fastbp_kernels.aliases import Array
 from fastbp_kernels.formulas import losses, on_numpy, rows
 from fastbp_kernels.formulas.tracing import expression_of
 
@@ -34,11 +35,11 @@ def gradient_unit(last: Scaled, loss: losses.Loss | rows.RowLoss) -> float:
 
 
 @np.errstate(all="ignore")
-def _slope_sizes(last: Scaled, loss: losses.Loss) -> np.ndarray:
+def _slope_sizes(last: Scaled, loss: losses.Loss) -> Array:
     """For each column, the slope by the layer's own Z where the error is one spread."""
     if loss.parts > 1:  # The Gaussian loss divides by the variance, and so has no units.
         return np.empty(0)
     mean, spread = np.array([last.mean]), np.array([last.spread])
     _, slopes = on_numpy.evaluate(expression_of(loss.terms, 2), mean + spread, mean)
-    sizes: np.ndarray = abs(slopes * spread)
+    sizes = abs(slopes * spread)
     return sizes[(sizes > 0) & np.isfinite(sizes)]
