@@ -3,10 +3,11 @@
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..aliases import Array, DType
 from .tracing import ROW_REDUCTIONS, Expression, Instruction, ancestors
 
 _SPELLINGS: dict[str, Callable[..., Any]] = {
@@ -19,36 +20,61 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(expression: Expression, *operands: Any) -> tuple[Any, ...]:
+class _Call(NamedTuple):
+    """One instruction. The numbers are those of instructions."""
+
+    result: int
+    function: Callable[..., Array]
+    operands: tuple[int, ...]
+    spent: list[int]
+    """What no later call reads. Its memory can serve the next result while it is in cache."""
+
+
+def evaluate(expression: Expression, *operands: Array) -> tuple[Array, ...]:
     """Every result has the shape that the operands broadcast to, and the first one's dtype."""
-    dtype, shape = operands[0].dtype, np.broadcast_shapes(*set(map(np.shape, operands)))
-    known = dict(enumerate(operands))
-    for index in _order(expression):
-        instruction = expression.instructions[index]
-        known[index] = _compute(dtype, shape, instruction, [known[i] for i in instruction.operands])
+    dtype, shape = operands[0].dtype, _broadcast(*[operand.shape for operand in operands])
+    constants, calls = _prepared(expression, dtype, shape)
+    known = constants.copy()
+    known[: len(operands)] = operands
+    for result, function, places, spent in calls:
+        known[result] = function(*[known[i] for i in places])
+        for i in spent:
+            known[i] = None
     results = [known[index] for index in expression.outputs]
-    return tuple(x if np.shape(x) == shape else np.full(shape, x, dtype) for x in results)
+    return tuple([x if x.shape == shape else np.full(shape, x, dtype) for x in results])
+
+
+_broadcast = functools.lru_cache(maxsize=256)(np.broadcast_shapes)
 
 
 @functools.lru_cache(maxsize=256)
-def _order(expression: Expression) -> list[int]:
-    """The instructions to compute. Training asks for the same ones at every step."""
-    return ancestors(expression.instructions, expression.outputs, range(expression.arity))
+def _prepared(
+    expression: Expression, dtype: DType, shape: tuple[int, ...]
+) -> tuple[list[Array], list[_Call]]:
+    """Each instruction's value if it is a constant, and the calls that compute the others."""
+    instructions, calls = expression.instructions, list[_Call]()
+    constants = [_constant(instruction, dtype) for instruction in instructions]
+    for index in ancestors(instructions, expression.outputs, range(expression.arity)):
+        op, places, _ = instructions[index]
+        if op == "where" and [constants[i] for i in places[1:]] == [1, 0]:
+            op, places = "from_word", places[:1]  # A cast is several times quicker than `np.where`.
+        if places:
+            calls.append(_Call(index, _function(op, dtype, shape), places, spent=[]))
+    last_readers = {i: call for call in calls for i in call.operands}
+    for i in last_readers.keys() - expression.outputs:
+        last_readers[i].spent.append(i)
+    return constants, calls
 
 
-def _compute(
-    dtype: np.dtype[Any], shape: tuple[int, ...], instruction: Instruction, operands: list[Any]
-) -> Any:
-    match instruction.op:
-        case "constant":
-            return dtype.type(instruction.value)
-        case "word":
-            return np.uint32(instruction.value)
-        case "from_word":
-            return operands[0].astype(dtype)
-        case "where" if all(map(np.isscalar, operands[1:])) and operands[1:] == [1, 0]:
-            return operands[0].astype(dtype)  # Several times quicker than `np.where`.
-        case op if op in ROW_REDUCTIONS:
-            return getattr(np, op)(np.broadcast_to(operands[0], shape), axis=1, keepdims=True)
-        case op:
-            return (_SPELLINGS.get(op) or getattr(np, op))(*operands)
+def _constant(instruction: Instruction, dtype: DType) -> Array | None:
+    kind = {"constant": dtype.type, "word": np.uint32}.get(instruction.op)
+    return kind and kind(instruction.value)
+
+
+def _function(op: str, dtype: DType, shape: tuple[int, ...]) -> Callable[..., Array]:
+    if op == "from_word":
+        return lambda x: x.astype(dtype)
+    if op in ROW_REDUCTIONS:
+        reduce = getattr(np, op)
+        return lambda x: reduce(np.broadcast_to(x, shape), axis=1, keepdims=True)
+    return _SPELLINGS.get(op) or getattr(np, op)

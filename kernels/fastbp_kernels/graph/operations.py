@@ -37,10 +37,15 @@ M = TypeVar("M")
 class Operations(ABC, Generic[M]):
     """No operation may change an operand, unless it is among the `spent`."""
 
-    spent: Sequence[M] = ()
-    """The operands of the operation at hand that nothing will read again."""
     node: Node
-    """The one that it stands for."""
+    """The one that the operation at hand stands for."""
+    _known: Mapping[int, M] = {}
+    _spent: Sequence[Value] = ()
+
+    @property
+    def spent(self) -> list[M]:
+        """The operands of the operation at hand that nothing will read again."""
+        return [self._known[value.number] for value in self._spent if value.number in self._known]
 
     @abstractmethod
     def forward(self, A: M, W: M, b: M | None) -> M:
@@ -103,18 +108,17 @@ class Operations(ABC, Generic[M]):
 
     def run(self, graph: Graph, slots: Mapping[str, Slot]) -> dict[str, M]:
         """Each node in turn. Returns the graph's results."""
-        known: dict[Value, M] = {}
+        known: dict[int, M] = {}
         for node, spent in zip(graph.nodes, graph.last_uses, strict=True):
-            self.node = node
-            self.spent = [known[value] for value in spent if value in known]
-            results = self._run(node, [known[value] for value in node.inputs], slots)
-            known.update(zip(node.outputs, results, strict=True))
+            self.node, self._known, self._spent = node, known, spent
+            results = self._run(node, [known[value.number] for value in node.inputs], slots)
+            for value, result in zip(node.outputs, results):  # noqa: B905 (A check is slow.)
+                known[value.number] = result
             for value in spent:
-                self.release(known.pop(value))
-        return {name: known[value] for name, value in graph.results.items()}
+                self.release(known.pop(value.number))
+        return {name: known[value.number] for name, value in graph.results.items()}
 
     def _run(self, node: Node, inputs: list[M], slots: Mapping[str, Slot]) -> Sequence[M]:
-        widths = [value.width for value in node.outputs]
         match node:
             case Forward(W, exact=True):
                 return [self.exact_forward(inputs[0], self.parameter(slots[W]))]
@@ -136,15 +140,15 @@ class Operations(ABC, Generic[M]):
                 self.scatter(inputs[0], inputs[1], picks, slots[slot], adds)
                 return []
             case Split():
-                return self.split(inputs[0], widths)
+                return self.split(inputs[0], [value.width for value in node.outputs])
             case Join():
                 return [self.join(inputs)]
             case Read(name):
-                return [self.read(name, widths[0])]
+                return [self.read(name, node.outputs[0].width)]
             case Basis(unit):
-                return [self.basis(unit, widths[0])]
+                return [self.basis(unit, node.outputs[0].width)]
             case Count(first):
-                return [self.count(first, widths[0])]
+                return [self.count(first, node.outputs[0].width)]
             case Coefficient(name):
                 return [self.coefficient(name)]
             case Parameter(slot):
