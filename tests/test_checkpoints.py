@@ -77,6 +77,25 @@ def test_knowing_the_data_again_reads_a_bounded_sample(path):
     assert 0 < rows_read(2 * 10**6) == rows_read(10**8) < 10**5
 
 
+@pytest.mark.parametrize("role", ["data", "validation"])
+@pytest.mark.parametrize("changed", ["X", "y"])
+def test_one_changed_value_of_a_large_array_is_noticed(path, role, changed):
+    arrays = {"X": np.zeros((300_000, 5), np.float32), "y": np.zeros((300_000, 3), np.float32)}
+    given = arrays if role == "data" else {"X": X, "y": Y, "validation": tuple(arrays.values())}
+    options = given | {"epochs": 1, "batch_size": None, "checkpoint": path}
+    run(**options)
+    arrays[changed][5000, 1] = 1  # It lies between the sampled stretches.
+    with pytest.raises(ValueError, match=f"its {role} differs"):
+        run(**options)
+
+
+def test_the_same_values_resume_from_a_file(path, tmp_path):
+    np.save(tmp_path / "X.npy", X)
+    _, wanted = run(checkpoint=path, **OPTIONS)
+    mapped = np.load(tmp_path / "X.npy", mmap_mode="r")
+    assert run(checkpoint=path, **OPTIONS | {"X": mapped})[1] == wanted
+
+
 def test_chunks_are_known_by_their_beginning_unless_that_varies(path):
     chunks, options = [(X[:20], Y[:20]), (X[20:], Y[20:])], {"epochs": 2, "checkpoint": path}
     run(X=chunks, **options)

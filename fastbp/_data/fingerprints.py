@@ -1,4 +1,8 @@
-"""Short digests by which a checkpoint knows its data again, at a cost that does not grow."""
+"""Short digests by which a checkpoint knows its data again.
+
+Every array has a fingerprint of a sample, at a cost that does not grow. One in memory also has a
+digest of all its values, which notices even one corrected label.
+"""
 
 import contextlib
 import hashlib
@@ -8,9 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from fastbp_kernels.aliases import DType
+from fastbp_kernels.aliases import Array, DType
 from fastbp_kernels.backend import ArrayBackend
-from fastbp_kernels.engine import Rows
+from fastbp_kernels.engine import Rows, spans
+from fastbp_kernels.sparse import SparseRows
+
+from .lazy import PIECE_ELEMENTS, is_stored
 
 STRETCHES, ELEMENTS_IN_STRETCH = 32, 1 << 13
 """An array is sampled in evenly spaced stretches of rows. A small one is covered wholly."""
@@ -29,10 +36,25 @@ def fingerprint(rows: Rows, backend: ArrayBackend, dtype: DType) -> str:
         size = max(1, ELEMENTS_IN_STRETCH // max(1, width))
         starts = np.linspace(0, max(0, count - size), min(STRETCHES, -(-count // size)))
         for start in np.round(starts).astype(int).tolist():
-            stretch = backend.to_host(array[start : min(count, start + size)])
-            with np.errstate(over="ignore"):  # Training reports the infinity.
-                digest.update(np.ascontiguousarray(stretch, dtype).tobytes())
+            digest.update(_values(array[start : min(count, start + size)], backend, dtype))
     return digest.hexdigest()[:32]
+
+
+def whole_digests(rows: Rows, backend: ArrayBackend, dtype: DType) -> dict[str, str]:
+    """By name, of the dense arrays that are not on disk."""
+    digests = {}
+    for name, array in rows._asdict().items():
+        if not (array is None or is_stored(array) or isinstance(array, SparseRows)):
+            digest = hashlib.sha256()
+            for span in spans(len(array), max(1, PIECE_ELEMENTS // max(1, array.shape[1]))):
+                digest.update(_values(array[span], backend, dtype))
+            digests[name] = digest.hexdigest()[:32]
+    return digests
+
+
+@np.errstate(over="ignore")  # Training reports the infinity.
+def _values(piece: Array, backend: ArrayBackend, dtype: DType) -> Array:
+    return np.ascontiguousarray(backend.to_host(piece), dtype)
 
 
 class WatchedChunks:

@@ -30,7 +30,11 @@ class Resumed(NamedTuple):
 
 
 class Checkpoint:
-    """`settings` is plain data with all that decides the run, the data's fingerprints included."""
+    """`settings` is plain data with all that decides the run, the data's fingerprints included.
+
+    `digests` are of whole arrays, by their role and then their name. Another call may have the
+    same values on disk, so only those that both calls have are compared.
+    """
 
     def __init__(
         self,
@@ -38,12 +42,13 @@ class Checkpoint:
         model: Model,
         *,
         settings: Mapping[str, Any],
+        digests: Mapping[str, Mapping[str, str]],
         chunks: WatchedChunks | None,
         has_callback: bool,
     ) -> None:
         self.path, self.model, self.settings, self.chunks = Path(path), model, settings, chunks
         self._has_callback, self._callback_edits = has_callback, False
-        self._saved_epochs = 0
+        self._digests, self._saved_epochs = digests, 0
         # These grow with the history, so that no save converts all of it.
         self._losses = array.array("d"), array.array("d")
 
@@ -128,6 +133,7 @@ class Checkpoint:
             best=None if best is None else self.model.backend.to_host(best),
             record={
                 "settings": self.settings,
+                "digests": self._digests,
                 "chunks": self.chunks and self.chunks.fingerprint,
                 "best_epoch": history.best_epoch,
                 "stopped_by_callback": stopped_by_callback,
@@ -148,6 +154,10 @@ class Checkpoint:
                 raise self.refusal(
                     f"its {name} differs" if is_opaque else f"its {name} is {stored}, not {value}"
                 )
+        for role, stored_digests in run.record.get("digests", {}).items():
+            own = self._digests.get(role, {})
+            if any(own.get(name, digest) != digest for name, digest in stored_digests.items()):
+                raise self.refusal(f"its {role} differs")
         if self.chunks and not self.chunks.carries_on(run.record["chunks"]):
             raise self.refusal("its data differs")
 

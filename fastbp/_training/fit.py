@@ -15,7 +15,7 @@ from fastbp_kernels.formulas.rows import RowLoss
 from .._data import inputs as _inputs
 from .._data.columns import ElementError, naming_errors_in
 from .._data.datasets import Chunks, Dataset, OnDisk
-from .._data.fingerprints import WatchedChunks, fingerprint
+from .._data.fingerprints import WatchedChunks, fingerprint, whole_digests
 from .._data.observations import Observations, observe, refuse_bad_rows
 from .._model.description import describe_formula
 from .._model.history import History
@@ -291,12 +291,22 @@ class Fit:
             digest += fingerprint(Rows(seen.picks[:, None]), backend, seen.picks.dtype)
         return digest
 
+    def _whole_digests(self, seen: Observations) -> dict[str, str]:
+        return whole_digests(seen.rows, self.model.backend, self.model.plan.dtype)
+
+    def _every_ranks_digests(self, seen: Observations | None) -> dict[str, str]:
+        with self.ranks.together():
+            own = self._whole_digests(seen) if seen else {}
+        gathered = enumerate(self.ranks.gather(own))
+        return {f"{name}.{rank}": each[name] for rank, each in gathered for name in each}
+
     def _checkpoint(self) -> Checkpoint | None:
         """Only the first rank's is used."""
         settings = self.settings
         if not self.ranks.share(settings.checkpoint is not None):
             return None
-        identity = self.identity()
+        identity, roles = self.identity(), {"data": self.seen, "validation": self._validation}
+        digests = {role: self._every_ranks_digests(seen) for role, seen in roles.items()}
         if settings.checkpoint is None:
             return None
         watched = None
@@ -308,6 +318,7 @@ class Fit:
             settings.checkpoint,
             self.model,
             settings=identity,
+            digests=digests,
             chunks=watched,
             has_callback=settings.callback is not None,
         )

@@ -160,6 +160,11 @@ class Member(Fit):
         seen: Observations = self._shared.once((self._columns, *map(id, given)), observe)
         return seen
 
+    def _whole_digests(self, seen: Observations) -> dict[str, str]:
+        digests, key = super()._whole_digests, ("digests", *map(id, seen.rows))
+        found: dict[str, str] = self._shared.once(key, lambda: digests(seen))
+        return found
+
     def _mean_gradient(
         self, theta: Array, seen: Observations, engine: Engine, l2: float = 0.0
     ) -> tuple[Array, float]:
