@@ -19,13 +19,14 @@ class Blocking(NamedTuple):
     blocks: tuple[tuple[int, int], ...]
     """(vectors, rows) of a product's accumulators, widest first. Each leaves registers for one
     row of vectors and a broadcast, or on NEON for a column of scalars."""
+    registers: int
 
 
 BLOCKINGS = {
-    "avx512": Blocking(64, ((4, 6), (2, 8), (1, 8))),
-    "avx2": Blocking(32, ((2, 6), (1, 8))),
-    "neon": Blocking(16, ((4, 5), (2, 8), (1, 8))),
-    "sse2": Blocking(16, ((2, 4), (1, 8))),
+    "avx512": Blocking(64, ((4, 6), (2, 8), (1, 8)), registers=32),
+    "avx2": Blocking(32, ((2, 6), (1, 8)), registers=16),
+    "neon": Blocking(16, ((4, 5), (2, 8), (1, 8)), registers=32),
+    "sse2": Blocking(16, ((2, 4), (1, 8)), registers=16),
 }
 
 

@@ -4,7 +4,7 @@ Operands are C, A, B and the addend, which may be C itself or a bias with no row
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self, TypeAlias
 
@@ -269,13 +269,14 @@ class InnerProducts(StreamingProducts):
                 for _ in range(group):
                     turn()
 
-        # A vector's worth of columns at a time. For as many sums, a squarer block loads less.
+        # A vector's worth of columns at a time. Each block of rows streams them from the cache
+        # again, so blocks are as tall as registers allow: a row takes one, and one for each sum.
         if lanes > few:
             with columns.strides(lanes) as j:
                 prefetch(lanes)
                 rows = frame.rows()
-                for height in (h for h in (4, 2, 1) if h * h <= lanes):
-                    part, width = Cursor(j, j + lanes), lanes // height
+                for height in range((frame.target.blocking.registers - 1) // (few + 1), 0, -1):
+                    part, width = Cursor(j, j + lanes), lanes // height if height <= 2 else few
                     with rows.strides(height) as i, part.strides(width) as first:
                         self._block(frame, operands, i, height, Cursor(first, part.stop), width)
 
@@ -310,11 +311,19 @@ class InnerProducts(StreamingProducts):
                 for r in range(height):
                     sums[r][c].value = a[r].multiply_add(b, sums[r][c].value)
 
-        # Fold them all into one vector, and cut that into the rows of C.
-        block = lane_sums([total.value for row in sums for total in row])
-        for r, row in enumerate(block.split(height)):
+        for r, row in enumerate(_folded([[total.value for total in row] for row in sums])):
             result = Variable(row)
             with frame.builder.if_then(frame.add.compare("!=", 0)):
                 place = addend.row(i + r) + j * frame.itemsize
                 result.value += place.load(frame.kind(width), edge)
             (C.row(i + r) + j * frame.itemsize).store(result.value, edge)
+
+
+def _folded(sums: list[list[Vector]]) -> Iterator[Vector]:
+    """For each row, a vector of its sums' totals. As many rows as fit are folded as one."""
+    count = sums[0][0].lanes // len(sums[0])
+    while sums:
+        while count > len(sums):
+            count //= 2
+        together, sums = sums[:count], sums[count:]
+        yield from lane_sums([total for row in together for total in row]).split(count)
