@@ -90,7 +90,10 @@ class Multiplication:
                 self._times_weights(C, rounded, B, b)
             return
         few_dot_products = not recorder.by_rows(B) and B.columns.fixed <= recorder.lanes // 2
-        if self.copies:
+        # A short dot product is mostly its sum across lanes, so even two rows repay packing.
+        is_shallow = not recorder.by_rows(B) and B.rows.fixed <= recorder.lanes // 2
+        is_small = B.rows.fixed * B.columns.fixed * recorder.itemsize <= PANEL_BYTES
+        if self.copies or (is_shallow and is_small and not few_dot_products):
             self._multiply(C, A, self.packed_copy(B, paired=A.paired), b and self.packed_copy(b))
         elif recorder.sharing.packs and not few_dot_products:
             self._multiply_in_blocks(C, A, B, b)
