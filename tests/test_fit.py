@@ -6,6 +6,7 @@ from sklearn.datasets import load_digits
 
 import fastbp
 from fastbp._training import epochs
+from fastbp_kernels.cpu.engine import CpuEngine
 
 from .helpers import Case, assert_close, parameters
 
@@ -145,3 +146,38 @@ def test_epochs_that_nothing_watches_give_the_same_bits(batch_size):
         X, y, callback=lambda history: None, **options
     )
     assert np.array_equal(parameters(unwatched), parameters(watched))
+
+
+LARGE_CASE = Case((400, 700, 3), rows=20)
+"""It has enough parameters for threads to share their copying."""
+
+
+@pytest.mark.parametrize("place", [0, -1])
+def test_overflow_anywhere_in_a_large_state_is_noticed(place):
+    network, (X, y) = LARGE_CASE.network("numba"), LARGE_CASE.data()
+    network.fit(X, y, epochs=1, batch_size=10)
+    network._model.progress.state[1, place] = np.inf
+    before = parameters(network)
+    with pytest.raises(FloatingPointError):
+        network.fit(X, y, epochs=1, batch_size=10)
+    assert np.array_equal(parameters(network), before)
+
+
+def test_a_large_network_trains_as_the_reference_does_through_an_interrupted_commit(monkeypatch):
+    network, reference = LARGE_CASE.network("numba"), LARGE_CASE.reference()
+    (X, y), options = LARGE_CASE.data(), {"epochs": 1, "batch_size": 10, "shuffle": False}
+    options["optimizer"] = fastbp.SGD(0.001, momentum=0.9)
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    network.fit(X, y, **options)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        # Only the commit copies no state.
+        patch.setattr(
+            CpuEngine, "parallel_copy", lambda _, to, __: None if len(to.state) else interrupt
+        )
+        network.fit(X, y, **options)
+    network.fit(X, y, **options)
+    reference.fit(X, y, **options | {"epochs": 3})
+    assert_close(parameters(network), parameters(reference), 1e-6)

@@ -44,8 +44,6 @@ class Draft:
 
     theta: Array
     state: Array
-    mirrors: Progress | None = None
-    """The progress whose state this one still equals, if there is one."""
     random: np.random.Generator = dataclasses.field(default_factory=np.random.default_rng)
     """Each epoch sets it to the progress's stream before it draws."""
 
@@ -148,16 +146,31 @@ class Model:
             process, threading.RLock()
         )
 
-    def commit(self, theta: Array, progress: Progress, state: Array = None) -> None:
-        """Copy `theta` in, and any `state` into the progress's own. Views of them stay valid."""
-        stamp = object()
+    def commit(
+        self,
+        theta: Array,
+        progress: Progress,
+        state: Array = None,
+        quick_copy: Callable[[], object] | None = None,
+    ) -> None:
+        """Copy `theta` in, and any `state` into the progress's own. Views of them stay valid.
+
+        `quick_copy` is another way to copy `theta` in, which Ctrl-C may interrupt.
+        """
+        stamp, is_copied = object(), False
         with _COPYING:
-            # Python looks for Ctrl-C only at calls and loops, and there are none from here on.
-            self._stamp = None
-            self.theta[:] = theta
-            if state is not None:
-                progress.state[:] = state
-            self.progress, self._trial, self._stamp = progress, None, stamp
+            try:
+                self._stamp = None
+                if quick_copy:
+                    quick_copy()
+                    is_copied = True
+            finally:
+                # Python looks for Ctrl-C only at calls and loops, and there are none from here on.
+                if not is_copied:
+                    self.theta[:] = theta
+                if state is not None:
+                    progress.state[:] = state
+                self.progress, self._trial, self._stamp = progress, None, stamp
 
     def restore(self, snapshot: Snapshot) -> None:
         self.freeze(snapshot.progress.frozen)

@@ -12,6 +12,7 @@ import numpy as np
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import (
+    Engine,
     EpochResults,
     Training,
     Validation,
@@ -39,19 +40,16 @@ LARGE = 1 << 17
 class Update:
     """What an epoch and a single step share: the draft, its beginning and its commit."""
 
-    def __init__(self, model: Model, optimizer: Optimizer, l2: float = 0.0) -> None:
+    def __init__(self, model: Model, optimizer: Optimizer, engine: Engine, l2: float = 0.0) -> None:
         self.model, self.optimizer, self._unit = model, optimizer, model.architecture.gradient_unit
         self.stages = optimizer.stages(l2=l2, unit=self._unit)
         self.draft = model.draft(state_vectors(self.stages))
-        self._steps_before = self._clock = 0
+        self._engine, self._steps_before, self._clock = engine, 0, 0
 
     def begin(self) -> None:
         """Fill the draft."""
-        draft, is_mirrored = self.draft, self.draft.mirrors is self.model.progress
-        theta, state = self.begin_in_passing()
-        draft.theta[:] = theta
-        if state is not draft.state and not is_mirrored:
-            draft.state[:] = state
+        start, draft = self.begin_in_passing(), self.draft
+        self._engine.copy(Vectors(draft.theta, draft.state), start)
 
     def begin_in_passing(self) -> Vectors:
         """What to start from, for one step that fills the draft as it goes.
@@ -60,7 +58,6 @@ class Update:
         """
         draft, progress = self.draft, self.model.progress
         resumes = progress.kind == self.optimizer.kind
-        draft.mirrors = None
         self._steps_before = progress.steps if resumes else 0
         self._clock = progress.clock(self.optimizer.schedule)
         if resumes and len(draft.state):
@@ -75,13 +72,8 @@ class Update:
         is_finite: bool,
         stream: Mapping[str, Any] | None = None,
         epochs: int = 1,
-        *,
-        swaps: bool = False,
     ) -> None:
-        """`is_finite` says so of the cost, the parameters and the state.
-
-        With `swaps`, the network takes the draft's state instead of a copy, and leaves its own.
-        """
+        """`is_finite` says so of the cost, the parameters and the state."""
         model, draft, before = self.model, self.draft, self.model.progress
         xp, has_state = model.backend.xp, len(draft.state) > 0
         if not is_finite:
@@ -92,28 +84,36 @@ class Update:
             )
         state = before.state if before.kind == self.optimizer.kind else None
         if has_state and state is None:
-            state = xp.empty_like(draft.state)
+            state = model.backend.empty(draft.state.shape, draft.state.dtype)
+        # On the host the network takes the draft's state instead of a copy, and leaves its own.
+        # A card's recorded steps rely on the draft's addresses.
+        swaps = has_state and xp is np
         progress = before._replace(
             stream=stream or before.stream,
             epochs=before.epochs + epochs,
             kind=self.optimizer.kind,
-            state=draft.state if swaps and has_state else state,
+            state=draft.state if swaps else state,
             steps=steps,
             pairs=(),
             clocks=before.clocks_after(epochs, self.optimizer.schedule),
         )
-        if swaps and has_state:
+        if swaps:
             # The draft lets go first, so that Ctrl-C cannot leave the two with one array.
-            draft.state = xp.empty_like(draft.state[:0])
-            model.commit(draft.theta, progress)
+            draft.state = none = draft.state[:0]
+            copy = self._engine.parallel_copy(
+                Vectors(model.theta, none), Vectors(draft.theta, none)
+            )
+            model.commit(draft.theta, progress, quick_copy=copy)
             draft.state = state
         else:
             model.commit(draft.theta, progress, draft.state if has_state else None)
-            draft.mirrors = progress
 
 
 class SingleStep(Update):
     """One update from a gradient that is given. It counts as an epoch."""
+
+    def __init__(self, model: Model, optimizer: Optimizer) -> None:
+        super().__init__(model, optimizer, model.engine)
 
     def take(self, gradient: Array) -> None:
         model, draft, stages = self.model, self.draft, self.stages
@@ -127,8 +127,7 @@ class SingleStep(Update):
             gradient = gradient.copy()
         row = model.backend.asarray(coefficients, dtype)
         probe = model.engine.update(stages, gradient, start, Vectors(draft.theta, draft.state), row)
-        # A card's recorded steps rely on the draft's addresses.
-        self.commit(number, math.isfinite(probe), swaps=model.backend.xp is np)
+        self.commit(number, math.isfinite(probe))
 
 
 class Epochs(Update):
@@ -147,7 +146,7 @@ class Epochs(Update):
         rereadable: bool = True,
     ) -> None:
         """`rereadable` says whether chunks can be read once more, to weigh them."""
-        super().__init__(model, optimizer, l2)
+        super().__init__(model, optimizer, data.engine, l2)
         self.data, self.l2, self.ranks = data, l2, ranks
         self.shuffle = shuffle and (data.count is None or batch_size < data.count)
         self.training = Training(
@@ -197,10 +196,10 @@ class Epochs(Update):
             validation=validation,
             keeps_thetas=keeps_thetas,
         )
-        is_finite = math.isfinite(sum(results.costs) + sum(results.validation_sums))
-        if not (is_finite and all(np.isfinite(a).all() for a in (training.theta, training.state))):
+        total = sum(results.costs) + sum(results.validation_sums)
+        if not math.isfinite(total + data.engine.probe(training.vectors)):
             return None
-        self.commit(training.steps, is_finite, self._stream, epochs=count)
+        self.commit(training.steps, True, self._stream, epochs=count)
         return results._replace(costs=[cost / self._weighing.count for cost in results.costs])
 
     def start(self, count: int = 1) -> list[int | None]:
@@ -214,7 +213,7 @@ class Epochs(Update):
         total = float(data.engine.train_one_step(self.training, data.rows, start))
         if not math.isfinite(total):
             data.refuse_bad_rows(data.rows)
-        self.commit(self.training.steps, math.isfinite(total), self._stream, swaps=True)
+        self.commit(self.training.steps, math.isfinite(total), self._stream)
         return total / self._weighing.count
 
     def _draw(self, count: int) -> list[int | None]:

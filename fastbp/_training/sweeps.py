@@ -20,9 +20,7 @@ def sweep_alone(training: Training, data: Dataset, parts: Iterable[Part]) -> flo
     """Step through the data set's parts. Returns the tallied cost, or NaN after overflow."""
     engine, total = data.engine, 0.0
     for rows, order in parts:
-        cost = engine.train(training, rows, order)
-        # The state's check is added on the card, so that this is the only wait for it.
-        total += float(cost + engine.nan_unless_finite(training.state))
+        total += float(engine.train(training, rows, order))  # The only wait for a card.
         if not math.isfinite(total):
             data.refuse_bad_rows(rows)
             break
@@ -62,7 +60,7 @@ def sweep_together(training: Training, data: Dataset, seed: int | None, ranks: R
     # Different processors may round an update differently.
     for array in (training.theta, training.state):
         ranks.copy_first(engine.backend, array)
-    return total + float(sum(map(engine.nan_unless_finite, (training.theta, training.state))))
+    return total + float(engine.probe(training.vectors))
 
 
 def _steps(

@@ -93,6 +93,13 @@ class Route(NamedTuple):
     reason: str
 
 
+class Vectors(NamedTuple):
+    """What an update changes."""
+
+    theta: Array
+    state: Array
+
+
 @dataclass
 class Training:
     """A run of steps, which change `theta`, `state` and `steps` in place."""
@@ -110,12 +117,9 @@ class Training:
     stack: Any = None
     """The same, for `train_members` while this is the first of them."""
 
-
-class Vectors(NamedTuple):
-    """What an update changes."""
-
-    theta: Array
-    state: Array
+    @property
+    def vectors(self) -> Vectors:
+        return Vectors(self.theta, self.state)
 
 
 class Validation(NamedTuple):
@@ -204,7 +208,8 @@ class Engine(ABC):
     def train(self, training: Training, rows: Rows, order: Array) -> Array:
         """Step through the rows once, or those that `order` picks. Returns the tallied cost.
 
-        Nothing here waits for a GPU. On the host it stops early if the cost is not finite.
+        That is NaN if the parameters or the state overflow. Nothing here waits for a GPU. On the
+        host it stops early if the cost is not finite.
         """
         if sparse := self._by_nonzeros(rows):
             return sparse.train(training, rows, order)
@@ -224,7 +229,7 @@ class Engine(ABC):
             if isinstance(total, float) and not math.isfinite(total):
                 break
         # The last step's update is in no loss yet.
-        return total + self.nan_unless_finite(training.theta)
+        return total + self.probe(training.vectors)
 
     def train_one_step(self, training: Training, rows: Rows, start: Vectors) -> Array:
         """As `train` for one batch of all the rows, but from `start`, which it leaves as it is."""
@@ -232,16 +237,28 @@ class Engine(ABC):
         (coefficients,) = self.table(training, *batch)
         gradient, cost = self.sums(start.theta, rows, coefficients)
         training.steps += 1
-        end = Vectors(training.theta, training.state)
-        return cost + self.update(training.stages, gradient, start, end, coefficients)
+        return cost + self.update(training.stages, gradient, start, training.vectors, coefficients)
 
     def update(
         self, stages: Stages, gradient: Array, start: Vectors, end: Vectors, coefficients: Array
     ) -> Array:
         """As `finish`, from `start` into `end`. The result is NaN unless all of `end` is finite."""
-        end.theta[:], end.state[:] = start
-        cost = self.finish(stages, gradient, end.theta, end.state, coefficients)
-        return cost + self.nan_unless_finite(end.theta) + self.nan_unless_finite(end.state)
+        self.copy(end, start)
+        return self.finish(stages, gradient, end.theta, end.state, coefficients) + self.probe(end)
+
+    def copy(self, to: Vectors, source: Vectors) -> None:
+        if copy := self.parallel_copy(to, source):
+            copy()
+        else:
+            to.theta[:], to.state[:] = source
+
+    def parallel_copy(self, to: Vectors, source: Vectors) -> Callable[[], object] | None:
+        """A call that copies on several threads and compiles nothing, if that is the quicker."""
+        return None
+
+    def probe(self, vectors: Vectors) -> Array:
+        """0, or NaN unless they are finite."""
+        return sum(nan_unless_finite(self.xp, array) for array in vectors)
 
     def epochs_at_once(self, rows: Rows, count: int, batch_size: int) -> int:
         """How many epochs of `count` of these rows `train_epochs` may take, or 0 if it cannot."""
@@ -363,9 +380,6 @@ class Engine(ABC):
 
     def _home(self, array: Array) -> Namespace:
         return self.xp if self.backend.holds(array) else np
-
-    def nan_unless_finite(self, array: Array) -> Array:
-        return nan_unless_finite(self.xp, array)
 
     @abstractmethod
     def route(

@@ -11,6 +11,7 @@ from ..engine import (
     Rows,
     Stages,
     coefficient_names,
+    nan_unless_finite,
 )
 from ..graph import tasks
 from ..graph.heads import Observed
@@ -78,7 +79,7 @@ class ArrayEngine(Engine):
         ops = self._operations(theta, Rows(X))
         A = ops.run(tasks.prediction(self.plan), self.plan.slots)["out"]
         out[:] = self.backend.beside(out, A)
-        return ops.cost + self._probe(ops.rows.X)
+        return ops.cost + self._probe_rows(ops.rows.X)
 
     @np.errstate(all="ignore")
     def _gradient(
@@ -91,15 +92,15 @@ class ArrayEngine(Engine):
             out[stretch.start : stretch.stop] = 0
         if dX is not None:
             dX[:] = results["dX"]
-        return ops.cost + self._probe(ops.rows.X)
+        return ops.cost + self._probe_rows(ops.rows.X)
 
     def _operations(self, theta: Array, rows: Rows, *others: Array) -> ArrayOperations:
         plan, levels = self.plan, self._levels
         return ArrayOperations(self.backend, theta, rows, *others, plan=plan, levels=levels)
 
-    def _probe(self, X: Array) -> Array:
+    def _probe_rows(self, X: Array) -> Array:
         """The lookup has looked at a sparse X already."""
-        return 0.0 if self.plan.sparse else self.nan_unless_finite(X)
+        return 0.0 if self.plan.sparse else nan_unless_finite(self.xp, X)
 
 
 class NumpyBackend(ArrayBackend):

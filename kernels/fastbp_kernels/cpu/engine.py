@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -151,23 +152,36 @@ class CpuEngine(ArrayEngine):
     def finish(
         self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
     ) -> float:
-        program = self._programs.get(stages) or self._remember(
-            stages, programs.finish, self._sharing(tasks.prediction(self.plan), 1, steps=1), stages
-        )
         arrays = {"gradient": gradient, "theta": theta, "coefficients": coefficients}
-        return program.run(
-            self._spares, 1, 1, arrays | {"state": theta if state is None else state}
-        )
+        arrays["state"] = theta if state is None else state
+        return self._sweep(programs.finish, stages).run(self._spares, 1, 1, arrays)
 
     def update(
         self, stages: Stages, gradient: Array, start: Vectors, end: Vectors, coefficients: Array
     ) -> float:
-        program = self._programs.get(key := ("update", stages)) or self._remember(
-            key, programs.update, self._sharing(tasks.prediction(self.plan), 1, steps=1), stages
-        )
         arrays = {"gradient": gradient, "coefficients": coefficients}
         arrays["theta"], arrays["state"], arrays["new_theta"], arrays["new_state"] = start + end
-        return program.run(self._spares, 1, 1, arrays)
+        return self._sweep(programs.update, stages).run(self._spares, 1, 1, arrays)
+
+    def parallel_copy(self, to: Vectors, source: Vectors) -> Callable[[], object] | None:
+        if self._sweep_sharing.threads == 1:
+            return None
+        # Each thread copies the part that it updates, which then stays in its core's cache.
+        arrays = dict(zip(("theta", "state", "new_theta", "new_state"), source + to, strict=True))
+        return partial(self._sweep(programs.copy, len(to.state)).run, self._spares, 1, 1, arrays)
+
+    def probe(self, vectors: Vectors) -> float:
+        arrays = {"theta": vectors.theta, "state": vectors.state}
+        return self._sweep(programs.probe, len(vectors.state)).run(self._spares, 1, 1, arrays)
+
+    def _sweep(self, record: Callable[..., Program], detail: Hashable) -> Program:
+        """A program that goes through the flat vectors, and takes no rows."""
+        key = record, detail
+        return self._programs.get(key) or self._remember(key, record, self._sweep_sharing, detail)
+
+    @cached_property
+    def _sweep_sharing(self) -> Sharing:
+        return self._sharing(tasks.prediction(self.plan), 1, steps=1)
 
     def _predict(self, theta: Array, X: Array, out: Array) -> float:
         X, count = self._readable(X), len(X)

@@ -80,12 +80,7 @@ def update(target: Target, plan: Plan, sharing: Sharing, stages: Stages) -> Prog
     ops.coefficients = _coefficients(ops.recorder, stages)
     gradient, count = ops.memory.argument("gradient", Size(1), plan.size), state_vectors(stages)
     _record_stages(ops, plan, tuple(s for s in stages if GRADIENT in s.writes), gradient)
-    old = [gradient, ops.theta, *_rows(ops, "state", count, plan.size)]
-    new = [
-        gradient,
-        *_rows(ops, "new_theta", 1, plan.size),
-        *_rows(ops, "new_state", count, plan.size),
-    ]
+    old, new = ([gradient, *_vectors(ops, count, prefix)] for prefix in ("", "new_"))
     moving = [stage for stage in stages if GRADIENT not in stage.writes]
     ends = {end for s in moving for run in plan.stretches(s) for end in (run.start, run.stop)}
     # Within each piece the same stages apply, so each vector moves when it is first written.
@@ -105,6 +100,26 @@ def update(target: Target, plan: Plan, sharing: Sharing, stages: Stages) -> Prog
                 if source != to:
                     ops.recorder.copy(to, source)
     return ops.recorder.program(flush_subnormals=count > 0)
+
+
+@functools.lru_cache(maxsize=256)
+def copy(target: Target, plan: Plan, sharing: Sharing, count: int) -> Program:
+    """From "theta" and `count` rows of "state", into "new_theta" and "new_state"."""
+    ops = _operations(target, plan, sharing)
+    with ops.recorder.during(Phase.FINISH):
+        for to, source in zip(_vectors(ops, count, "new_"), _vectors(ops, count), strict=True):
+            ops.recorder.copy(to, source)
+    return ops.recorder.program()
+
+
+@functools.lru_cache(maxsize=256)
+def probe(target: Target, plan: Plan, sharing: Sharing, count: int) -> Program:
+    """Its total is NaN unless "theta" and `count` rows of "state" are finite."""
+    ops = _operations(target, plan, sharing)
+    with ops.recorder.during(Phase.FINISH):
+        for vector in _vectors(ops, count):
+            ops.recorder.probe(vector)
+    return ops.recorder.program()
 
 
 @functools.cache
@@ -168,16 +183,18 @@ def _record_gradient(
         ops.record(graph, plan.slots, sources._asdict())
 
 
-def _rows(ops: TileOperations, name: str, count: int, size: int) -> list[Matrix]:
-    """Each row of an argument. With none, the program does not take it."""
-    matrix = ops.memory.argument(name, Size(count), size) if count else None
-    return [matrix.row_span(i, i + 1) for i in range(count) if matrix]
+def _vectors(ops: TileOperations, count: int, prefix: str = "") -> list[Matrix]:
+    """The argument "theta", and `count` rows of "state". With none, it does not take that."""
+    size = ops.theta.columns.fixed
+    theta = ops.memory.argument(f"{prefix}theta", Size(1), size)
+    state = ops.memory.argument(f"{prefix}state", Size(count), size) if count else None
+    return [theta, *(state.row_span(i, i + 1) for i in range(count) if state)]
 
 
 def _record_stages(
     ops: TileOperations, plan: Plan, stages: Stages, gradient: Matrix, lazy: Sequence[Scatter] = ()
 ) -> None:
-    vectors = [gradient, ops.theta, *_rows(ops, "state", state_vectors(stages), plan.size)]
+    vectors = [gradient, *_vectors(ops, state_vectors(stages))]
     for node in lazy:
         parts = [table_in(vector, plan.slots[node.slot], node.picks) for vector in vectors]
         ops.lookups.update_lazily(node, parts, stages, _coefficient_row(ops.recorder, stages))

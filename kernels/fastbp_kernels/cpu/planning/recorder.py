@@ -34,6 +34,10 @@ def _copy(xp: object, x: float) -> tuple[float]:
     return (x,)
 
 
+def _nan_unless_finite(xp: object, x: float) -> tuple[float]:
+    return (x - x,)
+
+
 class Phase(IntEnum):
     PREPARE = 0
     """Once per batch, split among the threads."""
@@ -271,6 +275,10 @@ class Recorder:
 
     def fill(self, to: Matrix, row: Matrix) -> None:
         self.elementwise(expression_of(_copy, 1), [row], [to])
+
+    def probe(self, matrix: Matrix) -> None:
+        """Make the program's total NaN unless the matrix is finite."""
+        self.elementwise(expression_of(_nan_unless_finite, 1), [matrix], [], summed=True)
 
     def look_up(
         self, kernel: Microkernel, to: Matrix, table: Matrix, b: Matrix | None, X: Sequence[Matrix]

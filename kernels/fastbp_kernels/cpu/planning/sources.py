@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from ...aliases import DType
-from ...formulas.tracing import expression_of
 from ..runtime.matrix import TILE_ROWS, Matrix, Size
 from .layouts import Layouts
 from .memory import Follows
@@ -20,10 +19,6 @@ class Source(NamedTuple):
     strides: tuple[int, ...]
     sparse: bool = False
     """Whether so much of it is zero that products should skip those."""
-
-
-def _nan_unless_finite(xp: object, x: float) -> tuple[float]:
-    return (x - x,)
 
 
 class Reader:
@@ -71,7 +66,7 @@ class Reader:
     def probe(self) -> None:
         """Look at what was read in place, now that the products have brought it into the cache."""
         for stored in self._read_in_place:
-            self.recorder.elementwise(expression_of(_nan_unless_finite, 1), [stored], [], True)
+            self.recorder.probe(stored)
 
     def argument(self, name: str, source: Source) -> Matrix:
         """The array as it is stored: from the tile's first row on, or all of it with `picks`."""
