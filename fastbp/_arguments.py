@@ -19,7 +19,7 @@ def one_of(argument: str, name: object, options: Iterable[str]) -> str:
 
 
 def whole(argument: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
         raise TypeError(f"{argument} must be an integer, got {value!r}")
     if int(value) < least:
         raise ValueError(f"{argument} must be at least {least}, got {value}")

@@ -245,9 +245,6 @@ class Epochs(Update):
 
     def _coefficients(self, numbers: Array, counts: Array, masses: Array) -> dict[str, Array]:
         self.before_steps()
-        if len(numbers) == 1 and isinstance(masses, np.ndarray):
-            # Arithmetic on plain numbers is many times quicker than on arrays of one.
-            numbers, counts, masses = numbers.item(), counts.item(), masses.item()
         within, mean_weight = numbers - (self._steps_before + 1), self._weighing.mean_weight
         batches = Batches(
             numbers=numbers,

@@ -63,15 +63,15 @@ class Optimizer:
             stages = CLIP, *stages
         return (PENALTY, *stages) if l2 else stages
 
-    @functools.cached_property
+    @property
     def kind(self) -> str:
         """Optimizers of one kind carry on from each other's state."""
         return _KINDS[self._rule()[-1]]
 
-    @functools.cached_property
+    @property
     def schedule(self) -> str | None:
         """The fingerprint by which a network knows the schedule again, if there is one."""
-        return fingerprint(self.learning_rate) if callable(self.learning_rate) else None
+        return self._fingerprint if callable(self.learning_rate) else None
 
     def coefficients(self, steps: Batches, dtype: DType, unit: float) -> dict[str, Array]:
         """The numbers that the stages read in these steps, by name."""
@@ -85,6 +85,11 @@ class Optimizer:
         if self.clip_norm is not None:
             named |= {"limit": self.clip_norm, "prescale": _prescale(self.clip_norm, dtype)}
         return named
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        assert callable(self.learning_rate)
+        return fingerprint(self.learning_rate)
 
     def _rule(self) -> Stages:
         raise NotImplementedError

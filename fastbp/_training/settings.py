@@ -1,8 +1,8 @@
 """The keywords of `Network.fit`, and their checks."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from dataclasses import fields
+from typing import Any, NamedTuple, Self
 
 from .. import _arguments
 from .._data.observations import ClassWeight
@@ -13,8 +13,7 @@ from .lbfgs import LBFGS
 from .optimizers import Optimizer
 
 
-@dataclass(frozen=True, kw_only=True)
-class FitSettings:
+class FitSettings(NamedTuple):
     """`Network.fit` documents each."""
 
     epochs: int
@@ -35,8 +34,7 @@ class FitSettings:
     def checked(self, hidden_layers: int) -> Self:
         """With plain numbers, and with `dropout` as `dropout_rates` gives it."""
         batch_size, patience, validation = self.batch_size, self.patience, self.validation
-        checked = replace(
-            self,
+        checked = self._replace(
             epochs=_arguments.whole("epochs", self.epochs, 0),
             batch_size=None
             if batch_size is None
@@ -119,11 +117,13 @@ def check_optimizer_and_callback(optimizer: object, callback: object) -> None:
 
 def dropout_rates(given: float | Sequence[float], hidden: int) -> tuple[float, ...]:
     """One for each hidden layer, or none if all are zero."""
-    listed = list(given) if isinstance(given, Iterable) else [given] * max(1, hidden)
-    rates = tuple(_arguments.non_negative("dropout", rate, below=1) for rate in listed)
-    if isinstance(given, Iterable) and len(rates) != hidden:
+    if not isinstance(given, Iterable):
+        rate = _arguments.non_negative("dropout", given, below=1)
+        return (rate,) * hidden if rate else ()
+    rates = tuple(_arguments.non_negative("dropout", rate, below=1) for rate in given)
+    if len(rates) != hidden:
         raise ValueError(
             f"dropout must be one rate, or one for each of the {hidden} hidden layers, "
             f"got {len(rates)}"
         )
-    return rates[:hidden] if any(rates) else ()
+    return rates if any(rates) else ()

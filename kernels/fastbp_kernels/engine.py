@@ -11,7 +11,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -38,9 +38,10 @@ FEWEST_IN_CHUNK = 256
 Stages: TypeAlias = tuple[Stage, ...]
 
 
-def coefficient_names(stages: Stages) -> list[str]:
+@cache
+def coefficient_names(stages: Stages) -> tuple[str, ...]:
     """The order of the numbers that one step takes."""
-    return [*GRADIENT_COEFFICIENTS, *(name for stage in stages for name in stage.coefficients)]
+    return *GRADIENT_COEFFICIENTS, *(name for stage in stages for name in stage.coefficients)
 
 
 class Rows(NamedTuple):
@@ -213,16 +214,18 @@ class Engine(ABC):
         """
         if sparse := self._by_nonzeros(rows):
             return sparse.train(training, rows, order)
-        batch, total = training.batch_size, 0.0
+        batch, total, count = training.batch_size, 0.0, len(rows.X if order is None else order)
         in_place = all(map(self._reads, rows.arrays))
         at_once = self._steps_at_once(batch)
         if not in_place:
             at_once = min(at_once, max(1, self._rows_at_once(rows.X) // batch))
-        for span in spans(len(rows.X if order is None else order), batch * at_once):
+        for span in spans(count, batch * at_once):
             index = span if order is None else order[span]
             table = self.table(training, *self._batches(rows, index, batch))
             if in_place and order is not None:
                 total += self._steps(training, rows, index, table)
+            elif in_place and count <= batch * at_once:
+                total += self._steps(training, rows, None, table)
             else:
                 total += self._steps(training, rows.select(index), None, table)
             training.steps += len(table)
@@ -295,13 +298,17 @@ class Engine(ABC):
 
     def table(self, training: Training, counts: Array, masses: Array) -> Array:
         """A row of coefficients for each of the next steps."""
-        steps = training.steps + 1 + np.arange(len(counts))
-        columns, names = (
-            training.coefficients(steps, counts, masses),
+        first, names, home = (
+            training.steps + 1,
             coefficient_names(training.stages),
+            self._home(masses),
         )
-        home = self._home(masses)
-        table = home.empty((len(steps), len(names)), self.plan.dtype)
+        if len(counts) == 1 and home is np:
+            # Arithmetic on plain numbers is many times quicker than on arrays of one.
+            row = training.coefficients(first, counts.item(), masses.item())
+            return self.xp.asarray(np.array([[row[name] for name in names]], self.plan.dtype))
+        columns = training.coefficients(np.arange(first, first + len(counts)), counts, masses)
+        table = home.empty((len(counts), len(names)), self.plan.dtype)
         for i, name in enumerate(names):
             table[:, i] = home.asarray(columns[name])
         return self.xp.asarray(table)

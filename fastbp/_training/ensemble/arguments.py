@@ -1,7 +1,6 @@
 """The keywords of `Ensemble.fit` that may differ from member to member."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +42,7 @@ def assignments(
     result = []
     for i in range(count):
         changes = {name: each[i] for name, each in listed.items()}
-        own = replace(settings, **changes) if changes else settings
+        own = settings._replace(**changes) if changes else settings
         if own.validation is not None and validation_rows[i] is not None:
             raise ValueError("a member takes validation or validation_rows, got both")
         result.append(Assignment(own, rows[i], validation_rows[i]))

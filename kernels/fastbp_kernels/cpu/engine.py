@@ -205,8 +205,7 @@ class CpuEngine(ArrayEngine):
         run: Callable[..., float] = Program.run,
     ) -> float:
         rows, count, inputs = rows.map(self._readable), len(rows.X), dX is not None
-        sampled = self._entering(rows.X, count) if count >= self._sampled_rows else None
-        key = inputs, sampled, *[a if a is None else (a.dtype, a.shape, a.strides) for a in rows]
+        key = inputs, *self._forms(rows, count)
         program = self._programs.get(key) or self._remember(
             key,
             programs.gradient,
@@ -234,20 +233,22 @@ class CpuEngine(ArrayEngine):
         if batch > self._rows_at_once(rows.X):
             return super()._steps(training, rows, order, table)
         rows, count = rows.map(self._readable), len(rows.X if order is None else order)
-        graph = tasks.gradient(self.plan, rows.observed, False)
-        program = programs.steps(
-            self.target,
-            self.plan,
-            self._sharing(graph, batch, len(table)),
+        stages, shuffled = training.stages, order is not None
+        key = stages, shuffled, batch, len(table), *self._forms(rows, batch)
+        program = self._programs.get(key) or self._remember(
+            key,
+            programs.steps,
+            self._sharing(tasks.gradient(self.plan, rows.observed, False), batch, len(table)),
             self._sources(rows, batch),
-            training.stages,
-            order is not None,
+            stages,
+            shuffled,
         )
         arrays = self._arrays(rows, batch, theta=training.theta, state=training.state)
         arrays.update(coefficients=table, order=order, next_order=order)
         if self.plan.lookups:
+            graph = tasks.gradient(self.plan, rows.observed, False)
             arrays |= lookups.room_for_scatters(self.plan, graph, count, batch)
-            arrays |= lookups.ledgers(self.plan, graph, training.stages, program.sharing.threads)
+            arrays |= lookups.ledgers(self.plan, graph, stages, program.sharing.threads)
         return run(program, self._spares, count, batch, arrays)
 
     def _steps_at_once(self, batch_size: int) -> int:
@@ -271,6 +272,11 @@ class CpuEngine(ArrayEngine):
         if self.plan.dropout:
             others["places"] = np.arange(batch, dtype=self.plan.dtype)
         return others
+
+    def _forms(self, rows: Rows, batch: int) -> list[Hashable]:
+        """All that decides `_sources`, and quicker to find."""
+        sampled = self._entering(rows.X, batch) if len(rows.X) >= self._sampled_rows else None
+        return [sampled, *[a if a is None else (a.dtype, a.shape, a.strides) for a in rows]]
 
     def _sources(self, rows: Rows, batch: int) -> Sources:
         return Sources(*rows.map(_source))._replace(X=self._entering(rows.X, batch))

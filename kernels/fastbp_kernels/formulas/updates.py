@@ -1,6 +1,6 @@
 """What happens to the parameters once the gradient sums are in: a list of stages."""
 
-from collections.abc import Sequence
+import functools
 from typing import NamedTuple
 
 from . import Formula, Namespace, Quantity
@@ -23,7 +23,8 @@ class Stage(NamedTuple):
     summed: bool = False
 
 
-def state_vectors(stages: Sequence[Stage]) -> int:
+@functools.cache
+def state_vectors(stages: tuple[Stage, ...]) -> int:
     return max((i + 1 - STATE for stage in stages for i in stage.reads if i >= STATE), default=0)
 
 
