@@ -39,6 +39,9 @@ OWN_COPY_BYTES = 1 << 16
 MULTIPLYING, SHARING = 1 / 480, 1 / 15
 """For each byte of weights that meets a row, and for each byte that moves between cores."""
 
+FAR = 3
+"""How many times as long a byte takes between cores that share no cache, as on two chiplets."""
+
 PICKING = 16
 """How many weights of a product cost as much as one number from a table."""
 
@@ -124,7 +127,7 @@ def sharing(demand: Demand, rows: int, threads: int, steps: int = 0) -> Sharing:
     work += itemsize * MULTIPLYING * PICKING * rows * demand.picked
     work += (rows * GATHERING + itemsize * MULTIPLYING * 8 * demand.tabled) / passes if steps else 0
 
-    def time(count: int, team: bool) -> float:
+    def time(count: int, team: bool, distance: float = 1) -> float:
         if count == 1:
             return passes * work
         # Threads on their own rows each take in all the weights. A team meets at each layer, and
@@ -132,7 +135,7 @@ def sharing(demand: Demand, rows: int, threads: int, steps: int = 0) -> Sharing:
         meetings, shared = (
             (len(demand.shapes) + bool(demand.picked), rows * units) if team else (1, weights)
         )
-        together = meetings * MEETING * (6 + count) / 8 + shared * itemsize * SHARING
+        together = meetings * MEETING * (6 + count) / 8 + shared * itemsize * SHARING * distance
         return passes * (work / count + together) + count * WAKING / max(1, steps)
 
     # A tile's values should stay in the level-2 cache, unless the weights would flush it anyway.
@@ -145,6 +148,10 @@ def sharing(demand: Demand, rows: int, threads: int, steps: int = 0) -> Sharing:
         options += [(count, False)] if count <= most_on_own_rows and not unpacked else []
         options += [(count, True)]
     count, team = min(options, key=lambda option: time(*option))
+    # A team that only just pays between neighbours takes twice one thread's time between far cores.
+    if team and time(count, team, FAR) > time(1, False):
+        options = [(count, team) for count, team in options if not team]
+        count, team = min(options, key=lambda option: time(*option))
     if unpacked:
         return Sharing(few, count, team, packs=False)
     tile = min(TEAM_TILE if team else own_tile, round_up(rows, ROW_GRAIN))
