@@ -25,7 +25,7 @@ from fastbp_kernels.formulas.activations import IDENTITY
 from . import blocks
 from .helpers import Case, assert_close, assert_same_gradients, flat, parameters
 from .targets import TARGETS
-from .test_scratch_memory import little_room  # noqa: F401 (It is a fixture.)
+from .test_scratch_memory import late_packing, little_room  # noqa: F401 (They are fixtures.)
 
 TOLERANCE = 5e-4
 """A last bit of float32 can tip a value over to the next bfloat16. Not rounding gives 3e-3."""
@@ -103,8 +103,10 @@ def test_threads_sharing_either_way(monkeypatch, layers, rows, order, count, tea
     check(Case(tuple(layers), rows=rows), order)
 
 
-@pytest.mark.usefixtures("rounding", "little_room", "guards")
-def test_a_program_with_no_room_for_copies():
+@pytest.mark.usefixtures("rounding", "guards")
+@pytest.mark.parametrize("why", ["little_room", "late_packing"])
+def test_a_program_that_packs_a_block_at_a_time(request, why):
+    request.getfixturevalue(why)
     check(Case((71, 133, 35), rows=101))
 
 

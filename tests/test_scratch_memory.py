@@ -1,14 +1,16 @@
 """The CPU's scratch memory stays within its bound, for any widths and threads."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 
 import fastbp
 from fastbp_kernels.cpu import backend, threads
 from fastbp_kernels.cpu.codegen.target import host
 from fastbp_kernels.cpu.planning import multiplication, programs, scheduling
+from fastbp_kernels.cpu.runtime.program import Sharing
 
 from . import strategies
+from .helpers import Case
 from .test_other_cpus import check
 
 
@@ -25,6 +27,14 @@ def test_the_bound(monkeypatch, layers, count, rounds):
         program = model.engine.usual_program("fit", fastbp.Adam().stages(), False, rows)
         gradient = model.theta.nbytes
         assert program._workspace_bytes <= gradient + 100e6 + count * 4e6
+
+
+@pytest.fixture
+def late_packing(monkeypatch):
+    """Small networks then pack their weights as large ones do for a single tile."""
+    late = Sharing(144, 2, team=False, shares_packing=False, packs_late=True)
+    monkeypatch.setattr(scheduling, "sharing", lambda *_, **__: late)
+    monkeypatch.setattr(multiplication, "PANEL_BYTES", 1 << 12)
 
 
 @pytest.fixture
@@ -48,4 +58,12 @@ def little_room(monkeypatch):
 @settings(max_examples=25)
 @given(case=strategies.cases())
 def test_a_program_with_no_room_for_copies(case):
+    check(case, "float64")
+
+
+@pytest.mark.usefixtures("late_packing", "guards")
+@settings(max_examples=25)
+@given(case=strategies.cases())
+@example(case=Case((150, 3, 400, 70, 2, 300), rows=211))
+def test_a_program_that_packs_late(case):
     check(case, "float64")

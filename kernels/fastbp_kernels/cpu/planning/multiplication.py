@@ -19,7 +19,9 @@ PANEL_BYTES = 1 << 17
 """How much of a packed panel one call may stream, so that it stays in the level-2 cache."""
 
 BLOCK_BYTES = 1 << 21
-"""How much of a W is packed at a time, where there is no room for a copy of it all."""
+"""How much of a W is packed at a time, where there is no room for a copy of it all.
+
+A tile that packs late takes only `PANEL_BYTES`, which then stay in its cache."""
 
 UNPACKED_DEPTH, WIDE_DEPTH = 16, 64
 """How many rows of an unpacked W one call reads side by side, and how many of a `WIDE` one."""
@@ -89,16 +91,25 @@ class Multiplication:
             with panels.rounded_left(self.layouts, A) as rounded:
                 self._times_weights(C, rounded, B, b)
             return
-        few_dot_products = not recorder.by_rows(B) and B.columns.fixed <= recorder.lanes // 2
-        # A short dot product is mostly its sum across lanes, so even two rows repay packing.
-        is_shallow = not recorder.by_rows(B) and B.rows.fixed <= recorder.lanes // 2
-        is_small = B.rows.fixed * B.columns.fixed * recorder.itemsize <= PANEL_BYTES
-        if self.copies or (is_shallow and is_small and not few_dot_products):
+        if self._keeps_packed(A, B):
             self._multiply(C, A, self.packed_copy(B, paired=A.paired), b and self.packed_copy(b))
-        elif recorder.sharing.packs and not few_dot_products:
+        elif recorder.sharing.packs and not self._has_few_dot_products(B):
             self._multiply_in_blocks(C, A, B, b)
         else:
             self._multiply(C, A, B, b)
+
+    def _keeps_packed(self, A: Matrix, B: Matrix) -> bool:
+        """Whether all of B is packed before the tiles."""
+        recorder, has_few = self.recorder, self._has_few_dot_products(B)
+        is_small = B.rows.fixed * B.columns.fixed * recorder.itemsize <= PANEL_BYTES
+        if self.copies:
+            return is_small or has_few or A.sparse or not recorder.sharing.packs_late
+        # A short dot product is mostly its sum across lanes, so even two rows repay packing.
+        is_shallow = not recorder.by_rows(B) and B.rows.fixed <= recorder.lanes // 2
+        return is_shallow and is_small and not has_few
+
+    def _has_few_dot_products(self, B: Matrix) -> bool:
+        return not self.recorder.by_rows(B) and B.columns.fixed <= self.recorder.lanes // 2
 
     def _rounds(self, A: Matrix, W: Matrix) -> bool:
         """Whether to round A to bfloat16, for a product of the layer whose weights are like W."""
@@ -109,7 +120,9 @@ class Multiplication:
     def _multiply_in_blocks(self, C: Matrix, A: Matrix, B: Matrix, b: Matrix | None) -> None:
         """Pack each block of B just before its use, and all of them into the same memory."""
         recorder, depth, width = self.recorder, B.rows.fixed, B.columns.fixed
-        elements = BLOCK_BYTES // recorder.itemsize
+        elements = (
+            PANEL_BYTES if recorder.sharing.packs_late else BLOCK_BYTES
+        ) // recorder.itemsize
         self._block = self._block or recorder.memory.scratch(Size(1), Size(elements))
         tall = min(depth, PANEL_BYTES // (recorder.panel * recorder.itemsize))
         wide = elements // tall // recorder.panel * recorder.panel

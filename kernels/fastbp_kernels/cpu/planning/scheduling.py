@@ -36,6 +36,9 @@ LEAST_TEAM_SHARE = 100_000
 OWN_COPY_BYTES = 1 << 16
 """Weights so small that each seat packs its own copy sooner than all can meet to share one."""
 
+FEWEST_OWN_ROWS = 64
+"""For a thread to repay packing every weight for itself, where a team would share that work."""
+
 MULTIPLYING, SHARING = 1 / 480, 1 / 15
 """For each byte of weights that meets a row, and for each byte that moves between cores."""
 
@@ -69,6 +72,42 @@ class Demand(NamedTuple):
     """How many numbers a row takes from tables."""
     tabled: int = 0
     """How many numbers the shared tables have."""
+
+    @property
+    def weights(self) -> int:
+        return sum(n_out * n_in for n_out, n_in in self.shapes)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.weights * self.dtype.itemsize
+
+    @property
+    def units(self) -> int:
+        return self.n_in + sum(n_out for n_out, _ in self.shapes)
+
+    @property
+    def row_bytes(self) -> int:
+        return max(1, self.live_units) * self.dtype.itemsize
+
+    @property
+    def room(self) -> int:
+        """The most rows that scratch memory has room for."""
+        return max(1, SCRATCH_BYTES // self.row_bytes)
+
+    @property
+    def cached_rows(self) -> int:
+        """A tile's values should stay in the level-2 cache, unless the weights flush it anyway."""
+        return max(CACHED_BYTES // 2, 3 * self.weight_bytes) // self.row_bytes
+
+    @property
+    def own_tile(self) -> int:
+        """The rows in a tile of a seat that takes rows of its own."""
+        return min(TILE, max(ROW_GRAIN, self.cached_rows // ROW_GRAIN * ROW_GRAIN))
+
+    @property
+    def own_bytes(self) -> int:
+        """What such a seat needs for its tile and its gradient."""
+        return self.own_tile * self.row_bytes + self.summed * self.dtype.itemsize
 
 
 @functools.lru_cache(maxsize=256)
@@ -114,47 +153,15 @@ def is_large(plan: Plan) -> bool:
 @functools.lru_cache(maxsize=4096)
 def sharing(demand: Demand, rows: int, threads: int, steps: int = 0) -> Sharing:
     """For a batch of `rows`. A call of `steps` also updates."""
-    itemsize, passes = demand.dtype.itemsize, demand.passes
-    weights = sum(n_out * n_in for n_out, n_in in demand.shapes)
-    outputs = sum(n_out for n_out, _ in demand.shapes)
-    units, row_bytes = demand.n_in + outputs, max(1, demand.live_units) * itemsize
-    room = max(1, SCRATCH_BYTES // row_bytes)
-    few = min(room, _most_unpacked(weights, outputs, demand.dtype))
+    room, few = demand.room, min(demand.room, _most_unpacked(demand))
     unpacked = min(rows, room) <= few
-    # Reading, packing and updating the weights each cost as much as some more rows.
-    overhead = (4 if unpacked else 16) + (8 if steps else 0)
-    work = itemsize * MULTIPLYING * ((rows + overhead) * weights + 12 * rows * units)
-    work += itemsize * MULTIPLYING * PICKING * rows * demand.picked
-    work += (rows * GATHERING + itemsize * MULTIPLYING * 8 * demand.tabled) / passes if steps else 0
-
-    def time(count: int, team: bool, distance: float = 1) -> float:
-        if count == 1:
-            return passes * work
-        # Threads on their own rows each take in all the weights. A team meets at each layer, and
-        # passes its activations round instead.
-        meetings, shared = (
-            (len(demand.shapes) + bool(demand.picked), rows * units) if team else (1, weights)
-        )
-        together = meetings * MEETING * (6 + count) / 8 + shared * itemsize * SHARING * distance
-        return passes * (work / count + together) + count * WAKING / max(1, steps)
-
-    # A tile's values should stay in the level-2 cache, unless the weights would flush it anyway.
-    cached = max(CACHED_BYTES // 2, 3 * weights * itemsize) // row_bytes
-    own_tile = min(TILE, max(ROW_GRAIN, cached // ROW_GRAIN * ROW_GRAIN))
-    own_bytes = own_tile * row_bytes + demand.summed * itemsize
-    most_on_own_rows = threads if own_bytes <= THREAD_BYTES else SCRATCH_BYTES // own_bytes
-    options = [(1, False)]
-    for count in range(2, threads + 1):
-        options += [(count, False)] if count <= most_on_own_rows and not unpacked else []
-        options += [(count, True)]
-    count, team = min(options, key=lambda option: time(*option))
-    # A team that only just pays between neighbours takes twice one thread's time between far cores.
-    if team and time(count, team, FAR) > time(1, False):
-        options = [(count, team) for count, team in options if not team]
-        count, team = min(options, key=lambda option: time(*option))
+    work = _work(demand, rows, unpacked, steps)
+    count, team = _quickest(demand, rows, threads, steps, work, unpacked)
     if unpacked:
         return Sharing(few, count, team, packs=False)
-    tile = min(TEAM_TILE if team else own_tile, round_up(rows, ROW_GRAIN))
+    if single := _in_single_tiles(demand, rows, count, team, steps):
+        return single
+    tile = min(TEAM_TILE if team else demand.own_tile, round_up(rows, ROW_GRAIN))
     tile = tile if tile <= room else room // FEW_ROWS * FEW_ROWS
     if count == 1:
         return Sharing(tile, count, team)
@@ -163,18 +170,80 @@ def sharing(demand: Demand, rows: int, threads: int, steps: int = 0) -> Sharing:
         seats = 3 if each_product / (3 * count) >= LEAST_TEAM_SHARE else 1
         return Sharing(tile, count, team, seats_per_thread=seats)
     repaid = [each for each, tiles in TILES_PER_SEAT.items() if each * count * tiles * tile <= rows]
-    seats = next((each for each in repaid if each * count * own_bytes <= SCRATCH_BYTES), 1)
+    seats = next((each for each in repaid if each * count * demand.own_bytes <= SCRATCH_BYTES), 1)
     # Seats must meet before the tiles anyway, once they have prepared a table's rows.
-    shares_packing = weights * itemsize > OWN_COPY_BYTES or demand.tabled > 0
+    shares_packing = demand.weight_bytes > OWN_COPY_BYTES or demand.tabled > 0
     return Sharing(tile, count, team, seats_per_thread=seats, shares_packing=shares_packing)
 
 
-def _most_unpacked(weights: int, outputs: int, dtype: DType) -> int:
+def _work(demand: Demand, rows: int, unpacked: bool, steps: int) -> float:
+    """One thread's time for one pass."""
+    each = demand.dtype.itemsize * MULTIPLYING
+    # Reading, packing and updating the weights each cost as much as some more rows.
+    overhead = (4 if unpacked else 16) + (8 if steps else 0)
+    work = each * ((rows + overhead) * demand.weights + 12 * rows * demand.units)
+    work += each * PICKING * rows * demand.picked
+    return work + ((rows * GATHERING + each * 8 * demand.tabled) / demand.passes if steps else 0)
+
+
+def _quickest(
+    demand: Demand, rows: int, threads: int, steps: int, work: float, unpacked: bool
+) -> tuple[int, bool]:
+    """How many threads, and whether they are a team."""
+    weight_bytes, team_bytes = demand.weight_bytes, rows * demand.units * demand.dtype.itemsize
+
+    def time(count: int, team: bool, distance: float = 1) -> float:
+        if count == 1:
+            return demand.passes * work
+        # Threads on their own rows each take in all the weights. A team meets at each layer, and
+        # passes its activations round instead.
+        meetings = len(demand.shapes) + bool(demand.picked) if team else 1
+        shared = team_bytes if team else weight_bytes
+        together = meetings * MEETING * (6 + count) / 8 + shared * SHARING * distance
+        return demand.passes * (work / count + together) + count * WAKING / max(1, steps)
+
+    own_bytes = demand.own_bytes
+    most_on_own_rows = threads if own_bytes <= THREAD_BYTES else SCRATCH_BYTES // own_bytes
+    options = [(1, False)]
+    for count in range(2, threads + 1):
+        options += [(count, False)] if count <= most_on_own_rows and not unpacked else []
+        options += [(count, True)]
+    count, team = min(options, key=lambda option: time(*option))
+    # A team that only just pays between neighbours takes twice one thread's time between far cores.
+    if team and time(count, team, FAR) > time(1, False):
+        return min((each for each in options if not each[1]), key=lambda option: time(*option))
+    return count, team
+
+
+def _in_single_tiles(
+    demand: Demand, rows: int, count: int, team: bool, steps: int
+) -> Sharing | None:
+    """Each thread takes its rows as one tile, if that suits.
+
+    A packed weight is then read only once. So it is best packed just before that, by the thread
+    that reads it, and never leaves that core's cache.
+    """
+    share = -(-rows // count)
+    tile = round_up(share, ROW_GRAIN)
+    memory = (
+        tile * demand.row_bytes + 2 * demand.weight_bytes + demand.summed * demand.dtype.itemsize
+    )
+    fits = tile <= min(TEAM_TILE, demand.cached_rows) and count * memory <= 2 * SCRATCH_BYTES
+    # In a run of steps, each thread has in its cache the weights that it has just updated.
+    is_large = demand.weight_bytes > (CACHED_BYTES if steps or count == 1 else OWN_COPY_BYTES)
+    is_plain = demand.passes <= 3 and not demand.picked
+    beats_team = demand.passes == 1 and share >= FEWEST_OWN_ROWS
+    if fits and is_large and is_plain and (beats_team or not team):
+        return Sharing(tile, count, team=False, shares_packing=False, packs_late=True)
+    return None
+
+
+def _most_unpacked(demand: Demand) -> int:
     """Up to so many rows, packing the weights costs more than it saves.
 
     Unpacked, each output needs a sum across lanes, which only long dot products hide, and only
     wide vectors take several rows at once.
     """
-    lanes = host().lanes(dtype)
-    most = lanes * (4 if weights * dtype.itemsize > CACHED_BYTES else 2)
+    lanes, weights, outputs = host().lanes(demand.dtype), demand.weights, demand.units - demand.n_in
+    most = lanes * (4 if demand.weight_bytes > CACHED_BYTES else 2)
     return FEW_ROWS if lanes <= 4 else max(FEW_ROWS, min(most, weights // max(1, 8 * outputs)))

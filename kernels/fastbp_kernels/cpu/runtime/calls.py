@@ -47,6 +47,8 @@ class Sharing(NamedTuple):
     """With several, a quick core takes over seats of a slow one. Each has private memory."""
     shares_packing: bool = True
     """Whether the seats pack one copy of the weights together, or each packs its own."""
+    packs_late: bool = False
+    """Whether each tile packs a large W for itself, a block at a time and just before its use."""
 
     @property
     def seats(self) -> int:
