@@ -26,7 +26,7 @@ SCRATCH_BYTES, THREAD_BYTES = 1 << 25, 1 << 21
 """The most for copies of the weights, and the most for the tiles and the threads' own gradients,
 unless each thread needs only the second. Beyond that a program finds a way that needs less."""
 
-TILES_PER_SEAT = {6: 32, 3: 4}
+TILES_PER_SEAT = {6: 32, 3: 3}
 """For so many seats to a thread, the fewest tiles that repay a seat's own memory and gradient.
 Multiples of three divide evenly between a core and one at half its speed."""
 
@@ -161,19 +161,36 @@ def sharing(demand: Demand, rows: int, threads: int, steps: int = 0) -> Sharing:
         return Sharing(few, count, team, packs=False)
     if single := _in_single_tiles(demand, rows, count, team, steps):
         return single
-    tile = min(TEAM_TILE if team else demand.own_tile, round_up(rows, ROW_GRAIN))
-    tile = tile if tile <= room else room // FEW_ROWS * FEW_ROWS
     if count == 1:
-        return Sharing(tile, count, team)
+        return Sharing(_tile(demand, rows, demand.own_tile), count, team=False)
+    as_team = _as_team(demand, rows, count, work)
     if team:
-        each_product = work * min(1, tile / rows) / max(1, len(demand.shapes))
-        seats = 3 if each_product / (3 * count) >= LEAST_TEAM_SHARE else 1
-        return Sharing(tile, count, team, seats_per_thread=seats)
+        return as_team
+    own = _on_own_rows(demand, rows, count)
+    # Large products can be cut finely enough for uneven cores with no more gradients to add up.
+    is_finer = as_team.seats > own.seats and demand.summed > 0
+    return as_team if is_finer else own
+
+
+def _tile(demand: Demand, rows: int, most: int) -> int:
+    tile = min(most, round_up(rows, ROW_GRAIN))
+    return tile if tile <= demand.room else demand.room // FEW_ROWS * FEW_ROWS
+
+
+def _as_team(demand: Demand, rows: int, count: int, work: float) -> Sharing:
+    tile = _tile(demand, rows, TEAM_TILE)
+    each_product = work * min(1, tile / rows) / max(1, len(demand.shapes))
+    seats = 3 if each_product / (3 * count) >= LEAST_TEAM_SHARE else 1
+    return Sharing(tile, count, team=True, seats_per_thread=seats)
+
+
+def _on_own_rows(demand: Demand, rows: int, count: int) -> Sharing:
+    tile = _tile(demand, rows, demand.own_tile)
     repaid = [each for each, tiles in TILES_PER_SEAT.items() if each * count * tiles * tile <= rows]
     seats = next((each for each in repaid if each * count * demand.own_bytes <= SCRATCH_BYTES), 1)
     # Seats must meet before the tiles anyway, once they have prepared a table's rows.
     shares_packing = demand.weight_bytes > OWN_COPY_BYTES or demand.tabled > 0
-    return Sharing(tile, count, team, seats_per_thread=seats, shares_packing=shares_packing)
+    return Sharing(tile, count, team=False, seats_per_thread=seats, shares_packing=shares_packing)
 
 
 def _work(demand: Demand, rows: int, unpacked: bool, steps: int) -> float:
