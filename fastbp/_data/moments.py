@@ -30,16 +30,15 @@ def column_moments(argument: str, data: object) -> Moments:
         count, mean, squares, rounding = np.zeros((4, array.shape[1]))
         least, most = np.full((2, array.shape[1]), np.nan)
         for _, piece in pieces(array):
-            values = np.asarray(backend.to_host(piece), np.float64)
+            # NumPy reduces a contiguous column quickest, and any X then gives the same bits.
+            values = np.asarray(backend.to_host(piece), np.float64, order="F")
             least, most = (
                 np.fmin(least, np.fmin.reduce(values)),
                 np.fmax(most, np.fmax.reduce(values)),
             )
             count, mean, squares = _merged(count, mean, squares, values)
-            with np.errstate(over="ignore", invalid="ignore"):
-                rounding = np.fmax(
-                    rounding, np.fmax.reduce(abs(values - values.astype(np.float32)))
-                )
+            if not np.can_cast(piece.dtype, np.float32):
+                rounding = np.fmax(rounding, _rounding(values))
     if (unusable := ~(np.isfinite(least) & np.isfinite(most) & np.isfinite(squares))).any():
         column = int(unusable.argmax())
         found = "only NaN" if count[column] == 0 else f"{least[column]} to {most[column]}"
@@ -53,8 +52,18 @@ def column_moments(argument: str, data: object) -> Moments:
 @np.errstate(all="ignore")
 def _merged(count: Array, mean: Array, squares: Array, values: Array) -> tuple[Array, Array, Array]:
     """`squares` is the sum of squared deviations, which unlike a sum of squares cannot cancel."""
-    added = (~np.isnan(values)).sum(axis=0)
-    own_mean = np.nansum(values, axis=0) / np.maximum(added, 1)
-    own_squares = np.nansum((values - own_mean) ** 2, axis=0)
+    added, sums = len(values), values.sum(axis=0)
+    if has_gaps := np.isnan(sums).any():
+        added, sums = (~np.isnan(values)).sum(axis=0), np.nansum(values, axis=0)
+    own_mean = sums / np.maximum(added, 1)
+    deviations = values - own_mean
+    if has_gaps:
+        deviations[np.isnan(values)] = 0
+    own_squares = np.square(deviations, out=deviations).sum(axis=0)
     shift, share = own_mean - mean, added / np.maximum(count + added, 1)
     return count + added, mean + shift * share, squares + own_squares + shift**2 * count * share
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _rounding(values: Array) -> Array:
+    return np.fmax.reduce(abs(values - values.astype(np.float32)))
