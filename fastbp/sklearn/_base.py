@@ -153,7 +153,11 @@ class BaseMLP(Fitted):
     def _prepare_network(self, X: Array, n_outputs: int, loss: LossLike, keeps_state: bool) -> None:
         """A network with the current coefficients. The one before it stays as it is."""
         attributes = self._attributes()
-        network = attributes.network(backend_for(self.backend, X.shape[0], attributes.coefs), loss)
+        backend = backend_for(self.backend, X.shape[0], attributes.coefs)
+        if keeps_state and self._is_as_published(attributes) and self._network.loss == loss:
+            network = self._network.to(backend)  # Many times quicker than building one.
+        else:
+            network = attributes.network(backend, loss)
         model, ends = network._model, (X.shape[1], n_outputs)
         if (found := (model.plan.n_in, model.plan.n_out)) != ends:
             raise ValueError(f"to go on training, X and y must have widths {found}, got {ends}")

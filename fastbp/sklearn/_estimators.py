@@ -145,7 +145,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         y = _without_lone_column(y)
         if learns:
             self._learn_classes(y)
-        else:
+        elif not (incremental and self._has_only_known_labels(y)):
             found, known = set(unique_labels(y)), set(self.classes_)
             if not incremental and found != known:
                 raise ValueError(
@@ -164,6 +164,11 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
             raise ValueError(f"y must have one label for each row, got shape {y.shape}")
         codes = np.searchsorted(self.classes_, y)
         return (codes, count, "cross_entropy") if count > 2 else (codes, 1, "logistic")
+
+    def _has_only_known_labels(self, y: Any) -> bool:
+        """A quick yes for a small batch, which scikit-learn's own look at y would outlast."""
+        is_plain = y.ndim == 1 and y.dtype == self.classes_.dtype
+        return is_plain and set(y.tolist()) <= set(self.classes_.tolist())
 
     def _labels(self, outputs: Array) -> Array:
         binarizer = self._label_binarizer

@@ -97,6 +97,12 @@ class Fitted(Settings, BaseEstimator):  # type: ignore[misc]
         self.coefs_, self.intercepts_ = list(served.source.coefs), list(served.source.intercepts)
         self._served = [served] if served.is_shared else []
 
+    def _is_as_published(self, attributes: Attributes) -> bool:
+        """Whether the attributes are still views of the network that was last trained."""
+        return any(
+            each.is_shared and each.matches(attributes) for each in self.__dict__.get("_served", ())
+        )
+
     def _serving(self, rows: int) -> Network:
         attributes = self._attributes()
         backend = backend_for(self.backend, rows, attributes.coefs)
