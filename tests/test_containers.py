@@ -173,6 +173,13 @@ def test_frames_with_text_or_gaps(library, large, monkeypatch):
         network.predict(frame({"a": [1, 2], "b": [3.5, None]}))
 
 
+def test_a_column_may_have_the_name_of_another_containers_method():
+    names = ["tocsr", "requires_grad", "collect", "dtype"]
+    X, network = bits(5, (4,))[0], fastbp.Network([4, 1], backend="numba")
+    named = pytest.importorskip("pandas").DataFrame(X, columns=names)
+    assert np.array_equal(network.predict(named), network.predict(X))
+
+
 def test_a_lazy_frame_is_named():
     query = pytest.importorskip("polars").DataFrame({"a": [1, 2], "b": [3, 4]}).lazy()
     network = fastbp.Network([2, 1], backend="numba")

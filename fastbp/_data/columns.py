@@ -108,14 +108,21 @@ def naming_errors_in(X: Any, y: Any = None) -> AbstractContextManager[None]:
     return columns.naming_errors() if any(columns) else NO_CONTEXT
 
 
+def is_frame(value: Any) -> bool:
+    """It asks the class: pandas is slow to give `dtypes`, and gives columns as attributes."""
+    kind = type(value)
+    return hasattr(kind, "columns") and hasattr(kind, "dtypes") and hasattr(kind, "shape")
+
+
 def names_of(value: Any) -> Names:
-    if value is None or type(value) is np.ndarray:
+    if value is None or type(value) is np.ndarray or not is_frame(value):
         return None
-    if not all(hasattr(value, name) for name in ("shape", "columns", "dtypes")):
-        return None
-    if len(value.shape) != 2:
-        return None
-    return tuple(int(n) if isinstance(n, numbers.Integral) else str(n) for n in value.columns)
+    names = value.columns.tolist() if hasattr(value.columns, "tolist") else value.columns
+    return tuple([name if type(name) is str else _plain(name) for name in names])
+
+
+def _plain(name: object) -> Name:
+    return int(name) if isinstance(name, numbers.Integral) else str(name)
 
 
 def names_side_by_side(parts: Iterable[tuple[Names, int]]) -> Names:

@@ -5,7 +5,7 @@ X is not searched for NaN here. The engines notice it in passing, and only then 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,7 +18,7 @@ from fastbp_kernels.graph.picks import Category, Nonzeros
 from fastbp_kernels.graph.plan import Plan
 from fastbp_kernels.sparse import SparseRows
 
-from .columns import ElementError, column_at, names_of
+from .columns import ElementError, column_at, is_frame, names_of
 from .lazy import Lazy, from_store, is_stored, pieces
 from .sparse import from_sparse
 
@@ -47,6 +47,9 @@ def _unwrapped(argument: str, value: Any, backend: ArrayBackend) -> Array:
         array = _on_host(argument, part)
         return array if array.dtype.kind in "biuf" else _made_real(argument, array, part)
 
+    if is_frame(value):
+        is_large = math.prod(value.shape) > LARGE_FRAME
+        return _from_large_frame(value, read) if is_large else _on_host(argument, value)
     refuse_query(argument, value)
     if hasattr(value, "requires_grad"):
         value = value.detach()
@@ -56,26 +59,29 @@ def _unwrapped(argument: str, value: Any, backend: ArrayBackend) -> Array:
     if hasattr(value, "tocsr"):
         by_rows = from_sparse(argument, value, backend)
         return Lazy(lambda rows: np.asarray(by_rows[rows]), value.shape, by_rows.dtype)
-    if hasattr(value, "columns") and math.prod(value.shape) > LARGE_FRAME:
-        try:
-            return np.asarray(value, copy=False)
-        except (ValueError, RuntimeError):
-            by_place = getattr(value, "iloc", value)
-            return Lazy(lambda rows: read(by_place[rows]), value.shape, np.dtype(np.float64))
     in_memory = any(hasattr(value, name) for name in ("__dlpack__", "to_numpy"))
     if not in_memory and isinstance(getattr(value, "dtype", None), np.dtype) and value.shape:
         return from_store(value, read)
     return _on_host(argument, value)
 
 
+def _from_large_frame(frame: Any, read: Callable[[Any], Array]) -> Array:
+    try:
+        return np.asarray(frame, copy=False)
+    except (ValueError, RuntimeError):
+        by_place = getattr(frame, "iloc", frame)
+        return Lazy(lambda rows: read(by_place[rows]), frame.shape, np.dtype(np.float64))
+
+
 def _on_host(argument: str, value: Any) -> Array:
-    if np.ma.is_masked(value):
-        raise ValueError(f"{argument} has masked values: fill them or drop their rows")
     if hasattr(value, "iloc") and value.ndim == 2:
         # pandas would make Python objects of a frame that has both booleans and numbers.
-        types = set(value.dtypes)
+        types = set(value.dtypes.tolist())
         if len(types) > 1 and all(dtype.kind in "biuf" for dtype in types):
             return value.to_numpy(np.float64, na_value=np.nan)
+        return value.to_numpy()
+    if np.ma.is_masked(value):
+        raise ValueError(f"{argument} has masked values: fill them or drop their rows")
     try:
         return np.asarray(value)
     except ValueError as error:
