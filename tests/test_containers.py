@@ -180,6 +180,20 @@ def test_a_column_may_have_the_name_of_another_containers_method():
     assert np.array_equal(network.predict(named), network.predict(X))
 
 
+@pytest.mark.parametrize("form", ["fortran", "fortran integers", "f2", "pandas"])
+def test_an_x_that_fit_copies_into_rows(form, monkeypatch):
+    monkeypatch.setattr(_inputs, "LARGE_FRAME", 0)
+    X, y = bits(10_000, (40,), (1,))
+    networks = [fastbp.Network([40, 8, 1], backend="numba", seed=0) for _ in range(2)]
+    for network, given in zip(networks, (X, FORMS[form](X)), strict=True):
+        network.fit(given, y, epochs=2)
+    assert np.array_equal(*map(parameters, networks))
+    too_large = np.asfortranarray(X, np.float64)
+    too_large[9000, 7] = 1e300
+    with pytest.raises(ValueError, match=r"1e\+300 at row 9000, column 7"):
+        networks[0].fit(too_large, y)
+
+
 def test_a_lazy_frame_is_named():
     query = pytest.importorskip("polars").DataFrame({"a": [1, 2], "b": [3, 4]}).lazy()
     network = fastbp.Network([2, 1], backend="numba")
