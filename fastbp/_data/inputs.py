@@ -125,7 +125,7 @@ def matrix(
     argument: str, value: object, backend: ArrayBackend, columns: int | None = None, least: int = 1
 ) -> Array:
     """As `real_array`, but a sparse matrix stays sparse."""
-    is_sparse = hasattr(type(value), "tocsr")
+    is_sparse = type(value) is not np.ndarray and not is_frame(value) and hasattr(value, "tocsr")
     array = (from_sparse if is_sparse else real_array)(argument, value, backend)
     shape = array.shape
     if len(shape) != 2 or (columns is not None and shape[1] != columns):
