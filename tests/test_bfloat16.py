@@ -105,7 +105,9 @@ def test_threads_sharing_either_way(monkeypatch, layers, rows, order, count, tea
 
 @pytest.mark.usefixtures("rounding", "guards")
 @pytest.mark.parametrize("why", ["little_room", "late_packing"])
-def test_a_program_that_packs_a_block_at_a_time(request, why):
+def test_a_program_that_packs_a_block_at_a_time(request, monkeypatch, why):
+    # With little room a tile has so few rows that it would be neither packed nor rounded.
+    monkeypatch.setattr(scheduling, "_most_unpacked", lambda demand: scheduling.FEW_ROWS)
     request.getfixturevalue(why)
     check(Case((71, 133, 35), rows=101))
 

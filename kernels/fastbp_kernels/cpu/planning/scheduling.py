@@ -42,6 +42,9 @@ FEWEST_OWN_ROWS = 64
 MULTIPLYING, SHARING = 1 / 480, 1 / 15
 """For each byte of weights that meets a row, and for each byte that moves between cores."""
 
+UNPACKED = 1.3
+"""How many times as long products take on weights that are not packed."""
+
 FAR = 3
 """How many times as long a byte takes between cores that share no cache, as on two chiplets."""
 
@@ -199,6 +202,7 @@ def _work(demand: Demand, rows: int, unpacked: bool, steps: int) -> float:
     # Reading, packing and updating the weights each cost as much as some more rows.
     overhead = (4 if unpacked else 16) + (8 if steps else 0)
     work = each * ((rows + overhead) * demand.weights + 12 * rows * demand.units)
+    work *= UNPACKED if unpacked else 1
     work += each * PICKING * rows * demand.picked
     return work + ((rows * GATHERING + each * 8 * demand.tabled) / demand.passes if steps else 0)
 
@@ -226,8 +230,9 @@ def _quickest(
         options += [(count, False)] if count <= most_on_own_rows and not unpacked else []
         options += [(count, True)]
     count, team = min(options, key=lambda option: time(*option))
-    # A team that only just pays between neighbours takes twice one thread's time between far cores.
-    if team and time(count, team, FAR) > time(1, False):
+    # A team that packs, and only just pays between neighbours, takes twice one thread's time
+    # between far cores.
+    if team and not unpacked and time(count, team, FAR) > time(1, False):
         return min((each for each in options if not each[1]), key=lambda option: time(*option))
     return count, team
 
@@ -259,8 +264,9 @@ def _most_unpacked(demand: Demand) -> int:
     """Up to so many rows, packing the weights costs more than it saves.
 
     Unpacked, each output needs a sum across lanes, which only long dot products hide, and only
-    wide vectors take several rows at once.
+    wide vectors take several rows at once. A shallow layer is packed in any case.
     """
-    lanes, weights, outputs = host().lanes(demand.dtype), demand.weights, demand.units - demand.n_in
-    most = lanes * (4 if demand.weight_bytes > CACHED_BYTES else 2)
-    return FEW_ROWS if lanes <= 4 else max(FEW_ROWS, min(most, weights // max(1, 8 * outputs)))
+    lanes, registers = host().lanes(demand.dtype), host().blocking.registers
+    sums = sum(n_out for n_out, n_in in demand.shapes if n_in > lanes // 2)
+    most = max(registers, 4 * lanes if demand.weight_bytes > CACHED_BYTES else 0)
+    return FEW_ROWS if lanes <= 4 else max(FEW_ROWS, min(most, demand.weights // max(1, 4 * sums)))
