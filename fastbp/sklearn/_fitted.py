@@ -99,9 +99,8 @@ class Fitted(Settings, BaseEstimator):  # type: ignore[misc]
 
     def _is_as_published(self, attributes: Attributes) -> bool:
         """Whether the attributes are still views of the network that was last trained."""
-        return any(
-            each.is_shared and each.matches(attributes) for each in self.__dict__.get("_served", ())
-        )
+        shared = (each for each in self.__dict__.get("_served", ()) if each.is_shared)
+        return any(each.network is self._network and each.matches(attributes) for each in shared)
 
     def _serving(self, rows: int) -> Network:
         attributes = self._attributes()
