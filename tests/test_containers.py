@@ -194,6 +194,20 @@ def test_an_x_that_fit_copies_into_rows(form, monkeypatch):
         networks[0].fit(too_large, y)
 
 
+@pytest.mark.parametrize("wrap", [lambda net: net, lambda net: fastbp.Ensemble([net])])
+def test_a_callbacks_edits_of_x_are_seen_in_either_order(wrap):
+    def result(order):
+        X, y = bits(10_000, (40,), (1,))
+        X, model = (
+            np.asarray(X, order=order),
+            wrap(fastbp.Network([40, 8, 1], backend="numba", seed=0)),
+        )
+        model.fit(X, y, epochs=2, callback=lambda _: X.fill(1))
+        return model.predict(X[:1])
+
+    assert np.array_equal(result("C"), result("F"))
+
+
 def test_a_lazy_frame_is_named():
     query = pytest.importorskip("polars").DataFrame({"a": [1, 2], "b": [3, 4]}).lazy()
     network = fastbp.Network([2, 1], backend="numba")

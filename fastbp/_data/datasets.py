@@ -39,11 +39,12 @@ Part: TypeAlias = tuple[Rows, Array]
 class Dataset:
     """Rows that can be picked in any order."""
 
-    def __init__(self, engine: Engine, observations: Observations) -> None:
+    def __init__(self, engine: Engine, observations: Observations, may_copy: bool = False) -> None:
+        """It `may_copy` X only where no callback can edit that between epochs."""
         self.engine, self.given = engine, observations.rows
         self.count: int | None = observations.total
         self.mass, self.picks = observations.positive_mass, observations.picks
-        self.rows = self._staged()
+        self.rows = engine.for_picking(self._staged()) if may_copy else self._staged()
 
     def parts(self, seed: int | None, batch: int) -> Iterator[Part]:
         """All but the last are whole batches. With no seed they are not shuffled."""

@@ -186,7 +186,9 @@ class Fit:
         return self.model.variant(**changes) if changes else self.model.engine
 
     def _dataset(self, engine: Engine, seen: Observations) -> Dataset:
-        return (OnDisk if _inputs.is_on_disk(seen.rows.arrays) else Dataset)(engine, seen)
+        if _inputs.is_on_disk(seen.rows.arrays):
+            return OnDisk(engine, seen)
+        return Dataset(engine, seen, may_copy=self.settings.callback is None)
 
     def _epochs(self, optimizer: Optimizer) -> Epochs:
         model, settings, seen = self.model, self.settings, self.seen

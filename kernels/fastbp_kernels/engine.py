@@ -321,6 +321,10 @@ class Engine(ABC):
         """The rows as this engine would like them for many epochs."""
         return rows
 
+    def for_picking(self, rows: Rows) -> Rows:
+        """Staged rows, or a copy of them from which a shuffled epoch picks sooner."""
+        return rows
+
     def permutation(self, rows: Rows, seed: int) -> Array:
         return self._home(rows.X).random.RandomState(seed % 2**32).permutation(len(rows.X))
 

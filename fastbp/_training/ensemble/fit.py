@@ -36,7 +36,8 @@ class EnsembleFit:
     ) -> None:
         """`given` is X, y, the sample weights and the mask."""
         self._ranks, self._callback = ranks, callback
-        self._shared = Shared(models[0], len(models[ranks.rank :: ranks.size]))
+        own = len(models[ranks.rank :: ranks.size])
+        self._shared = Shared(models[0], own, has_callback=callback is not None)
         with ranks.together():
             if not (callback is None or callable(callback)):
                 raise TypeError(f"callback must be a function of the histories, got {callback!r}")

@@ -19,9 +19,9 @@ from ..._model.model import Model
 class Shared:
     """Each thing is made for the first member that asks, and the others get the same."""
 
-    def __init__(self, model: Model, members: int) -> None:
+    def __init__(self, model: Model, members: int, *, has_callback: bool) -> None:
         """`members` is how many this process trains, all on the backend of this one."""
-        self._backend = model.backend
+        self._backend, self._has_callback = model.backend, has_callback
         allowed: int = getattr(model.backend, "allowed_threads", 1)
         self.threads = max(1, min(allowed, members))
         """How many members can train at the same time."""
@@ -47,8 +47,9 @@ class Shared:
 
     def staged(self, engine: Engine, seen: Observations) -> Observations:
         """With the rows where the engine wants them, such as on a card."""
-        kind = OnDisk if is_on_disk(seen.rows.arrays) else Dataset
-        return seen._replace(rows=kind(engine, seen).rows)
+        if is_on_disk(seen.rows.arrays):
+            return seen._replace(rows=OnDisk(engine, seen).rows)
+        return seen._replace(rows=Dataset(engine, seen, may_copy=not self._has_callback).rows)
 
     def reachable(self, seen: Observations) -> Observations:
         """With rows that can be picked by number, in any order."""

@@ -49,8 +49,8 @@ KEPT_PARAMETERS = 1 << 22
 FEWEST_STEPS = 64
 """In one call of a network with tables, each of which may end in a sweep through them all."""
 
-STAGED_BYTES, STAGED_ELEMENTS = 1 << 26, 1 << 17
-"""The largest copy of X that `stage` makes, and how much of it at a time."""
+COPIED_BYTES, COPIED_ELEMENTS = 1 << 26, 1 << 17
+"""The largest copy of X that `for_picking` makes, and how much of it at a time."""
 
 READABLE = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 """The dtypes that `Gather` converts by itself."""
@@ -110,22 +110,22 @@ class CpuEngine(ArrayEngine):
         sharing = self._sharing(graph, rows, self._steps_at_once(rows))
         return programs.steps(self.target, plan, sharing, sources, stages, True)
 
-    def stage(self, rows: Rows) -> Rows:
+    def for_picking(self, rows: Rows) -> Rows:
         """With a copy of an X of moderate size, if its rows would be slow to pick.
 
         From an X that lies by columns, as a data frame does, each element is a miss of the cache.
         """
         X, dtype = rows.X, self.plan.row_dtype
-        is_moderate = scheduling.CACHED_BYTES < X.size * dtype.itemsize <= STAGED_BYTES
+        is_moderate = scheduling.CACHED_BYTES < X.size * dtype.itemsize <= COPIED_BYTES
         if not is_moderate or type(X) is SparseRows:
             return rows
         if self._reads(X) and (X.shape[1] == 1 or abs(X.strides[1]) <= abs(X.strides[0])):
             return rows
-        staged = np.empty(X.shape, dtype)
+        copied = np.empty(X.shape, dtype)
         with np.errstate(over="ignore"):  # The kernels report the infinity.
-            for span in spans(len(X), max(FEWEST_IN_CHUNK, STAGED_ELEMENTS // X.shape[1])):
-                staged[span] = X[span]
-        return rows._replace(X=staged)
+            for span in spans(len(X), max(FEWEST_IN_CHUNK, COPIED_ELEMENTS // X.shape[1])):
+                copied[span] = X[span]
+        return rows._replace(X=copied)
 
     def permutation(self, rows: Rows, seed: int) -> Array:
         return permutation(len(rows.X), seed)
