@@ -1,6 +1,7 @@
 """`MLP` does whatever `nn.Linear` layers do."""
 
 import copy
+import gc
 import io
 import pickle
 import sys
@@ -269,11 +270,15 @@ def test_distributed_data_parallel(always_fused, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    X, models = torch.randn(9, 6), []
     try:
-        X, models = torch.randn(9, 6), list(map(nn.parallel.DistributedDataParallel, pair()))
+        models += map(nn.parallel.DistributedDataParallel, pair())
         for _ in range(2):
             assert_close(*(USES["backward"](model, X.clone()) for model in models), 1e-5)
     finally:
+        # A wrapper that outlives the group joins gloo's threads with the GIL held, and can hang.
+        models.clear()
+        gc.collect()
         torch.distributed.destroy_process_group()
 
 
