@@ -12,10 +12,10 @@ from fastbp_kernels.formulas.activations import ACTIVATIONS
 from fastbp_kernels.formulas.tracing import ROW_REDUCTIONS, Expression, Instruction, expression_of
 from fastbp_kernels.graph import tasks
 from fastbp_kernels.graph.layers import Entry, ForwardPass
-from fastbp_kernels.graph.nodes import Apply, Forward, Node
+from fastbp_kernels.graph.nodes import Apply
 from fastbp_kernels.graph.picks import Library, Nonzeros, Picks
 from fastbp_kernels.graph.plan import Plan
-from fastbp_kernels.graph.slots import Role, Slot
+from fastbp_kernels.graph.slots import Slot
 
 from .._model.blocks import LayerNorm
 from .._model.prediction import ForwardOperations
@@ -71,6 +71,10 @@ class TorchOperations(ForwardOperations[Tensor]):
     def forward(self, A: Tensor, W: Tensor, b: Tensor | None) -> Tensor:
         return nn.functional.linear(A, W, b)
 
+    def exact_forward(self, A: Tensor, W: Tensor) -> Tensor:
+        """Autocast leaves float64 alone."""
+        return nn.functional.linear(A.double(), W.double()).type_as(W)
+
     def apply(
         self, expression: Expression, operands: Sequence[Tensor], width: int, summed: bool = False
     ) -> Sequence[Tensor]:
@@ -119,13 +123,6 @@ class TorchOperations(ForwardOperations[Tensor]):
 
     def parameter(self, slot: Slot) -> Tensor:
         return self.parameters[slot.name]
-
-    def _run(self, node: Node, inputs: list[Tensor], slots: Mapping[str, Slot]) -> Sequence[Tensor]:
-        if isinstance(node, Forward) and node.b is None and slots[node.W].role == Role.FIXED:
-            # These are Fourier's phases, which half precision loses. Autocast leaves float64 alone.
-            B = self.parameter(slots[node.W])
-            return [nn.functional.linear(inputs[0].double(), B.double()).type_as(B)]
-        return super()._run(node, inputs, slots)
 
 
 def ordered_slots(plan: Plan) -> list[Slot]:
