@@ -187,9 +187,7 @@ def _termwise(given: object) -> losses.Loss:
 
 def _reads_inputs(loss: losses.Loss | rows.RowLoss) -> bool:
     """Whether it is known to read X, or a derivative by X."""
-    if not isinstance(loss, rows.RowLoss) or loss.formula is None:
-        return False
-    return any(reading.table not in ("a", "y") for reading in loss.formula.readings)
+    return isinstance(loss, rows.RowLoss) and loss.formula is not None and loss.formula.reads_inputs
 
 
 def _block(entry: LayerLike) -> Block:

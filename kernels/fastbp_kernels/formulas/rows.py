@@ -29,6 +29,11 @@ class RowFormula:
         return [reading.place for reading in self.readings if reading.table == table]
 
     @property
+    def reads_inputs(self) -> bool:
+        """Whether it reads X, or a derivative by X."""
+        return any(reading.table not in ("a", "y") for reading in self.readings)
+
+    @property
     def targets_read(self) -> int:
         """How many columns y must have at least."""
         return max((j + 1 for (j,) in self.indices("y")), default=0)

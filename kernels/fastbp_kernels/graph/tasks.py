@@ -63,10 +63,9 @@ def needs_only_nonzeros(plan: Plan, seen: Observed | None) -> bool:
     """Whether a prediction, or with `seen` a gradient, uses X only in a dense layer's product."""
     if plan.query.reverse or plan.query.forward:
         return False
-    if seen is not None and isinstance(plan.loss, RowLoss):
-        readings = plan.loss.traced(seen.y_width).readings
-        if any(reading.table not in ("a", "y") for reading in readings):
-            return False
+    loss = plan.loss
+    if seen is not None and isinstance(loss, RowLoss) and loss.traced(seen.y_width).reads_inputs:
+        return False
     graph = prediction(plan)
     first, *others = graph.readers(graph.reads["X"])
     return not others and isinstance(first, Forward) and plan.slots[first.W] in plan.matrices
