@@ -40,7 +40,7 @@ class Dataset:
     """Rows that can be picked in any order."""
 
     def __init__(self, engine: Engine, observations: Observations, may_copy: bool = False) -> None:
-        """It `may_copy` X only where no callback can edit that between epochs."""
+        """It `may_copy` X where rows are picked, unless a callback can edit X between epochs."""
         self.engine, self.given = engine, observations.rows
         self.count: int | None = observations.total
         self.mass, self.picks = observations.positive_mass, observations.picks

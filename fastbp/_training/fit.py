@@ -188,7 +188,9 @@ class Fit:
     def _dataset(self, engine: Engine, seen: Observations) -> Dataset:
         if _inputs.is_on_disk(seen.rows.arrays):
             return OnDisk(engine, seen)
-        return Dataset(engine, seen, may_copy=self.settings.callback is None)
+        settings = self.settings
+        shuffles = settings.shuffle and (settings.batch_size or seen.total) < seen.total
+        return Dataset(engine, seen, may_copy=shuffles and settings.callback is None)
 
     def _epochs(self, optimizer: Optimizer) -> Epochs:
         model, settings, seen = self.model, self.settings, self.seen

@@ -95,7 +95,7 @@ class Reshuffled(Dataset):
     def __init__(
         self, engine: Engine, observations: Observations, random: np.random.RandomState | None
     ) -> None:
-        super().__init__(engine, observations, may_copy=True)
+        super().__init__(engine, observations, may_copy=random is not None)
         self._random, self.order = random, np.arange(observations.total)
 
     def parts(self, seed: int | None, batch: int) -> Iterator[Part]:
