@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+import scipy.sparse
 
 import fastbp
 from fastbp._model import files
@@ -87,6 +88,20 @@ def test_one_changed_value_of_a_large_array_is_noticed(path, role, changed):
     arrays[changed][5000, 1] = 1  # It lies between the sampled stretches.
     with pytest.raises(ValueError, match=f"its {role} differs"):
         run(**options)
+
+
+def test_a_sparse_matrix_is_known_by_every_nonzero_however_it_is_stored(path):
+    def stored(values, columns):
+        """Only row 5000 has any, and it lies between the sampled stretches."""
+        starts = np.where(np.arange(300_001) > 5000, len(values), 0)
+        return scipy.sparse.csr_array((np.float32(values), columns, starts), (300_000, 5))
+
+    options = {"y": np.zeros((300_000, 3)), "epochs": 1, "batch_size": None, "checkpoint": path}
+    first = run(X=stored([1, 2], [0, 3]), **options)
+    assert run(X=stored([1.5, 0, 1, 0.5], [3, 2, 0, 3]), **options) == first
+    for other in (stored([1, 3], [0, 3]), stored([1, 2], [0, 4])):
+        with pytest.raises(ValueError, match="its data differs"):
+            run(X=other, **options)
 
 
 def test_the_same_values_resume_from_a_file(path, tmp_path):

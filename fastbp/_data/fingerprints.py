@@ -17,6 +17,7 @@ from fastbp_kernels.backend import ArrayBackend
 from fastbp_kernels.engine import Rows, spans
 from fastbp_kernels.sparse import SparseRows
 
+from .inputs import SPARSE_PIECE_ROWS
 from .lazy import PIECE_ELEMENTS, is_stored
 
 STRETCHES, ELEMENTS_IN_STRETCH = 32, 1 << 13
@@ -41,15 +42,29 @@ def fingerprint(rows: Rows, backend: ArrayBackend, dtype: DType) -> str:
 
 
 def whole_digests(rows: Rows, backend: ArrayBackend, dtype: DType) -> dict[str, str]:
-    """By name, of the dense arrays that are not on disk."""
+    """By name, of the arrays that are not on disk. A sparse one's is of its nonzeros."""
     digests = {}
     for name, array in rows._asdict().items():
-        if not (array is None or is_stored(array) or isinstance(array, SparseRows)):
-            digest = hashlib.sha256()
-            for span in spans(len(array), max(1, PIECE_ELEMENTS // max(1, array.shape[1]))):
-                digest.update(_values(array[span], backend, dtype))
-            digests[name] = digest.hexdigest()[:32]
+        if array is None or is_stored(array):
+            continue
+        digest, is_sparse = hashlib.sha256(), isinstance(array, SparseRows)
+        size = SPARSE_PIECE_ROWS if is_sparse else max(1, PIECE_ELEMENTS // max(1, array.shape[1]))
+        for span in spans(len(array), size):
+            piece = array[span]
+            if is_sparse:
+                places, piece = _nonzeros(piece)
+                digest.update(places)
+            digest.update(_values(piece, backend, dtype))
+        digests[f"{name} nonzeros" if is_sparse else name] = digest.hexdigest()[:32]
     return digests
+
+
+def _nonzeros(piece: SparseRows) -> tuple[Array, Array]:
+    """Their flat places and values, whatever the order, the repeats and the zeros as stored."""
+    rows, columns, values = piece.entries_on_host()
+    places, which = np.unique(rows * piece.width + columns, return_inverse=True)
+    sums = np.bincount(which, values.astype(np.float64))
+    return places[sums != 0], sums[sums != 0]
 
 
 @np.errstate(over="ignore")  # Training reports the infinity.
