@@ -14,7 +14,7 @@ import fastbp
 
 from .helpers import Case, assert_close, assert_same_gradients, parameters
 from .simulator import simulated_gpu
-from .test_out_of_core import Recorded
+from .data.test_out_of_core import Recorded
 
 COMM = MPI.COMM_WORLD
 CASE = Case(loss="cross_entropy", rows=500)

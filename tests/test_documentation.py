@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .test_mpi import ISOLATED, MPIEXEC
+from .training.test_mpi import ISOLATED, MPIEXEC
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -82,7 +82,7 @@ def _run(part: str, seconds: float, rehearsing: bool) -> None:
     if part == "tests":
         chosen = ["-m", "gpu", "-n", "auto", "--maxprocesses", "12"]
         if rehearsing:
-            chosen = ["-m", "not gpu and not cuda_offline", "tests/test_cuda_host.py"]
+            chosen = ["-m", "not gpu and not cuda_offline", "tests/cuda/test_host.py"]
         command = ["pytest", "-v", "--tb=short", *chosen]
     log, start = folder() / ("tests.txt" if part == "tests" else "errors.txt"), time.monotonic()
     with log.open("a", encoding="utf-8") as output:

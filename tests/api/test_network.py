@@ -1,0 +1,125 @@
+import copy
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import fastbp
+
+from ..helpers import Case, assert_close, assert_same_gradients, flat, host, parameters
+
+CASE = Case()
+X, Y = CASE.data()
+
+
+def test_a_seed_gives_the_same_weights_on_every_backend(backend):
+    def initial(backend, seed):
+        return parameters(fastbp.Network([7, 5, 2], seed=seed, backend=backend))
+
+    assert np.array_equal(initial(backend, 3), initial("numpy", 3))
+    assert not np.array_equal(initial(backend, 3), initial(backend, 4))
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+def test_initial_weights_keep_the_signal_alive(activation):
+    network = fastbp.Network([200] * 9, activation, seed=0, backend="numpy")
+    inputs = np.random.default_rng(0).standard_normal((100, 200))
+    assert 0.2 < network.predict(inputs).std() < 2
+
+
+def test_writing_into_the_parameters_changes_the_network(backend):
+    network = CASE.network(backend)
+    network.predict(X)
+    network.weights[1][...] = 0
+    network.biases[1] = [1, 2, 3]
+    assert np.array_equal(network.predict(X), np.tile([1, 2, 3], (len(X), 1)))
+
+
+def test_from_arrays_copies(backend):
+    W, b = np.ones((1, 2), np.float32), np.zeros(1, np.float32)
+    network = fastbp.Network.from_arrays([W], [b], backend=backend)
+    W[:] = 5
+    assert network.predict([[1, 2]]) == [[3]]
+
+
+def test_results_are_the_callers_own(backend):
+    network = CASE.network(backend)
+    g, A, trace = network.gradients(X, Y), network.predict(X), network.trace(X, Y)
+
+    def everything():
+        return flat(g.weights, g.biases, [A], trace.Z, trace.A, trace.D)
+
+    before = everything()
+    network.fit(2 * X, Y, epochs=1)
+    for call in (network.gradients, network.trace):
+        call(2 * X, Y)
+    network.predict(2 * X)
+    assert np.array_equal(everything(), before)
+
+
+def test_sample_weights_repeat_rows(backend):
+    network, counts = CASE.network(backend, "float64"), np.arange(len(X)) % 3
+    repeated = network.gradients(X.repeat(counts, 0), Y.repeat(counts, 0), l2=0.1)
+    assert_same_gradients(network.gradients(X, Y, l2=0.1, sample_weight=counts), repeated, 1e-12)
+
+
+def test_a_vector_y_is_a_column(backend):
+    case = Case((5, 4, 1))
+    network, (X, y) = case.network(backend), case.data()
+    assert_same_gradients(network.gradients(X, y[:, 0]), network.gradients(X, y), 0)
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [lambda n: n.to(n.backend), copy.copy, copy.deepcopy, lambda n: pickle.loads(pickle.dumps(n))],
+)
+def test_a_copy_trains_on_as_the_original_does_but_apart(backend, duplicate):
+    network = CASE.network(backend)
+    network.fit(X, Y, epochs=2, batch_size=8)
+    other, before = duplicate(network), parameters(network)
+    other.fit(X, Y, epochs=2, batch_size=8)
+    assert np.array_equal(parameters(network), before)
+    network.fit(X, Y, epochs=2, batch_size=8)
+    assert np.array_equal(parameters(network), parameters(other))
+
+
+def test_to_another_backend(backend):
+    network = CASE.network(backend).to("numpy").to(backend)
+    assert network.backend == backend
+    assert_close(network.predict(X), CASE.reference().predict(X), 1e-6)
+    assert host(network.weights[0]).shape == (9, 5)
+
+
+def test_the_environment_overrides_auto_only(monkeypatch):
+    monkeypatch.setenv("FASTBP_BACKEND", "numpy")
+    assert fastbp.Network([1, 1]).backend == fastbp.get_backend().name == "numpy"
+    assert fastbp.Network([1, 1], backend="numba").backend == "numba"
+    monkeypatch.setenv("FASTBP_BACKEND", "tpu")
+    with pytest.raises(ValueError, match=r"FASTBP_BACKEND must be one of .* got 'tpu'"):
+        fastbp.Network([1, 1])
+
+
+def test_without_cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.delenv("FASTBP_BACKEND", raising=False)
+    assert fastbp.Network([1, 1]).backend == "numba"
+    found = fastbp.backends()
+    assert [info.usable for info in found.values()] == [False, True, True]
+    assert "not installed" in found["cupy"].reason
+    with pytest.raises(fastbp.BackendUnavailableError, match="cuda12"):
+        fastbp.Network([1, 1], backend="cupy")
+
+
+def test_importing_loads_no_compiler():
+    program = "import sys, fastbp; print({'numba', 'llvmlite', 'cupy', 'scipy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
+
+
+def test_the_command_compares_the_backends():
+    lines = subprocess.check_output([sys.executable, "-m", "fastbp"], text=True).splitlines()
+    errors = {line.split()[0]: float(line.split()[-1]) for line in lines if " ms " in line}
+    assert lines[0].startswith("cupy")
+    assert errors["numba"] < 1e-5
+    assert errors["numpy"] < 1e-5

@@ -1,0 +1,182 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import fastbp
+from fastbp_kernels.cpu import backend, threads
+from fastbp_kernels.cpu.codegen import compiler
+from fastbp_kernels.cpu.codegen.target import describe, host
+from fastbp_kernels.cpu.microkernels.elementwise import Elementwise
+from fastbp_kernels.cpu.microkernels.products import OuterProducts
+from fastbp_kernels.cpu.planning import scheduling
+from fastbp_kernels.cpu.runtime.native import DRIVER
+from fastbp_kernels.cpu.runtime.program import Sharing
+from fastbp_kernels.formulas.activations import TANH
+from fastbp_kernels.formulas.tracing import expression_of
+
+from .. import strategies
+from ..helpers import DTYPES, TOLERANCES, Case, assert_close, assert_same_gradients, flat, parameters
+from ..targets import TARGETS
+
+
+def check(case, dtype, **options):
+    (X, y), network, reference = (
+        case.data(),
+        case.network("numba", dtype, **options),
+        case.reference(),
+    )
+    tolerance, weights = TOLERANCES[dtype], case.sample_weight()
+    got, wanted = (
+        each.gradients(X, y, sample_weight=weights, inputs=True) for each in (network, reference)
+    )
+    assert_same_gradients(got, wanted, tolerance)
+    assert_close(got.inputs, wanted.inputs, tolerance)
+    assert_close(network.predict(X), reference.predict(X), tolerance)
+    for each in (network, reference):
+        optimizer = fastbp.SGD(0.01, 0.5, clip_norm=1)
+        each.fit(
+            X,
+            y,
+            epochs=1,
+            batch_size=case.rows // 2 + 1,
+            optimizer=optimizer,
+            l2=0.1,
+            shuffle=False,
+            dropout=0.1,
+        )
+    assert_close(parameters(network), parameters(reference), tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=12)
+@given(case=strategies.cases())
+def test_each_blocking(monkeypatch, name, dtype, case):
+    monkeypatch.setattr(backend, "host", lambda: TARGETS[name])
+    check(case, dtype)
+    sparse = Case((150, 140, 2), rows=900)
+    X, y = sparse.data()
+    X *= X > 1.5
+    wanted = sparse.reference().gradients(X, y)
+    assert_same_gradients(sparse.network("numba", dtype).gradients(X, y), wanted, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("absent", [False, True])
+@settings(max_examples=60)
+@given(
+    case=strategies.cases(),
+    count=st.sampled_from([2, 3, 7]),
+    team=st.booleans(),
+    seats=st.sampled_from([1, 3]),
+)
+@example(case=Case((16, 16), rows=193), count=2, team=False, seats=1)
+@example(case=Case((32, 16, 16), rows=2 * 96 * 3 + 1), count=3, team=False, seats=1)
+@example(case=Case((4, 70, 3), rows=100), count=2, team=True, seats=1)
+@example(case=Case((2, 11, 9, 12), loss="cross_entropy", rows=200), count=3, team=True, seats=1)
+@example(case=Case((2, 5, 6, 1), rows=200), count=2, team=False, seats=3)
+def test_any_number_of_threads_sharing_either_way(monkeypatch, absent, case, count, team, seats):
+    def sharing(demand, rows, *_, **__):
+        # Short batches go both ways: odd ones unpacked, and even ones packed.
+        return (
+            Sharing(64, count, True, packs=False, seats_per_thread=seats)
+            if rows <= 64 and rows % 2
+            else Sharing(96, count, team, seats_per_thread=seats, shares_packing=team or seats == 1)
+        )
+
+    monkeypatch.setattr(scheduling, "sharing", sharing)
+    # With no workers the caller does each share in turn, so a clash shows every time.
+    monkeypatch.setattr(threads, "limit", 1 if absent else count)
+    check(case, "float64")
+
+
+@pytest.mark.usefixtures("guards")
+@pytest.mark.parametrize("layers", [(3, 20, 17, 24, 2), (2, 9, 12, 10), (1, 5, 6, 1)])
+def test_widths_that_would_waste_lanes(layers):
+    check(Case(layers, "relu", "logistic", rows=211), "float32")
+    check(Case((*layers, layers[1]), "tanh", "cross_entropy", rows=211), "float32")
+
+
+def test_the_bits_are_the_same_whoever_does_the_work(monkeypatch):
+    def results():
+        network = case.network("numba", threads=2)
+        network.fit(X, y, epochs=2, batch_size=500)
+        return flat([network.predict(X[:3]), parameters(network.gradients(X, y))])
+
+    case = Case((300, 400, 3), rows=2000)
+    X, y = case.data()
+    wanted = results()
+    monkeypatch.setattr(threads, "limit", 1)
+    assert np.array_equal(results(), wanted)
+
+
+def test_small_jobs_wake_no_threads_and_steps_take_few():
+    def used(rows, steps=0):
+        demand = scheduling.Demand(np.dtype("f"), 54, ((64, 54), (64, 64), (7, 64)), passes=3)
+        return scheduling.sharing(demand, rows, 64, steps).threads
+
+    assert (used(1), used(32), used(1_000_000)) == (1, 1, 64)
+    assert 2 <= used(256, steps=500) <= 16
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not host().is_x86, reason="SSE2 is x86's")
+def test_the_sse2_build():
+    environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
+    report = subprocess.check_output([sys.executable, "-m", "fastbp"], env=environment, text=True)
+    assert "128-bit SIMD" in report
+    assert float(re.search(r"numba +fused.* (\S+)\n", report)[1]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("target", "multiply_add", "count"),
+    [
+        (("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f"), r"vfmadd\w+ps.*%zmm", 24),
+        (("x86_64-unknown-linux-gnu", "haswell", "+avx"), r"vfmadd\w+ps.*%ymm", 12),
+        (("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), r"fmla\s+v\d+\.4s", 20),
+        (("arm64-apple-darwin", "apple-m1", "+neon"), r"fmla\.4s", 20),
+    ],
+)
+def test_the_inner_loop_is_vector_multiply_adds_with_no_spills(target, multiply_add, count):
+    target = describe(*target)
+    blocks = re.split(r"\n\.?LBB\w+:", compiler.assembly(OuterProducts(np.dtype("f")), target))
+    loops = [re.split(r"\n\s*(?:j\w+|b\.\w+|cbnz)\s", block)[0] for block in blocks]
+    loop = max(loops, key=lambda block: len(re.findall(multiply_add, block)))
+    assert len(re.findall(multiply_add, loop)) == count
+    assert not re.search(r"%rsp|\[sp", loop)
+
+
+def test_the_driver_needs_nothing_of_numba_or_python_at_run_time():
+    module = compiler.optimised(DRIVER, host())
+    undefined = [s.name for s in (*module.functions, *module.global_variables) if s.is_declaration]
+    assert [name for name in undefined if not name.startswith("llvm.")] == []
+
+
+PLATFORMS = [
+    ("x86_64-unknown-linux-gnu", "haswell", "+avx"),
+    ("x86_64-pc-windows-msvc", "haswell", "+avx"),
+    ("x86_64-apple-darwin", "haswell", "+avx"),
+    ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
+    ("aarch64-pc-windows-msvc", "generic", "+neon"),
+    ("arm64-apple-darwin", "apple-m1", "+neon"),
+]
+
+
+def load_for_each_platform():
+    kernel = Elementwise(np.dtype("f"), expression_of(TANH.activate, 1), (False,), False, False)
+    for target in (describe(*platform) for platform in PLATFORMS):
+        print(compiler.load(compiler.object_code(kernel, target), kernel, target) != 0, flush=True)
+
+
+def test_each_platforms_objects_load():
+    # LLVM aborts the process on an object that it cannot load.
+    program = f"from {__name__} import load_for_each_platform as load; load()"
+    report = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2])
+    assert report.split() == [b"True"] * len(PLATFORMS)

@@ -1,0 +1,144 @@
+"""What one call of training leaves for the next: the optimizer's state, and schedules' clocks."""
+
+import pickle
+import pickletools
+
+import numpy as np
+import pytest
+
+import fastbp
+from fastbp.schedules import Cosine, WarmUp
+from fastbp.sklearn import MLPRegressor
+
+from ..helpers import Case, assert_close, parameters
+
+CASE = Case()
+X, Y = CASE.data()
+IN_ORDER = {"epochs": 3, "batch_size": 8, "shuffle": False}
+
+
+def untrained_copy(network):
+    copy = CASE.network("numpy")
+    copy.assign(network)
+    return copy
+
+
+def check_starts_afresh(network, optimizer, **options):
+    fresh = untrained_copy(network)
+    network.fit(X, Y, optimizer=optimizer, **IN_ORDER | options)
+    fresh.fit(X, Y, optimizer=optimizer, **IN_ORDER)
+    assert np.array_equal(parameters(network), parameters(fresh))
+
+
+@pytest.mark.parametrize("earlier", [0.1, Cosine(0.1, epochs=3), lambda epoch: 0.1 / (1 + epoch)])
+@pytest.mark.parametrize("new", [Cosine(0.1, epochs=4), lambda epoch: [0.3, 0.2, 0.1][int(epoch)]])
+def test_a_new_schedule_starts_at_its_beginning(earlier, new):
+    network = CASE.network("numpy")
+    network.fit(X, Y, optimizer=fastbp.SGD(earlier), **IN_ORDER)
+    check_starts_afresh(network, fastbp.SGD(new))
+
+
+def test_an_equal_schedule_carries_on_through_a_file_and_past_another(tmp_path):
+    network, unbroken = CASE.network("numpy"), CASE.network("numpy")
+    for _ in range(2):
+        network.fit(X, Y, optimizer=fastbp.SGD(lambda epoch: 0.1 / (1 + epoch)), **IN_ORDER)
+        network.step(0 * network.gradients(X, Y), fastbp.SGD(Cosine(1, epochs=9)))
+        network.save(tmp_path / "network")
+        network = fastbp.load(tmp_path / "network", "numpy")
+    unbroken.fit(X, Y, optimizer=fastbp.SGD(lambda t: 0.1 / (1 + t)), **IN_ORDER | {"epochs": 6})
+    assert np.array_equal(parameters(network), parameters(unbroken))
+
+
+def test_a_run_at_rate_0_is_refused_and_restart_mends_it():
+    network, optimizer = CASE.network("numpy"), fastbp.Adam(Cosine(0.1, epochs=3))
+    network.fit(X, Y, optimizer=optimizer, **IN_ORDER)
+    before = pickle.dumps(network)
+    for call in (
+        lambda: network.fit(X, Y, optimizer=optimizer, epochs=10**9),
+        lambda: network.fit([(X, Y)], optimizer=optimizer),
+        lambda: network.fit([(X, Y)], optimizer=fastbp.Adam(WarmUp(0.1, 1)), epochs=1),
+        lambda: network.minimize(lambda: network.gradients(X, Y), optimizer),
+    ):
+        with pytest.raises(ValueError, match=r"a rate of 0.*restart=True"):
+            call()
+    with pytest.raises(ValueError, match="X must be finite"):
+        network.fit(X * np.nan, Y, optimizer=optimizer, restart=True)
+    assert pickle.dumps(network) == before
+    check_starts_afresh(network, optimizer, restart=True)
+
+
+def test_a_warm_up_may_be_taken_one_step_to_a_call():
+    network, other = CASE.network("numpy"), CASE.network("numpy")
+    for _ in range(3):
+        network.fit(X, Y, epochs=1, optimizer=fastbp.Adam(WarmUp(0.1, 2)))
+    other.fit(X, Y, epochs=3, optimizer=fastbp.Adam(WarmUp(0.1, 2)))
+    assert np.array_equal(parameters(network), parameters(other))
+
+
+KINDS = [fastbp.SGD(), fastbp.SGD(momentum=0.9), fastbp.Adam(), fastbp.LBFGS()]
+
+
+@pytest.mark.parametrize("optimizer", KINDS[1:])
+def test_state_does_not_outlive_another_kind_of_optimizer(optimizer):
+    for other in (kind for kind in KINDS if kind is not optimizer):
+        network = CASE.network("numpy")
+        for each in (optimizer, other):
+            network.fit(X, Y, optimizer=each, **IN_ORDER)
+        check_starts_afresh(network, optimizer)
+
+
+def test_an_overflowed_state_is_never_committed(backend):
+    network = fastbp.Network.from_arrays([[[0.0]]], [[0.0]], backend=backend)
+    before = pickle.dumps(network)
+    with pytest.raises(FloatingPointError, match="diverged in epoch 1"):
+        network.fit([[1e25]], [1], epochs=1)
+    with pytest.raises(FloatingPointError, match="diverged in epoch 1"):
+        network.step(network.gradients([[1e25]], [1]), fastbp.Adam())
+    assert pickle.dumps(network) == before
+
+
+def test_an_old_pickle_with_an_overflowed_state_keeps_its_weights():
+    original, network = CASE.network("numpy"), fastbp.Network.__new__(fastbp.Network)
+    stored, state = original.__getstate__(), np.full((2, 84), np.inf, np.float32)
+    del stored["training"]
+    network.__setstate__(stored | {"progress": (np.random.default_rng(0), state, 5, 1)})
+    assert np.array_equal(parameters(network), parameters(original))
+    check_starts_afresh(network, fastbp.Adam())
+
+
+def test_parameters_that_are_not_finite_are_not_saved_or_loaded(tmp_path):
+    network = CASE.network("numpy")
+    network.weights[0][0, 0] = np.nan
+    with pytest.raises(ValueError, match="must be finite to be saved"):
+        network.save(tmp_path / "network")
+    with pytest.raises(ValueError, match="parameters must be finite"):
+        pickle.loads(pickle.dumps(network))
+
+
+@pytest.mark.parametrize(
+    ("size", "limit"), [(1e25, 1), (1e30, 1), (1e37, 1e9), (10, 1), (1e-2, 1e-3), (1e20, 1e38)]
+)
+def test_clipping_a_gradient_of_any_size(every_route, size, limit):
+    # The loss has a slope of 1, so the gradient is the row itself, and 1 for the bias.
+    network = fastbp.Network.from_arrays(
+        [[[0.0, 0.0]]], [[0.0]], loss="absolute_error", backend=every_route
+    )
+    network.fit([[3 * size, 4 * size]], [1], epochs=1, optimizer=fastbp.SGD(1, clip_norm=limit))
+    gradient = np.array([3 * size, 4 * size, 1])
+    wanted = gradient * min(1, limit / (np.linalg.norm(gradient) + 1e-6))
+    assert_close(parameters(network), wanted, 1e-6)
+
+
+def test_a_norm_beyond_all_range_is_reported_and_not_zeroed(backend):
+    network = fastbp.Network.from_arrays([[[0.0]]], [[0.0]], backend=backend)
+    with pytest.raises(FloatingPointError, match="diverged"):
+        network.step(network.gradients([[1e37]], [1]), fastbp.SGD(clip_norm=1e-3))
+
+
+def test_pickles_name_only_public_modules():
+    network = Case(loss=fastbp.Huber(2)).network("numpy")
+    history = network.fit(X, Y, epochs=1, optimizer=fastbp.LBFGS())
+    things = [network, history, network.gradients(X, Y), network.trace(X, Y), *KINDS]
+    things.append(MLPRegressor(max_iter=1).partial_fit(X, Y))
+    texts = {text for _, text, _ in pickletools.genops(pickle.dumps(things)) if type(text) is str}
+    assert {text for text in texts if text.startswith("fastbp")} == {"fastbp", "fastbp.sklearn"}
