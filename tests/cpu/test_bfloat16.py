@@ -23,9 +23,9 @@ from fastbp_kernels.cpu.runtime.program import Sharing
 from fastbp_kernels.formulas.activations import IDENTITY
 
 from .. import blocks
+from ..cpu.test_scratch_memory import late_packing, little_room  # noqa: F401 (They are fixtures.)
 from ..helpers import Case, assert_close, assert_same_gradients, flat, parameters
 from ..targets import TARGETS
-from ..cpu.test_scratch_memory import late_packing, little_room  # noqa: F401 (They are fixtures.)
 
 TOLERANCE = 5e-4
 """A last bit of float32 can tip a value over to the next bfloat16. Not rounding gives 3e-3."""
@@ -89,14 +89,22 @@ def test_each_product(name, m, n_in, n_out):
     rows=st.sampled_from([65, 96, 193, 300]),
     order=st.sampled_from("CF"),
     count=st.sampled_from([1, 2, 3]),
-    team=st.booleans(),
-    seats=st.sampled_from([1, 3]),
+    splits_steps=st.booleans(),
+    partitions=st.sampled_from([1, 3]),
 )
-@example(layers=[131, 257, 33], rows=193, order="F", count=2, team=True, seats=1)
-@example(layers=[131, 33, 3], rows=65, order="C", count=3, team=True, seats=3)
-@example(layers=[33, 64, 131], rows=300, order="F", count=3, team=False, seats=3)
-def test_threads_sharing_either_way(monkeypatch, layers, rows, order, count, team, seats):
-    sharing = Sharing(48, count, team, seats_per_thread=seats, shares_packing=team or seats == 1)
+@example(layers=[131, 257, 33], rows=193, order="F", count=2, splits_steps=True, partitions=1)
+@example(layers=[131, 33, 3], rows=65, order="C", count=3, splits_steps=True, partitions=3)
+@example(layers=[33, 64, 131], rows=300, order="F", count=3, splits_steps=False, partitions=3)
+def test_threads_sharing_either_way(
+    monkeypatch, layers, rows, order, count, splits_steps, partitions
+):
+    sharing = Sharing(
+        48,
+        count,
+        splits_steps,
+        partitions_per_thread=partitions,
+        shares_packing=splits_steps or partitions == 1,
+    )
     monkeypatch.setattr(scheduling, "sharing", lambda *_: sharing)
     # With no workers the caller does each share in turn, so a clash shows every time.
     monkeypatch.setattr(threads, "limit", 1)

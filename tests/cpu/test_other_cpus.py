@@ -22,7 +22,15 @@ from fastbp_kernels.formulas.activations import TANH
 from fastbp_kernels.formulas.tracing import expression_of
 
 from .. import strategies
-from ..helpers import DTYPES, TOLERANCES, Case, assert_close, assert_same_gradients, flat, parameters
+from ..helpers import (
+    DTYPES,
+    TOLERANCES,
+    Case,
+    assert_close,
+    assert_same_gradients,
+    flat,
+    parameters,
+)
 from ..targets import TARGETS
 
 
@@ -74,21 +82,34 @@ def test_each_blocking(monkeypatch, name, dtype, case):
 @given(
     case=strategies.cases(),
     count=st.sampled_from([2, 3, 7]),
-    team=st.booleans(),
-    seats=st.sampled_from([1, 3]),
+    splits_steps=st.booleans(),
+    partitions=st.sampled_from([1, 3]),
 )
-@example(case=Case((16, 16), rows=193), count=2, team=False, seats=1)
-@example(case=Case((32, 16, 16), rows=2 * 96 * 3 + 1), count=3, team=False, seats=1)
-@example(case=Case((4, 70, 3), rows=100), count=2, team=True, seats=1)
-@example(case=Case((2, 11, 9, 12), loss="cross_entropy", rows=200), count=3, team=True, seats=1)
-@example(case=Case((2, 5, 6, 1), rows=200), count=2, team=False, seats=3)
-def test_any_number_of_threads_sharing_either_way(monkeypatch, absent, case, count, team, seats):
+@example(case=Case((16, 16), rows=193), count=2, splits_steps=False, partitions=1)
+@example(case=Case((32, 16, 16), rows=2 * 96 * 3 + 1), count=3, splits_steps=False, partitions=1)
+@example(case=Case((4, 70, 3), rows=100), count=2, splits_steps=True, partitions=1)
+@example(
+    case=Case((2, 11, 9, 12), loss="cross_entropy", rows=200),
+    count=3,
+    splits_steps=True,
+    partitions=1,
+)
+@example(case=Case((2, 5, 6, 1), rows=200), count=2, splits_steps=False, partitions=3)
+def test_any_number_of_threads_sharing_either_way(
+    monkeypatch, absent, case, count, splits_steps, partitions
+):
     def sharing(demand, rows, *_, **__):
         # Short batches go both ways: odd ones unpacked, and even ones packed.
         return (
-            Sharing(64, count, True, packs=False, seats_per_thread=seats)
+            Sharing(64, count, True, packs=False, partitions_per_thread=partitions)
             if rows <= 64 and rows % 2
-            else Sharing(96, count, team, seats_per_thread=seats, shares_packing=team or seats == 1)
+            else Sharing(
+                96,
+                count,
+                splits_steps,
+                partitions_per_thread=partitions,
+                shares_packing=splits_steps or partitions == 1,
+            )
         )
 
     monkeypatch.setattr(scheduling, "sharing", sharing)

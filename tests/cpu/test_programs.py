@@ -29,7 +29,7 @@ def program_for(formula, inputs, outputs, *, target=None, thread_count=1):
     kernel = Elementwise(dtype, expression, tuple(repeated[: len(inputs)]), summed, False)
     call = KernelCall(kernel, operands, TILE_ROWS, columns, Size(), (1, 1), tables.NEVER, False)
     regions = {name: (0, array.strides[0], 0, 0) for name, array in arrays.items()}
-    sharing = Sharing(tile_rows=48, threads=thread_count, team=False)
+    sharing = Sharing(tile_rows=48, threads=thread_count, splits_steps=False)
     return Program(target or host(), sharing, [[], [call], [], []], regions, (0, 0), [], False)
 
 
@@ -62,7 +62,7 @@ def test_steps_that_share_a_round(monkeypatch, limit):
             call(lambda xp, x: (x * 2,), theta, theta, Size(1), split=True, waits=False),
         ],
     ]
-    sharing = Sharing(tile_rows=2, threads=2, team=False, seats_per_thread=3)
+    sharing = Sharing(tile_rows=2, threads=2, splits_steps=False, partitions_per_thread=3)
     regions = {"theta": (0, 0, 0, 0), "out": (0, 800, 0, 0)}
     monkeypatch.setattr(threads, "limit", limit)
     arrays = {"theta": np.zeros(100), "out": np.zeros((90, 100))}

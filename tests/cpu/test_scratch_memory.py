@@ -10,8 +10,8 @@ from fastbp_kernels.cpu.planning import multiplication, programs, scheduling
 from fastbp_kernels.cpu.runtime.program import Sharing
 
 from .. import strategies
-from ..helpers import Case
 from ..cpu.test_other_cpus import check
+from ..helpers import Case
 
 
 @pytest.mark.parametrize("rounds", [False, True])
@@ -32,7 +32,7 @@ def test_the_bound(monkeypatch, layers, count, rounds):
 @pytest.fixture
 def late_packing(monkeypatch):
     """Small networks then pack their weights as large ones do for a single tile."""
-    late = Sharing(144, 2, team=False, shares_packing=False, packs_late=True)
+    late = Sharing(144, 2, splits_steps=False, shares_packing=False, packs_late=True)
     monkeypatch.setattr(scheduling, "sharing", lambda *_, **__: late)
     monkeypatch.setattr(multiplication, "PANEL_BYTES", 1 << 12)
 

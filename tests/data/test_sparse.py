@@ -19,11 +19,11 @@ from fastbp_kernels.cpu.runtime.program import Sharing
 
 from .. import blocks
 from ..blocks import BlockOracle, everything, rows
+from ..cpu.test_other_cpus import PLATFORMS
+from ..graph.test_encodings import MIXED, OPTIMIZERS, check_first_layer
 from ..helpers import TOLERANCES, assert_close, host
 from ..oracle import tensor
 from ..targets import TARGETS
-from ..graph.test_encodings import MIXED, OPTIMIZERS, check_first_layer
-from ..cpu.test_other_cpus import PLATFORMS
 
 WIDE = 4200
 """A first layer's W then lies by columns."""
@@ -227,11 +227,11 @@ def test_each_blocking(monkeypatch, name):
     "sharing",
     [
         Sharing(48, 7, False),
-        Sharing(48, 3, False, seats_per_thread=3),
+        Sharing(48, 3, False, partitions_per_thread=3),
         Sharing(96, 5, True),
-        Sharing(6, 3, True, packs=False, seats_per_thread=3),
+        Sharing(6, 3, True, packs=False, partitions_per_thread=3),
     ],
-    ids=["own rows", "more seats", "team", "unpacked"],
+    ids=["own rows", "more partitions", "split steps", "unpacked"],
 )
 def test_any_number_of_threads(monkeypatch, sharing):
     monkeypatch.setattr(scheduling, "sharing", lambda *_, **__: sharing)

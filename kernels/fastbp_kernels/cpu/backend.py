@@ -100,7 +100,7 @@ class CpuBackend(ArrayBackend):
         demand = scheduling.Demand(dtype, shape[1], (shape,), live_units=sum(shape))
         sharing = scheduling.sharing(demand, rows, self.threads)
         if record is _delta:
-            sharing = Sharing(-(-(1 << 14) // shape[0]), sharing.threads, team=False)
+            sharing = Sharing(-(-(1 << 14) // shape[0]), sharing.threads, splits_steps=False)
         program = _program(self.target, dtype, sharing, record, shape, f)
         program.run(self._spares, rows, rows, arrays)
 

@@ -36,7 +36,7 @@ from .recorder import Phase, Recorder
 from .sources import INDEX_BYTES, Reader, Source
 
 SMALL_ELEMENTS = 1 << 13
-"""Each seat has its own gradient of an embedding of up to this size, as it does of a W."""
+"""Each partition has its own gradient of an embedding of up to this size, as it does of a W."""
 
 LAZY_BYTES = 1 << 20
 """From this size on, a table's rows are updated only when they are needed."""
@@ -79,7 +79,7 @@ class Lookups:
         return to
 
     def scatter_in_tile(self, D: Matrix, picks: Picks, into: Matrix, adds: bool) -> None:
-        """For a table so small that each seat has its own gradient of it."""
+        """For a table so small that each partition has its own gradient of it."""
         if not self._has_whole_rows(D):
             D = self.layouts.assign(self.memory.scratch(TILE_ROWS, D.columns), D)
         entries, sources = self._entries(picks)
@@ -171,7 +171,7 @@ class Lookups:
 
 @functools.lru_cache(maxsize=256)
 def shared_tables(plan: Plan) -> list[Slot]:
-    """Those of which the seats share one gradient, as all but the small embeddings do."""
+    """Those of which the partitions share one gradient, as all but the small embeddings do."""
     return [
         slot
         for node, slot in zip(plan.lookups, plan.tables, strict=True)

@@ -74,18 +74,19 @@ class Memory:
         )
 
     def scratch(self, rows: Size, columns: Size, shared: bool = False) -> Matrix:
-        """A matrix with contiguous, padded rows. Unless `shared`, each seat has its own."""
+        """A matrix with contiguous, padded rows. Unless `shared`, each partition has its own."""
         pitch = round_up(self.most(columns), self._lanes) * self._itemsize
         if pitch % CONFLICTING_PITCH == 0 and rows != Size(1):
             pitch += CACHE_LINE
-        region = tables.SHARED if shared or self._sharing.team else tables.PRIVATE
+        region = tables.SHARED if shared or self._sharing.splits_steps else tables.PRIVATE
         offset = self._used[region]
         self._used[region] += round_up(self.most(rows) * pitch, CACHE_LINE)
         return Matrix(region, offset, pitch, self._itemsize, rows, columns, padded=True)
 
-    def of_every_seat(self, row: Matrix) -> Matrix:
-        """A private row as a matrix with one row for each seat. No private scratch may follow."""
-        rows = Size(self._sharing.seats)
+    def of_every_partition(self, row: Matrix) -> Matrix:
+        """A private row as a matrix with one row for each partition. No private scratch may
+        follow."""
+        rows = Size(self._sharing.partitions)
         return row._replace(region=tables.FIRST_PRIVATE, row_stride=self.private_bytes, rows=rows)
 
     def most(self, size: Size) -> int:

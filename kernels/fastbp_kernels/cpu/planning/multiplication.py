@@ -76,9 +76,9 @@ class Multiplication:
         else:
             self._accumulate(into, D.T, A, adds)
 
-    def add_up_seats(self, out: Matrix, own: Matrix) -> None:
-        """`out` becomes the sum of every seat's `own` row."""
-        rows = self.recorder.memory.of_every_seat(own)
+    def add_up_partitions(self, out: Matrix, own: Matrix) -> None:
+        """`out` becomes the sum of every partition's `own` row."""
+        rows = self.recorder.memory.of_every_partition(own)
         with self.recorder.during(Phase.FINISH):
             self.recorder.outer_products(out, self._ones.element(0), rows)
 

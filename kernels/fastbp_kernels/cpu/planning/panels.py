@@ -30,8 +30,8 @@ def in_panels(recorder: Recorder, memory: Matrix, like: Matrix, paired: bool) ->
 
 def pack(recorder: Recorder, to: Matrix, source: Matrix) -> Matrix:
     sharing = recorder.sharing
-    # In a team, each thread packs the panels that it goes on to read.
-    in_columns = sharing.team and source.columns.fixed >= sharing.threads * recorder.panel
+    # Where threads split each product, each packs the panels that it goes on to read.
+    in_columns = sharing.splits_steps and source.columns.fixed >= sharing.threads * recorder.panel
     recorder.copy(to, source, in_columns)
     return to
 

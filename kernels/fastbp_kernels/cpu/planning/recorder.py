@@ -44,7 +44,8 @@ class Phase(IntEnum):
     TILE = 1
     """Once per tile."""
     SETTLE = 2
-    """Once per batch, on the sums that the tiles left in a thread's or the team's memory."""
+    """Once per batch, on the sums that the tiles left in a partition's own memory, or in the shared
+    one."""
     FINISH = 3
     """Once per batch, split among the threads."""
 
@@ -71,7 +72,7 @@ class Recorder:
         self._phase = outer
 
     def program(self, flush_subnormals: bool = False) -> Program:
-        self._fuse_sum_of_seats()
+        self._fuse_sum_of_partitions()
         memory, tile = self.memory, self._calls[Phase.TILE]
         prefetching.attach_picks(tile, self._picked, self.target)
         prefetching.attach_streams(tile, self._streams, self.target, memory)
@@ -115,7 +116,7 @@ class Recorder:
     def prefetch(self, matrix: Matrix, itemsize: int, order: Matrix | None = None) -> None:
         """Have the rows that `order` picks, or else the next tile's, on their way to the cache."""
         size = matrix.columns.fixed * itemsize
-        if self.sharing.team or not self.sharing.packs or matrix.column_stride != itemsize:
+        if self.sharing.splits_steps or not self.sharing.packs or matrix.column_stride != itemsize:
             return
         if order is not None:
             self._picked.append((matrix, order))
@@ -175,13 +176,14 @@ class Recorder:
         self._add(kernel, operands, C.rows, columns, B.rows, add, row_grain=height)
 
     def go_straight_on(self) -> None:
-        """In a team, the last step needs from the one before only what the same seat wrote.
+        """Where steps are split, the last needs from the one before only what the same partition
+        wrote.
 
-        That holds if the two are cut alike, and then the seats do not meet in between.
+        That holds if the two are cut alike, and then the partitions do not meet in between.
         """
         *_, before, last = calls = self._calls[self._phase]
         are_cut_alike = (before.rows, before.columns) == (last.rows, last.columns)
-        if self.sharing.team and are_cut_alike and before.grains == last.grains:
+        if self.sharing.splits_steps and are_cut_alike and before.grains == last.grains:
             calls[-1] = last._replace(waits=False)
 
     def has_just_multiplied(self, matrix: Matrix) -> bool:
@@ -247,22 +249,23 @@ class Recorder:
             column_grain=WHOLE if reduces and not transposed else self.panel,
         )
 
-    def _fuse_sum_of_seats(self) -> None:
-        """If only a last formula reads the sum of the seats' gradients, let it add them itself.
+    def _fuse_sum_of_partitions(self) -> None:
+        """If only a last formula reads the sum of the partitions' gradients, let it add them
+        itself.
 
-        That saves a meeting, and the other seats' sums arrive while the formula divides.
+        That saves a meeting, and the other partitions' sums arrive while the formula divides.
         """
         calls = self._calls[Phase.FINISH]
         if len(calls) < 2 or not isinstance(calls[-2].kernel, OuterProducts):
             return
-        (total, _, seats, _), (kernel, operands, *_) = calls[-2].operands, calls[-1]
+        (total, _, partitions, _), (kernel, operands, *_) = calls[-2].operands, calls[-1]
         if not isinstance(kernel, Elementwise) or total.region != tables.SHARED:
             return
         formula = kernel.expression
         inputs, outputs = operands[: formula.arity], operands[formula.arity :]
         if total not in inputs or formula.uses(ROW_REDUCTIONS):
             return
-        rows = (seats.row_span(i, i + 1) for i in range(seats.rows.fixed))
+        rows = (partitions.row_span(i, i + 1) for i in range(partitions.rows.fixed))
         terms = [row._replace(row_stride=total.row_stride, padded=False) for row in rows]
         xp, order = Tracer(), [*terms, *(matrix for matrix in inputs if matrix != total)]
         symbols = xp.inputs(len(order))
@@ -293,7 +296,7 @@ class Recorder:
         self._add(kernel, operands, TILE_ROWS, Size(1), depth, row_grain=row_grain)
 
     def in_one_piece(self, kernel: Microkernel, operands: Sequence[Matrix], add: int) -> None:
-        """A kernel whose depth is the tile's rows, and that a team leaves to one seat."""
+        """A kernel whose depth is the tile's rows, and that is never split among partitions."""
         self._add(kernel, operands, Size(1), Size(1), TILE_ROWS, add)
 
     def for_each_thread(
@@ -326,8 +329,8 @@ class Recorder:
         column_grain: int | None = None,
     ) -> None:
         packs_together = self._phase is Phase.PREPARE and self.sharing.shares_packing
-        everyone = self.sharing.team or self._phase is Phase.FINISH or packs_together
-        split = everyone and self.sharing.seats > 1
+        everyone = self.sharing.splits_steps or self._phase is Phase.FINISH or packs_together
+        split = everyone and self.sharing.partitions > 1
         grains = row_grain, column_grain or self.panel
         waits = self._phase is not Phase.TILE or self.sharing.shares_packing
         call = KernelCall(kernel, operands, rows, columns, depth, grains, add, split, waits)

@@ -16,7 +16,7 @@ from ..runtime.matrix import round_up
 from ..runtime.program import Sharing
 from .lookups import shared_tables
 
-ROW_GRAIN, TILE, TEAM_TILE = 48, 192, 528
+ROW_GRAIN, TILE, SPLIT_TILE = 48, 192, 528
 """Whole register blocks and whole vectors, for nearly every blocking."""
 
 FEW_ROWS, CACHED_BYTES = 6, 1 << 20
@@ -26,18 +26,20 @@ SCRATCH_BYTES, THREAD_BYTES = 1 << 25, 1 << 21
 """The most for copies of the weights, and the most for the tiles and the threads' own gradients,
 unless each thread needs only the second. Beyond that a program finds a way that needs less."""
 
-TILES_PER_SEAT = {6: 32, 3: 3}
-"""For so many seats to a thread, the fewest tiles that repay a seat's own memory and gradient.
-Multiples of three divide evenly between a core and one at half its speed."""
+TILES_PER_PARTITION = {6: 32, 3: 3}
+"""For so many partitions to a thread, the fewest tiles that repay a partition's own memory and
+gradient. Multiples of three divide evenly between a core and one at half its speed."""
 
-LEAST_TEAM_SHARE = 100_000
-"""The least time for one seat's part of a product, if a team is to have more seats than threads."""
+LEAST_SPLIT_SHARE = 100_000
+"""The least time for one partition's part of a product, if there are to be more partitions than
+threads."""
 
 OWN_COPY_BYTES = 1 << 16
-"""Weights so small that each seat packs its own copy sooner than all can meet to share one."""
+"""Weights so small that each partition packs its own copy sooner than all can meet to share one."""
 
 FEWEST_OWN_ROWS = 64
-"""For a thread to repay packing every weight for itself, where a team would share that work."""
+"""For a thread to repay packing every weight for itself, where splitting each product would share
+that work."""
 
 MULTIPLYING, SHARING = 1 / 480, 1 / 15
 """For each byte of weights that meets a row, and for each byte that moves between cores."""
@@ -104,12 +106,12 @@ class Demand(NamedTuple):
 
     @property
     def own_tile(self) -> int:
-        """The rows in a tile of a seat that takes rows of its own."""
+        """The rows in a tile of a partition that takes rows of its own."""
         return min(TILE, max(ROW_GRAIN, self.cached_rows // ROW_GRAIN * ROW_GRAIN))
 
     @property
     def own_bytes(self) -> int:
-        """What such a seat needs for its tile and its gradient."""
+        """What such a partition needs for its tile and its gradient."""
         return self.own_tile * self.row_bytes + self.summed * self.dtype.itemsize
 
 
@@ -159,20 +161,20 @@ def sharing(demand: Demand, rows: int, threads: int, steps: int = 0) -> Sharing:
     room, few = demand.room, min(demand.room, _most_unpacked(demand))
     unpacked = min(rows, room) <= few
     work = _work(demand, rows, unpacked, steps)
-    count, team = _quickest(demand, rows, threads, steps, work, unpacked)
+    count, splits_steps = _quickest(demand, rows, threads, steps, work, unpacked)
     if unpacked:
-        return Sharing(few, count, team, packs=False)
-    if single := _in_single_tiles(demand, rows, count, team, steps):
+        return Sharing(few, count, splits_steps, packs=False)
+    if single := _in_single_tiles(demand, rows, count, splits_steps, steps):
         return single
     if count == 1:
-        return Sharing(_tile(demand, rows, demand.own_tile), count, team=False)
-    as_team = _as_team(demand, rows, count, work)
-    if team:
-        return as_team
+        return Sharing(_tile(demand, rows, demand.own_tile), count, splits_steps=False)
+    splitting = _splitting_steps(demand, rows, count, work)
+    if splits_steps:
+        return splitting
     own = _on_own_rows(demand, rows, count)
     # Large products can be cut finely enough for uneven cores with no more gradients to add up.
-    is_finer = as_team.seats > own.seats and demand.summed > 0
-    return as_team if is_finer else own
+    is_finer = splitting.partitions > own.partitions and demand.summed > 0
+    return splitting if is_finer else own
 
 
 def _tile(demand: Demand, rows: int, most: int) -> int:
@@ -180,20 +182,30 @@ def _tile(demand: Demand, rows: int, most: int) -> int:
     return tile if tile <= demand.room else demand.room // FEW_ROWS * FEW_ROWS
 
 
-def _as_team(demand: Demand, rows: int, count: int, work: float) -> Sharing:
-    tile = _tile(demand, rows, TEAM_TILE)
+def _splitting_steps(demand: Demand, rows: int, count: int, work: float) -> Sharing:
+    tile = _tile(demand, rows, SPLIT_TILE)
     each_product = work * min(1, tile / rows) / max(1, len(demand.shapes))
-    seats = 3 if each_product / (3 * count) >= LEAST_TEAM_SHARE else 1
-    return Sharing(tile, count, team=True, seats_per_thread=seats)
+    partitions = 3 if each_product / (3 * count) >= LEAST_SPLIT_SHARE else 1
+    return Sharing(tile, count, splits_steps=True, partitions_per_thread=partitions)
 
 
 def _on_own_rows(demand: Demand, rows: int, count: int) -> Sharing:
     tile = _tile(demand, rows, demand.own_tile)
-    repaid = [each for each, tiles in TILES_PER_SEAT.items() if each * count * tiles * tile <= rows]
-    seats = next((each for each in repaid if each * count * demand.own_bytes <= SCRATCH_BYTES), 1)
-    # Seats must meet before the tiles anyway, once they have prepared a table's rows.
+    repaid = [
+        each for each, tiles in TILES_PER_PARTITION.items() if each * count * tiles * tile <= rows
+    ]
+    partitions = next(
+        (each for each in repaid if each * count * demand.own_bytes <= SCRATCH_BYTES), 1
+    )
+    # Partitions must meet before the tiles anyway, once they have prepared a table's rows.
     shares_packing = demand.weight_bytes > OWN_COPY_BYTES or demand.tabled > 0
-    return Sharing(tile, count, team=False, seats_per_thread=seats, shares_packing=shares_packing)
+    return Sharing(
+        tile,
+        count,
+        splits_steps=False,
+        partitions_per_thread=partitions,
+        shares_packing=shares_packing,
+    )
 
 
 def _work(demand: Demand, rows: int, unpacked: bool, steps: int) -> float:
@@ -210,16 +222,19 @@ def _work(demand: Demand, rows: int, unpacked: bool, steps: int) -> float:
 def _quickest(
     demand: Demand, rows: int, threads: int, steps: int, work: float, unpacked: bool
 ) -> tuple[int, bool]:
-    """How many threads, and whether they are a team."""
-    weight_bytes, team_bytes = demand.weight_bytes, rows * demand.units * demand.dtype.itemsize
+    """How many threads, and whether they split each product."""
+    weight_bytes, activation_bytes = (
+        demand.weight_bytes,
+        rows * demand.units * demand.dtype.itemsize,
+    )
 
-    def time(count: int, team: bool, distance: float = 1) -> float:
+    def time(count: int, splits_steps: bool, distance: float = 1) -> float:
         if count == 1:
             return demand.passes * work
-        # Threads on their own rows each take in all the weights. A team meets at each layer, and
-        # passes its activations round instead.
-        meetings = len(demand.shapes) + bool(demand.picked) if team else 1
-        shared = team_bytes if team else weight_bytes
+        # Threads on their own rows each take in all the weights. Those that split each product have
+        # a barrier at each layer, and exchange their activations instead.
+        meetings = len(demand.shapes) + bool(demand.picked) if splits_steps else 1
+        shared = activation_bytes if splits_steps else weight_bytes
         together = meetings * MEETING * (6 + count) / 8 + shared * SHARING * distance
         return demand.passes * (work / count + together) + count * WAKING / max(1, steps)
 
@@ -229,16 +244,16 @@ def _quickest(
     for count in range(2, threads + 1):
         options += [(count, False)] if count <= most_on_own_rows and not unpacked else []
         options += [(count, True)]
-    count, team = min(options, key=lambda option: time(*option))
-    # A team that packs, and only just pays between neighbours, takes twice one thread's time
+    count, splits_steps = min(options, key=lambda option: time(*option))
+    # Splitting that packs, and only just pays between neighbours, takes twice one thread's time
     # between far cores.
-    if team and not unpacked and time(count, team, FAR) > time(1, False):
+    if splits_steps and not unpacked and time(count, splits_steps, FAR) > time(1, False):
         return min((each for each in options if not each[1]), key=lambda option: time(*option))
-    return count, team
+    return count, splits_steps
 
 
 def _in_single_tiles(
-    demand: Demand, rows: int, count: int, team: bool, steps: int
+    demand: Demand, rows: int, count: int, splits_steps: bool, steps: int
 ) -> Sharing | None:
     """Each thread takes its rows as one tile, if that suits.
 
@@ -250,13 +265,13 @@ def _in_single_tiles(
     memory = (
         tile * demand.row_bytes + 2 * demand.weight_bytes + demand.summed * demand.dtype.itemsize
     )
-    fits = tile <= min(TEAM_TILE, demand.cached_rows) and count * memory <= 2 * SCRATCH_BYTES
+    fits = tile <= min(SPLIT_TILE, demand.cached_rows) and count * memory <= 2 * SCRATCH_BYTES
     # In a run of steps, each thread has in its cache the weights that it has just updated.
     is_large = demand.weight_bytes > (CACHED_BYTES if steps or count == 1 else OWN_COPY_BYTES)
     is_plain = demand.passes <= 3 and not demand.picked
-    beats_team = demand.passes == 1 and share >= FEWEST_OWN_ROWS
-    if fits and is_large and is_plain and (beats_team or not team):
-        return Sharing(tile, count, team=False, shares_packing=False, packs_late=True)
+    beats_splitting = demand.passes == 1 and share >= FEWEST_OWN_ROWS
+    if fits and is_large and is_plain and (beats_splitting or not splits_steps):
+        return Sharing(tile, count, splits_steps=False, shares_packing=False, packs_late=True)
     return None
 
 

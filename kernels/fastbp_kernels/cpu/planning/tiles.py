@@ -25,7 +25,7 @@ class TileOperations(Operations[Matrix]):
 
     theta: Matrix
     sums: Matrix
-    """The gradient, or one seat's share of all of it but the shared tables."""
+    """The gradient, or one partition's share of all of it but the shared tables."""
     coefficients: Mapping[str, Matrix]
 
     def __init__(self, recorder: Recorder, shuffled: bool = False, frugal: bool = False) -> None:
@@ -166,13 +166,13 @@ class TileOperations(Operations[Matrix]):
         tables: Sequence[Slot] = (),
         left_alone: Collection[str] = (),
     ) -> Iterator[None]:
-        """Set `sums` to a row whose sum over the seats ends up in `out`.
+        """Set `sums` to a row whose sum over the partitions ends up in `out`.
 
         Scatters into the shared `tables` go straight to their parts of `out`. Those
         `left_alone` are not zeroed.
         """
         recorder, sharing = self.recorder, self.recorder.sharing
-        is_one_sum = sharing.team or sharing.seats == 1
+        is_one_sum = sharing.splits_steps or sharing.partitions == 1
         self._out, self._tables, self._left_alone = out, tables, left_alone
         self._not_in_sums = () if is_one_sum else tables
         summed = outside([range(out.columns.fixed)], tables)
@@ -189,7 +189,7 @@ class TileOperations(Operations[Matrix]):
         for stretch in () if is_one_sum else summed:
             place = self._place_in_sums(stretch.start)
             own = self.sums.column_span(place, place + len(stretch))
-            self.products.add_up_seats(out.column_span(stretch.start, stretch.stop), own)
+            self.products.add_up_partitions(out.column_span(stretch.start, stretch.stop), own)
 
     def _place_in_sums(self, place: int) -> int:
         return place - sum(slot.size for slot in self._not_in_sums if slot.start < place)

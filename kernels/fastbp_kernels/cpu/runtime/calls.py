@@ -19,16 +19,16 @@ class KernelCall(NamedTuple):
     depth: Size
     """How many terms each element of a product has."""
     grains: tuple[int, int]
-    """A seat's part is a multiple of so many rows, or of so many columns."""
+    """A partition's part is a multiple of so many rows, or of so many columns."""
     add: int
     """When a product takes its addend: `NEVER`, `ALWAYS` or `AFTER_FIRST_TILE` of `tables`."""
     split: bool
-    """Whether each seat does only its part, instead of all of it in its own memory."""
+    """Whether each partition does only its part, instead of all of it in its own memory."""
     waits: bool = True
-    """Whether all seats must first finish the step before. If not, the two share a round.
+    """Whether all partitions must first finish the step before. If not, the two share a round.
 
-    It matters where seats otherwise meet: for each step of a team or of the finishing phase, and
-    for the first step after the preparing phase.
+    It matters where partitions otherwise meet: for each step of a split tile or of the finishing
+    phase, and for the first step after the preparing phase.
     """
 
 
@@ -39,18 +39,19 @@ class Sharing(NamedTuple):
     """How many rows go through the network together."""
     threads: int
     """The most that work on it, the caller among them."""
-    team: bool
-    """Whether the seats share each tile and split its steps, or each take rows of their own."""
+    splits_steps: bool
+    """Whether the partitions share each tile and split its steps, or each take rows of their
+    own."""
     packs: bool = True
     """Whether the weights are packed in panels, or read where they lie."""
-    seats_per_thread: int = 1
-    """With several, a quick core takes over seats of a slow one. Each has private memory."""
+    partitions_per_thread: int = 1
+    """With several, a quick core takes over partitions of a slow one. Each has private memory."""
     shares_packing: bool = True
-    """Whether the seats pack one copy of the weights together, or each packs its own."""
+    """Whether the partitions pack one copy of the weights together, or each packs its own."""
     packs_late: bool = False
     """Whether each tile packs a large W for itself, a block at a time and just before its use."""
 
     @property
-    def seats(self) -> int:
+    def partitions(self) -> int:
         """How many shares the work is cut into. The result's bits depend on this."""
-        return self.threads * self.seats_per_thread
+        return self.threads * self.partitions_per_thread

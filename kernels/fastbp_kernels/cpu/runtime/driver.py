@@ -14,10 +14,10 @@ from .primitives import (
     job_at,
     mailbox_at,
     native,
-    seat_at,
+    partition_at,
 )
 from .rounds import await_count, take_part
-from .shares import seat_address
+from .shares import partition_address
 from .tables import APART, BUSY, DEPARTED_AT, EMPTY, FINISHED_AT
 
 SPINS_BETWEEN_JOBS, YIELDS_BETWEEN_JOBS = 2000, 400
@@ -35,8 +35,8 @@ def run(address: int) -> float:
     program = header_at(job.program, 0)
     integers_at(job.workspace + FINISHED_AT)[0] = 0
     integers_at(job.workspace + DEPARTED_AT)[0] = 0
-    for seat in range(program.seats):
-        state = seat_at(seat_address(job, program, seat), 0)
+    for partition in range(program.partitions):
+        state = partition_at(partition_address(job, program, partition), 0)
         state.claims, state.total = 0, 0.0
 
     # Invite workers that are free, and start without waiting for them.
@@ -53,8 +53,8 @@ def run(address: int) -> float:
     await_count(job.workspace + DEPARTED_AT, came, program)
 
     total = 0.0
-    for seat in range(program.seats):
-        total += seat_at(seat_address(job, program, seat), 0).total
+    for partition in range(program.partitions):
+        total += partition_at(partition_address(job, program, partition), 0).total
     return total
 
 

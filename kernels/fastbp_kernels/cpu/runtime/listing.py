@@ -11,10 +11,14 @@ from .matrix import Matrix, Size
 PHASES = (
     "prepare, once for each batch",
     "tile, for each tile of m rows",
-    "settle, after a seat's last tile",
+    "settle, after a partition's last tile",
     "finish, once for each batch",
 )
-REGIONS = {tables.SHARED: "shared", tables.PRIVATE: "private", tables.FIRST_PRIVATE: "every seat's"}
+REGIONS = {
+    tables.SHARED: "shared",
+    tables.PRIVATE: "private",
+    tables.FIRST_PRIVATE: "every partition's",
+}
 ADDENDS = {tables.ALWAYS: "adds", tables.AFTER_FIRST_TILE: "adds after the first tile"}
 
 
@@ -23,11 +27,12 @@ def describe(
 ) -> str:
     """The text of `Program.listing`. `arguments` are the names of the program's arrays."""
     regions = REGIONS | dict(enumerate(arguments, tables.FIRST_ARGUMENT))
-    way = "split each step" if sharing.team else "take rows of their own"
-    seats = f"{sharing.seats} seats on {sharing.threads} threads {way}"
+    way = "split each step" if sharing.splits_steps else "take rows of their own"
+    partitions = f"{sharing.partitions} partitions on {sharing.threads} threads {way}"
+    workers = partitions if sharing.partitions > 1 else "one thread"
     lines = [
         f"arguments: {', '.join(arguments)}",
-        f"tiles of m <= {sharing.tile_rows} rows; {seats if sharing.seats > 1 else 'one thread'}",
+        f"tiles of m <= {sharing.tile_rows} rows; {workers}",
         "an operand is a region + an offset, and (row, column) strides, all in bytes",
     ]
     number = 0
@@ -60,7 +65,7 @@ def _heading(call: KernelCall) -> str:
     if call.add in ADDENDS:
         facts.append(ADDENDS[call.add])
     if call.split:
-        facts.append("split among the seats")
+        facts.append("split among the partitions")
     return f"{type(call.kernel).__name__}({', '.join(settings)}): {', '.join(facts)}"
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from .driver import run
 from .openmp import ARRIVED_AT, JOB_AT, OVER_AT, POST_AT
-from .primitives import atomic_add, atomic_load, header_at, job_at, native, seat_at
+from .primitives import atomic_add, atomic_load, header_at, job_at, native, partition_at
 from .rounds import take_part
 from .tables import EMPTY
 
@@ -18,7 +18,7 @@ def attend(meeting: int) -> float:
     if thread == 0:
         # All read the one post and none claims it: OpenMP itself waits for them to leave.
         job.mailboxes, job.mailbox_count = meeting + POST_AT, 1
-        seat_at(meeting, 0).total = run_job(meeting + JOB_AT)
+        partition_at(meeting, 0).total = run_job(meeting + JOB_AT)
         atomic_add(meeting + OVER_AT, 1)
     elif thread < header_at(job.program, 0).threads:
         while not atomic_load(meeting + OVER_AT):

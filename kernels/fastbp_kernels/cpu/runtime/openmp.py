@@ -13,8 +13,8 @@ from ..codegen.target import host
 from .native import NumbaFunction
 
 TOTAL_AT, ARRIVED_AT, POST_AT, OVER_AT, JOB_AT = range(8, 48, 8)
-"""A meeting starts as a `Seat` does, with the job's total. It then counts the threads that have
-come, has a mailbox's post, says whether the job is over, and ends with the `Job`."""
+"""A meeting starts as a `Partition` does, with the job's total. It then counts the threads that
+have come, has a mailbox's post, says whether the job is over, and ends with the `Job`."""
 
 
 def lender(library: str) -> Callable[[bytes], float] | None:

@@ -58,7 +58,9 @@ job_at = _reader(tables.Job)
 mailbox_at = _reader(tables.Mailbox)
 region_at = _reader(tables.Region)
 step_at = _reader(tables.Step)
-seat_at: Callable[[int, int], Any] = _reader(tables.Seat)  # The driver assigns to its fields.
+partition_at: Callable[[int, int], Any] = _reader(
+    tables.Partition
+)  # The driver assigns to its fields.
 
 
 @_primitive(types.CPointer(types.int64))

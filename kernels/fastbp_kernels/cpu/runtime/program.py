@@ -43,7 +43,7 @@ class Program:
         The name of each array that `run` takes, and the fields of its `tables.Region`. The first
         is region `tables.FIRST_ARGUMENT`.
     scratch_bytes : (int, int)
-        The size of the shared region, and of each seat's private one. Both are whole pages.
+        The size of the shared region, and of each partition's private one. Both are whole pages.
     constants : sequence of arrays
         What operands in the `ABSOLUTE` region point at. The program keeps them alive.
     flush_subnormals : bool
@@ -67,9 +67,11 @@ class Program:
 
         shared_bytes, private_bytes = scratch_bytes
         bases_bytes = 8 * (tables.FIRST_ARGUMENT + len(regions))
-        seat_bytes = round_up(tables.layout(tables.Seat).itemsize + bases_bytes, tables.APART)
-        shared_at = round_up(tables.SEATS_AT + sharing.seats * seat_bytes, PAGE)
-        self._workspace_bytes = shared_at + shared_bytes + sharing.seats * private_bytes
+        partition_bytes = round_up(
+            tables.layout(tables.Partition).itemsize + bases_bytes, tables.APART
+        )
+        shared_at = round_up(tables.PARTITIONS_AT + sharing.partitions * partition_bytes, PAGE)
+        self._workspace_bytes = shared_at + shared_bytes + sharing.partitions * private_bytes
 
         prepare_end, tile_end, settle_end, finish_end = itertools.accumulate(map(len, phases))
         header = tables.Header(
@@ -82,9 +84,9 @@ class Program:
             region_count=len(regions),
             tile_rows=sharing.tile_rows,
             threads=sharing.threads,
-            seats=sharing.seats,
-            team=sharing.team,
-            seat_bytes=seat_bytes,
+            partitions=sharing.partitions,
+            splits_steps=sharing.splits_steps,
+            partition_bytes=partition_bytes,
             shared_at=shared_at,
             private_at=shared_at + shared_bytes,
             private_bytes=private_bytes,

@@ -1,9 +1,9 @@
 """How threads go through a job together, in Numba.
 
-A job is a series of rounds, and a round has a share for each seat. Each thread has seats of its
-own, and then takes over the shares that others have not started. So a job does not wait for a
-thread that is slow or has no core. Memory and sums belong to the seat, so the result is the same
-whoever does the work.
+A job is a series of rounds, and a round has a share for each partition. Each thread has partitions
+of its own, and then takes over the shares that others have not started. So a job does not wait for
+a thread that is slow or has no core. Memory and sums belong to the partition, so the result is the
+same whoever does the work.
 """
 
 from .primitives import (
@@ -17,7 +17,7 @@ from .primitives import (
     native,
     step_at,
 )
-from .shares import OWN_TILES, Work, batch_rows, ceiling, run_share, seat_address
+from .shares import OWN_TILES, Work, batch_rows, ceiling, partition_address, run_share
 from .tables import FINISHED_AT, Header
 
 SPINS_BEFORE_HELPING = 2000
@@ -35,16 +35,17 @@ def take_part(address: int, thread: int) -> None:
     played = 0
     for batch in range(ceiling(job.rows, job.batch_rows)):
         # The steps that prepare do not depend on one another. Unless the tiles wait for them,
-        # each seat runs them ahead of its first tile.
+        # each partition runs them ahead of its first tile.
         first = 0
         if program.prepare_end and (
-            program.team or step_at(program.steps, program.prepare_end).waits
+            program.splits_steps or step_at(program.steps, program.prepare_end).waits
         ):
             played = play(address, thread, played, Work(0, program.prepare_end, batch, 0))
             first = program.prepare_end
 
-        # A team goes through each tile together. Other seats each go through their own rows.
-        if program.team:
+        # Partitions that split steps go through each tile together. Others each go through their
+        # own rows.
+        if program.splits_steps:
             for tile in range(ceiling(batch_rows(job, batch), program.tile_rows)):
                 played = play_in_turn(
                     address, thread, played, Work(first, program.tile_end, batch, tile)
@@ -54,7 +55,7 @@ def take_part(address: int, thread: int) -> None:
                 address, thread, played, Work(first, program.settle_end, batch, OWN_TILES)
             )
 
-        remaining = program.tile_end if program.team else program.settle_end
+        remaining = program.tile_end if program.splits_steps else program.settle_end
         played = play_in_turn(
             address, thread, played, Work(remaining, program.finish_end, batch, 0)
         )
@@ -63,7 +64,7 @@ def take_part(address: int, thread: int) -> None:
 
 @native
 def play_in_turn(address: int, thread: int, played: int, work: Work) -> int:
-    """As `play`, with a new round at each step that waits for the other seats."""
+    """As `play`, with a new round at each step that waits for the other partitions."""
     steps, first = header_at(job_at(address, 0).program, 0).steps, work.first
     for last in range(work.first + 1, work.last + 1):
         if last == work.last or step_at(steps, last).waits:
@@ -77,22 +78,22 @@ def play(address: int, thread: int, played: int, work: Work) -> int:
     """Take part in the round after `played` others, until it is over. Returns the new count."""
     job = job_at(address, 0)
     program = header_at(job.program, 0)
-    if program.seats == 1:
+    if program.partitions == 1:
         run_share(address, 0, work)
         return played + 1
-    counter, over = job.workspace + FINISHED_AT, (played + 1) * program.seats
-    own = program.seats // program.threads
+    counter, over = job.workspace + FINISHED_AT, (played + 1) * program.partitions
+    own = program.partitions // program.threads
     first = thread % program.threads * own
 
-    for seat in range(first, first + own):
-        run_if_unclaimed(address, seat, played, work)
+    for partition in range(first, first + own):
+        run_if_unclaimed(address, partition, played, work)
     for _ in range(SPINS_BEFORE_HELPING):
         if atomic_load(counter) >= over:
             return played + 1
 
-    # Help from the far end of the others' seats, which they would come to last.
-    for back in range(1, program.seats - own + 1):
-        run_if_unclaimed(address, (first - back) % program.seats, played, work)
+    # Help from the far end of the others' partitions, which they would come to last.
+    for back in range(1, program.partitions - own + 1):
+        run_if_unclaimed(address, (first - back) % program.partitions, played, work)
         if atomic_load(counter) >= over:
             break
     await_count(counter, over, program)
@@ -100,11 +101,11 @@ def play(address: int, thread: int, played: int, work: Work) -> int:
 
 
 @native
-def run_if_unclaimed(address: int, seat: int, played: int, work: Work) -> None:
+def run_if_unclaimed(address: int, partition: int, played: int, work: Work) -> None:
     job = job_at(address, 0)
-    claims = seat_address(job, header_at(job.program, 0), seat)
+    claims = partition_address(job, header_at(job.program, 0), partition)
     if atomic_load(claims) == played and compare_and_swap(claims, played, played + 1):
-        run_share(address, seat, work)
+        run_share(address, partition, work)
         atomic_add(job.workspace + FINISHED_AT, 1)
 
 

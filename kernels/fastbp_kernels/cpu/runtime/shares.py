@@ -1,4 +1,4 @@
-"""One seat's share of a round, in Numba: the loops over its tiles and their steps."""
+"""One partition's share of a round, in Numba: the loops over its tiles and their steps."""
 
 from typing import NamedTuple
 
@@ -9,16 +9,16 @@ from .primitives import (
     integers_at,
     job_at,
     native,
+    partition_at,
     region_at,
-    seat_at,
     step_at,
 )
 from .tables import Header, Job, Step
 
 OWN_TILES = -1
-"""In place of one tile that all seats share: each takes all the tiles of its own rows."""
+"""In place of one tile that all partitions share: each takes all the tiles of its own rows."""
 
-JOB_BYTES, SEAT_BYTES = tables.layout(Job).itemsize, tables.layout(tables.Seat).itemsize
+JOB_BYTES, PARTITION_BYTES = tables.layout(Job).itemsize, tables.layout(tables.Partition).itemsize
 
 
 class Work(NamedTuple):
@@ -34,23 +34,23 @@ class Work(NamedTuple):
 
 
 @native
-def run_share(address: int, seat: int, work: Work) -> None:
+def run_share(address: int, partition: int, work: Work) -> None:
     job, arrays = job_at(address, 0), integers_at(address + JOB_BYTES)
     program = header_at(job.program, 0)
-    state = seat_address(job, program, seat)
+    state = partition_address(job, program, partition)
 
     # These regions start at the same place for every tile.
-    bases = integers_at(state + SEAT_BYTES)
+    bases = integers_at(state + PARTITION_BYTES)
     bases[tables.ABSOLUTE] = 0
     bases[tables.SHARED] = job.workspace + program.shared_at
     bases[tables.FIRST_PRIVATE] = job.workspace + program.private_at
-    bases[tables.PRIVATE] = job.workspace + program.private_at + seat * program.private_bytes
+    bases[tables.PRIVATE] = job.workspace + program.private_at + partition * program.private_bytes
 
     start, stop = 0, batch_rows(job, work.batch)
     first_tile, last_tile = work.tile, work.tile
     if work.tile == OWN_TILES:
-        start, stop = part(stop, 1, seat, program.seats)
-        # A seat with no rows still runs one empty tile, which zeroes its sums.
+        start, stop = part(stop, 1, partition, program.partitions)
+        # A partition with no rows still runs one empty tile, which zeroes its sums.
         first_tile, last_tile = 0, max(0, ceiling(stop - start, program.tile_rows) - 1)
 
     total, earlier_rows = 0.0, work.batch * job.batch_rows
@@ -58,7 +58,8 @@ def run_share(address: int, seat: int, work: Work) -> None:
         place = start + tile * program.tile_rows
         rows = min(program.tile_rows, stop - place)
 
-        # Point each argument at this tile. After the last, the seat's next is in the next batch.
+        # Point each argument at this tile. After the last, the partition's next is in the next
+        # batch.
         following = earlier_rows + (start + job.batch_rows if tile == last_tile else place + rows)
         for i in range(program.region_count):
             region = region_at(program.regions, i)
@@ -75,22 +76,26 @@ def run_share(address: int, seat: int, work: Work) -> None:
         last = work.last if tile == last_tile else program.tile_end
         for i in range(first, last):
             step = step_at(program.steps, i)
-            total += run_step(step, state + SEAT_BYTES, seat, program.seats, rows, tile)
-    seat_at(state, 0).total += total
+            total += run_step(
+                step, state + PARTITION_BYTES, partition, program.partitions, rows, tile
+            )
+    partition_at(state, 0).total += total
 
 
 @native
-def run_step(step: Step, bases: int, seat: int, seats: int, tile_rows: int, tile: int) -> float:
+def run_step(
+    step: Step, bases: int, partition: int, partitions: int, tile_rows: int, tile: int
+) -> float:
     top, bottom = 0, step.rows + step.rows_per_row * tile_rows
     left, right = 0, step.columns + step.columns_per_row * tile_rows
     if step.split:
-        # Cut whichever way leaves the busiest seat less to do.
-        _, tallest = part(bottom, step.row_grain, 0, seats)
-        _, widest = part(right, step.column_grain, 0, seats)
+        # Cut whichever way leaves the busiest partition less to do.
+        _, tallest = part(bottom, step.row_grain, 0, partitions)
+        _, widest = part(right, step.column_grain, 0, partitions)
         if tallest * right < widest * bottom:
-            top, bottom = part(bottom, step.row_grain, seat, seats)
+            top, bottom = part(bottom, step.row_grain, partition, partitions)
         else:
-            left, right = part(right, step.column_grain, seat, seats)
+            left, right = part(right, step.column_grain, partition, partitions)
         # A kernel that is not cut along one side may ignore that side's bounds.
         if top == bottom or left == right:
             return 0.0
@@ -103,8 +108,8 @@ def run_step(step: Step, bases: int, seat: int, seats: int, tile_rows: int, tile
 
 
 @native
-def seat_address(job: Job, program: Header, seat: int) -> int:
-    return job.workspace + tables.SEATS_AT + seat * program.seat_bytes
+def partition_address(job: Job, program: Header, partition: int) -> int:
+    return job.workspace + tables.PARTITIONS_AT + partition * program.partition_bytes
 
 
 @native
@@ -118,8 +123,11 @@ def ceiling(count: int, size: int) -> int:
 
 
 @native
-def part(count: int, grain: int, seat: int, seats: int) -> tuple[int, int]:
-    """One seat's range of `count` items, in whole grains. Seat 0's is the longest."""
+def part(count: int, grain: int, partition: int, partitions: int) -> tuple[int, int]:
+    """One partition's range of `count` items, in whole grains. Partition 0's is the longest."""
     grains = ceiling(count, grain)
-    start, stop = ceiling(grains * seat, seats), ceiling(grains * (seat + 1), seats)
+    start, stop = (
+        ceiling(grains * partition, partitions),
+        ceiling(grains * (partition + 1), partitions),
+    )
     return min(start * grain, count), min(stop * grain, count)

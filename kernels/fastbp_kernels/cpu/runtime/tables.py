@@ -1,7 +1,7 @@
 """The records through which Python hands work to the driver. Every field takes eight bytes.
 
-A job's scratch memory, its workspace, holds in this order: two counters, a `Seat` for each seat,
-the shared region, and each seat's private region.
+A job's scratch memory, its workspace, holds in this order: two counters, a `Partition` for each
+partition, the shared region, and each partition's private region.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from ...aliases import DType
 
 ABSOLUTE, SHARED, PRIVATE, FIRST_PRIVATE, FIRST_ARGUMENT = range(5)
 """The regions that every program has, which its arguments follow. An offset in `ABSOLUTE` is an
-address. `FIRST_PRIVATE` is seat 0's private region, as any seat sees it."""
+address. `FIRST_PRIVATE` is partition 0's private region, as any partition sees it."""
 
 NEVER, ALWAYS, AFTER_FIRST_TILE = range(3)
 """When a product takes its addend."""
@@ -20,8 +20,9 @@ NEVER, ALWAYS, AFTER_FIRST_TILE = range(3)
 APART = 128
 """Bytes between values that different threads write, so that they share no pair of cache lines."""
 
-FINISHED_AT, DEPARTED_AT, SEATS_AT = 0, APART, 2 * APART
-"""Where a workspace counts finished shares and workers that have left, and has its first seat."""
+FINISHED_AT, DEPARTED_AT, PARTITIONS_AT = 0, APART, 2 * APART
+"""Where a workspace counts finished shares and workers that have left, and has its first
+partition."""
 
 EMPTY, BUSY = 0, -1
 """What a mailbox holds when it is not the address of a job."""
@@ -43,15 +44,15 @@ class Step(NamedTuple):
     depth: int
     depth_per_row: int
     row_grain: int
-    """A seat's part of the rows is a multiple of this."""
+    """A partition's part of the rows is a multiple of this."""
     column_grain: int
     """The same for columns."""
     add: int
     """`NEVER`, `ALWAYS` or `AFTER_FIRST_TILE`."""
     split: int
-    """Whether each seat does only its part, instead of all of it in its own memory."""
+    """Whether each partition does only its part, instead of all of it in its own memory."""
     waits: int
-    """Whether it starts a round, because it needs what other seats did in the steps before."""
+    """Whether it starts a round, because it needs what other partitions did in the steps before."""
 
 
 class Region(NamedTuple):
@@ -62,7 +63,7 @@ class Region(NamedTuple):
     row_step: int
     """For each row before this tile."""
     next_row_step: int
-    """For each row before the seat's next tile."""
+    """For each row before the partition's next tile."""
     place_step: int
     """For each row of this batch that is before this tile."""
 
@@ -82,10 +83,10 @@ class Header(NamedTuple):
     tile_rows: int
     """This field and the next three are those of `Sharing`."""
     threads: int
-    seats: int
-    team: int
-    seat_bytes: int
-    """The size of a `Seat`, with the addresses that follow it."""
+    partitions: int
+    splits_steps: int
+    partition_bytes: int
+    """The size of a `Partition`, with the addresses that follow it."""
     shared_at: int
     """Where the workspace has the shared region."""
     private_at: int
@@ -124,8 +125,9 @@ class Mailbox(NamedTuple):
     """As in `Header`."""
 
 
-class Seat(NamedTuple):
-    """The state of one seat. The address at which each region starts, for this seat, follows."""
+class Partition(NamedTuple):
+    """The state of one partition. The address at which each region starts, for this partition,
+    follows."""
 
     claims: int
     """How many of its shares have been taken. Each round has one."""
