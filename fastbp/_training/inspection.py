@@ -29,7 +29,7 @@ class Call(NamedTuple):
             if not hasattr(engine, "usual_program"):
                 raise ValueError(f"step needs the numba backend, got {engine.backend.name}")
             program: Any = engine.usual_program(task, stages, inputs, rows)
-            if _arguments.whole("step", step, 0) >= (count := sum(map(len, program.phases))):
+            if _arguments.whole("step", step, 0) >= (count := sum(map(len, program.sections))):
                 raise ValueError(f"step must be below {count}, the program's length, got {step}")
             return str(program.assembly(step))
         if task == "predict":

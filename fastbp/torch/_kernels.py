@@ -70,7 +70,7 @@ class CpuKernels(Kernels):
     def __init__(self, plan: Plan, threads: int) -> None:
         super().__init__(plan, Placement("numba", threads))
         self._lone_engine = _engine(plan, Placement("numba", threads=1))
-        self._lender = openmp.lender(torch._C.__file__)
+        self._external_pool = openmp.external_pool(torch._C.__file__)
         is_narrow = sum(W.size for W in plan.matrices) <= NARROW * _units(plan)
         # MKL leaves half of a Zen 5's vector width unused, so there four passes beat its three.
         self._pays = is_narrow or (host().cpu == "znver5" and torch.backends.mkl.is_available())
@@ -94,11 +94,11 @@ class CpuKernels(Kernels):
         """On this thread alone, or else on PyTorch's threads."""
         if rows * self.plan.size < SHARED_WORK:
             return compute(self._lone_engine)
-        token = workers.lender.set(self._lender)
+        token = workers.external_pool.set(self._external_pool)
         try:
             return compute(self._engine)
         finally:
-            workers.lender.reset(token)
+            workers.external_pool.reset(token)
 
 
 class CardKernels(Kernels):

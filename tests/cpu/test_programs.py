@@ -42,7 +42,7 @@ def test_any_number_of_arguments():
 
 
 @pytest.mark.parametrize("limit", [1, 2])
-def test_steps_that_share_a_round(monkeypatch, limit):
+def test_steps_that_share_a_phase(monkeypatch, limit):
     def call(formula, source, to, rows, split, waits):
         kernel = Elementwise(np.dtype(float), expression_of(formula, 1), (False,), False, False)
         sizes = rows, Size(100), Size()
@@ -53,7 +53,7 @@ def test_steps_that_share_a_round(monkeypatch, limit):
 
     theta, out = matrix(tables.FIRST_ARGUMENT), matrix(tables.FIRST_ARGUMENT + 1)
     own = matrix(tables.PRIVATE)
-    phases = [
+    sections = [
         [call(lambda xp, x: (x + 1,), theta, own, Size(1), split=False, waits=True)],
         [call(lambda xp, x: (x,), own.repeat_row(), out, TILE_ROWS, split=False, waits=False)],
         [],
@@ -66,7 +66,7 @@ def test_steps_that_share_a_round(monkeypatch, limit):
     regions = {"theta": (0, 0, 0, 0), "out": (0, 800, 0, 0)}
     monkeypatch.setattr(threads, "limit", limit)
     arrays = {"theta": np.zeros(100), "out": np.zeros((90, 100))}
-    Program(host(), sharing, phases, regions, (0, PAGE), [], False).run([], 90, 30, arrays)
+    Program(host(), sharing, sections, regions, (0, PAGE), [], False).run([], 90, 30, arrays)
     assert (np.repeat([1, 3, 7], 30) == arrays["out"].T).all()
     assert (arrays["theta"] == 14).all()
 

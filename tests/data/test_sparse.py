@@ -244,7 +244,7 @@ def test_the_kernels_link_to_nothing(platform):
     """LLVM aborts the process on an object that needs a library's function."""
     net = Network([[*MIXED, fastbp.Embedding(9000, 32), fastbp.HashGrid(3)], 2], backend="numba")
     program = net._model.engine.usual_program("fit", fastbp.Adam().stages(), False, 256)
-    kernels = {call.kernel for phase in program.phases for call in phase}
+    kernels = {call.kernel for section in program.sections for call in section}
     ours = [kernel for kernel in kernels if hasattr(kernel, "entries") or hasattr(kernel, "masks")]
     assert len({type(kernel) for kernel in ours}) == 6
     for kernel in ours:

@@ -32,7 +32,7 @@ from ..runtime.matrix import TILE_ROWS, Matrix, Size, round_up
 from .layouts import Layouts
 from .memory import Follows
 from .multiplication import Multiplication
-from .recorder import Phase, Recorder
+from .recorder import Recorder, Section
 from .sources import INDEX_BYTES, Reader, Source
 
 SMALL_ELEMENTS = 1 << 13
@@ -97,7 +97,7 @@ class Lookups:
         if not self._has_whole_rows(into):
             sums = self.memory.scratch(into.rows, into.columns, shared=True)
         if zeroes:
-            with recorder.during(Phase.PREPARE):
+            with recorder.during(Section.PREPARE):
                 recorder.fill(sums, self.memory.constant([0]).element(0))
 
         if isinstance(picks, Corners):
@@ -107,13 +107,13 @@ class Lookups:
             threads = self.memory.integers([[recorder.sharing.threads]])
             operands = [sums, points, kept, self._levels(picks.grid), self._batch, threads]
             kernel, levels = self._grid(GridScatter, picks, into), len(picks.grid.resolutions)
-            recorder.for_each_thread(Phase.FINISH, kernel, operands, Size(levels))
+            recorder.for_each_thread(Section.FINISH, kernel, operands, Size(levels))
             return
         entries, sources = self._entries(picks)
         operands = [sums, kept, self._batch, self._shares(into), *sources]
-        recorder.for_each_thread(Phase.FINISH, RowScatter(recorder.dtype, entries), operands)
+        recorder.for_each_thread(Section.FINISH, RowScatter(recorder.dtype, entries), operands)
         if sums != into:
-            with recorder.during(Phase.FINISH):
+            with recorder.during(Section.FINISH):
                 self.layouts.assign(into, sums)
 
     def update_lazily(
@@ -129,8 +129,8 @@ class Lookups:
         rests = not any(stage.weights_only for stage in stages)
         kernel = functools.partial(CatchUp, recorder.dtype, _as_one_formula(stages), rests)
         entries, sources = self._entries(node.picks)
-        recorder.for_each_thread(Phase.PREPARE, kernel(entries), [*operands, *sources])
-        recorder.for_each_thread(Phase.FINISH, kernel(None), operands)
+        recorder.for_each_thread(Section.PREPARE, kernel(entries), [*operands, *sources])
+        recorder.for_each_thread(Section.FINISH, kernel(None), operands)
 
     @functools.cached_property
     def _batch(self) -> Matrix:

@@ -13,7 +13,7 @@ from ..runtime import tables
 from ..runtime.matrix import TILE_ROWS, Matrix, Size, round_up
 from . import panels
 from .layouts import Layouts
-from .recorder import Phase, Recorder
+from .recorder import Recorder, Section
 
 PANEL_BYTES = 1 << 17
 """How much of a packed panel one call may stream, so that it stays in the level-2 cache."""
@@ -79,7 +79,7 @@ class Multiplication:
     def add_up_partitions(self, out: Matrix, own: Matrix) -> None:
         """`out` becomes the sum of every partition's `own` row."""
         rows = self.recorder.memory.of_every_partition(own)
-        with self.recorder.during(Phase.FINISH):
+        with self.recorder.during(Section.FINISH):
             self.recorder.outer_products(out, self._ones.element(0), rows)
 
     def _times_weights(
@@ -147,7 +147,7 @@ class Multiplication:
                 to = panels.in_panels(recorder, memory, source, paired)
             else:
                 to = recorder.memory.scratch(source.rows, source.columns, shared=shared)
-            with recorder.during(Phase.PREPARE):
+            with recorder.during(Section.PREPARE):
                 self._packed[key] = panels.pack(recorder, to, source)
         return self._packed[key]
 
@@ -178,7 +178,7 @@ class Multiplication:
             self._sums[result] = result
             if ragged or not recorder.by_rows(result):
                 self._sums[result] = recorder.memory.scratch(result.rows, result.columns)
-                with recorder.during(Phase.SETTLE):
+                with recorder.during(Section.SETTLE):
                     self.layouts.assign(result, self._sums[result])
         C, add = self._sums[result], tables.ALWAYS if adds else tables.AFTER_FIRST_TILE
         if self._rounds(A, result):

@@ -24,7 +24,7 @@ from ..codegen.target import Target
 from ..runtime.matrix import Matrix, Size
 from ..runtime.program import Program, Sharing
 from .lookups import lazily_updated, shared_tables
-from .recorder import Phase, Recorder
+from .recorder import Recorder, Section
 from .scheduling import is_large
 from .sources import Source
 from .tiles import TileOperations, table_in
@@ -84,7 +84,7 @@ def update(target: Target, plan: Plan, sharing: Sharing, stages: Stages) -> Prog
     moving = [stage for stage in stages if GRADIENT not in stage.writes]
     ends = {end for s in moving for run in plan.stretches(s) for end in (run.start, run.stop)}
     # Within each piece the same stages apply, so each vector moves when it is first written.
-    with ops.recorder.during(Phase.FINISH):
+    with ops.recorder.during(Section.FINISH):
         for start, stop in pairwise(sorted({0, plan.size, *ends})):
             latest, targets = ([v.column_span(start, stop) for v in each] for each in (old, new))
             for stage in (s for s in moving if any(start in run for run in plan.stretches(s))):
@@ -106,7 +106,7 @@ def update(target: Target, plan: Plan, sharing: Sharing, stages: Stages) -> Prog
 def copy(target: Target, plan: Plan, sharing: Sharing, count: int) -> Program:
     """From "theta" and `count` rows of "state", into "new_theta" and "new_state"."""
     ops = _operations(target, plan, sharing)
-    with ops.recorder.during(Phase.FINISH):
+    with ops.recorder.during(Section.FINISH):
         for to, source in zip(_vectors(ops, count, "new_"), _vectors(ops, count), strict=True):
             ops.recorder.copy(to, source)
     return ops.recorder.program()
@@ -116,7 +116,7 @@ def copy(target: Target, plan: Plan, sharing: Sharing, count: int) -> Program:
 def probe(target: Target, plan: Plan, sharing: Sharing, count: int) -> Program:
     """Its total is NaN unless "theta" and `count` rows of "state" are finite."""
     ops = _operations(target, plan, sharing)
-    with ops.recorder.during(Phase.FINISH):
+    with ops.recorder.during(Section.FINISH):
         for vector in _vectors(ops, count):
             ops.recorder.probe(vector)
     return ops.recorder.program()
@@ -198,7 +198,7 @@ def _record_stages(
     for node in lazy:
         parts = [table_in(vector, plan.slots[node.slot], node.picks) for vector in vectors]
         ops.lookups.update_lazily(node, parts, stages, _coefficient_row(ops.recorder, stages))
-    with ops.recorder.during(Phase.FINISH):
+    with ops.recorder.during(Section.FINISH):
         for stage in stages:
             numbers = [ops.coefficients[name] for name in stage.coefficients]
             expression = expression_of(stage.formula, len(stage.reads) + len(numbers))

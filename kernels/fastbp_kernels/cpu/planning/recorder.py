@@ -38,7 +38,7 @@ def _nan_unless_finite(xp: object, x: float) -> tuple[float]:
     return (x - x,)
 
 
-class Phase(IntEnum):
+class Section(IntEnum):
     PREPARE = 0
     """Once per batch, split among the threads."""
     TILE = 1
@@ -58,22 +58,22 @@ class Recorder:
             target.panel(dtype),
             dtype.itemsize,
         )
-        self._phase = Phase.TILE
-        self._calls: list[list[KernelCall]] = [[] for _ in Phase]
+        self._section = Section.TILE
+        self._calls: list[list[KernelCall]] = [[] for _ in Section]
         self._streams: list[Matrix] = []
         self._picked: list[tuple[Matrix, Matrix]] = []
         self._last_for_each_thread: KernelCall | None = None
         self.memory = Memory(dtype, self.lanes, sharing)
 
     @contextmanager
-    def during(self, phase: Phase) -> Iterator[None]:
-        outer, self._phase = self._phase, phase
+    def during(self, section: Section) -> Iterator[None]:
+        outer, self._section = self._section, section
         yield
-        self._phase = outer
+        self._section = outer
 
     def program(self, flush_subnormals: bool = False) -> Program:
         self._fuse_sum_of_partitions()
-        memory, tile = self.memory, self._calls[Phase.TILE]
+        memory, tile = self.memory, self._calls[Section.TILE]
         prefetching.attach_picks(tile, self._picked, self.target)
         prefetching.attach_streams(tile, self._streams, self.target, memory)
         return Program(
@@ -179,9 +179,9 @@ class Recorder:
         """Where steps are split, the last needs from the one before only what the same partition
         wrote.
 
-        That holds if the two are cut alike, and then the partitions do not meet in between.
+        That holds if the two are cut alike, and then no barrier comes between them.
         """
-        *_, before, last = calls = self._calls[self._phase]
+        *_, before, last = calls = self._calls[self._section]
         are_cut_alike = (before.rows, before.columns) == (last.rows, last.columns)
         if self.sharing.splits_steps and are_cut_alike and before.grains == last.grains:
             calls[-1] = last._replace(waits=False)
@@ -189,7 +189,7 @@ class Recorder:
     def has_just_multiplied(self, matrix: Matrix) -> bool:
         plain = OuterProducts(self.dtype), OuterProducts(self.dtype, paired=True)
         return any(
-            c.kernel in plain and c.operands[0] == matrix for c in self._calls[self._phase][-1:]
+            c.kernel in plain and c.operands[0] == matrix for c in self._calls[self._section][-1:]
         )
 
     def fuse(
@@ -205,11 +205,11 @@ class Recorder:
         xp, order = Tracer(), list(dict.fromkeys([outputs[0], *inputs]))
         symbols = dict(zip(order, xp.inputs(len(order)), strict=True))
         results = expression(xp, *(symbols[matrix] for matrix in inputs))
-        last = self._calls[self._phase].pop()
+        last = self._calls[self._section].pop()
         epilogue = xp.expression(list(symbols.values()), results)
         kernel = OuterProducts(self.dtype, epilogue, paired=last.operands[1].paired)
         operands = [*last.operands, *order[1:]]
-        self._calls[self._phase].append(last._replace(kernel=kernel, operands=operands))
+        self._calls[self._section].append(last._replace(kernel=kernel, operands=operands))
         return True
 
     def inner_products(
@@ -253,9 +253,9 @@ class Recorder:
         """If only a last formula reads the sum of the partitions' gradients, let it add them
         itself.
 
-        That saves a meeting, and the other partitions' sums arrive while the formula divides.
+        That saves a barrier, and the other partitions' sums arrive while the formula divides.
         """
-        calls = self._calls[Phase.FINISH]
+        calls = self._calls[Section.FINISH]
         if len(calls) < 2 or not isinstance(calls[-2].kernel, OuterProducts):
             return
         (total, _, partitions, _), (kernel, operands, *_) = calls[-2].operands, calls[-1]
@@ -273,7 +273,7 @@ class Recorder:
         known[total] = functools.reduce(operator.add, symbols[: len(terms)])
         fused = xp.expression(symbols, formula(xp, *(known[matrix] for matrix in inputs)))
         del calls[-2:]
-        with self.during(Phase.FINISH):
+        with self.during(Section.FINISH):
             self.elementwise(fused, order, outputs, kernel.summed)
 
     def fill(self, to: Matrix, row: Matrix) -> None:
@@ -301,7 +301,7 @@ class Recorder:
 
     def for_each_thread(
         self,
-        phase: Phase,
+        section: Section,
         kernel: Microkernel,
         operands: Sequence[Matrix],
         depth: Size = Size(),  # noqa: B008
@@ -310,11 +310,11 @@ class Recorder:
 
         Threads share no memory in such steps, so one that follows another need not wait for it.
         """
-        with self.during(phase):
+        with self.during(section):
             self._add(kernel, operands, Size(1), Size(self.sharing.threads), depth, column_grain=1)
-        *earlier, call = calls = self._calls[phase]
+        *earlier, call = calls = self._calls[section]
         if earlier and earlier[-1] is self._last_for_each_thread:
-            calls[-1] = call._replace(waits=phase != Phase.FINISH)
+            calls[-1] = call._replace(waits=section != Section.FINISH)
         self._last_for_each_thread = calls[-1]
 
     def _add(
@@ -328,10 +328,10 @@ class Recorder:
         row_grain: int = 1,
         column_grain: int | None = None,
     ) -> None:
-        packs_together = self._phase is Phase.PREPARE and self.sharing.shares_packing
-        everyone = self.sharing.splits_steps or self._phase is Phase.FINISH or packs_together
+        packs_together = self._section is Section.PREPARE and self.sharing.shares_packing
+        everyone = self.sharing.splits_steps or self._section is Section.FINISH or packs_together
         split = everyone and self.sharing.partitions > 1
         grains = row_grain, column_grain or self.panel
-        waits = self._phase is not Phase.TILE or self.sharing.shares_packing
+        waits = self._section is not Section.TILE or self.sharing.shares_packing
         call = KernelCall(kernel, operands, rows, columns, depth, grains, add, split, waits)
-        self._calls[self._phase].append(call)
+        self._calls[self._section].append(call)

@@ -35,7 +35,7 @@ LEAST_SPLIT_SHARE = 100_000
 threads."""
 
 OWN_COPY_BYTES = 1 << 16
-"""Weights so small that each partition packs its own copy sooner than all can meet to share one."""
+"""Weights so small that each partition packs its own copy sooner than all can wait to share one."""
 
 FEWEST_OWN_ROWS = 64
 """For a thread to repay packing every weight for itself, where splitting each product would share
@@ -56,7 +56,7 @@ PICKING = 16
 GATHERING = 12
 """For each shuffled row that a step fetches from memory."""
 
-MEETING, WAKING = 1500, 1200
+BARRIER, WAKING = 1500, 1200
 """For two threads to wait for each other in one pass, and for each thread that a call starts."""
 
 
@@ -197,7 +197,7 @@ def _on_own_rows(demand: Demand, rows: int, count: int) -> Sharing:
     partitions = next(
         (each for each in repaid if each * count * demand.own_bytes <= SCRATCH_BYTES), 1
     )
-    # Partitions must meet before the tiles anyway, once they have prepared a table's rows.
+    # Partitions need a barrier before the tiles anyway, once they have prepared a table's rows.
     shares_packing = demand.weight_bytes > OWN_COPY_BYTES or demand.tabled > 0
     return Sharing(
         tile,
@@ -233,9 +233,9 @@ def _quickest(
             return demand.passes * work
         # Threads on their own rows each take in all the weights. Those that split each product have
         # a barrier at each layer, and exchange their activations instead.
-        meetings = len(demand.shapes) + bool(demand.picked) if splits_steps else 1
+        barriers = len(demand.shapes) + bool(demand.picked) if splits_steps else 1
         shared = activation_bytes if splits_steps else weight_bytes
-        together = meetings * MEETING * (6 + count) / 8 + shared * SHARING * distance
+        together = barriers * BARRIER * (6 + count) / 8 + shared * SHARING * distance
         return demand.passes * (work / count + together) + count * WAKING / max(1, steps)
 
     own_bytes = demand.own_bytes

@@ -16,7 +16,7 @@ from .layouts import Layouts
 from .lookups import Lookups
 from .memory import Follows
 from .multiplication import Multiplication
-from .recorder import Phase, Recorder
+from .recorder import Recorder, Section
 from .sources import Reader, Source
 
 
@@ -179,10 +179,10 @@ class TileOperations(Operations[Matrix]):
         size = Size(sum(map(len, summed)))
         self.sums = out if is_one_sum else self.memory.scratch(out.rows, size)
         yield
-        with recorder.during(Phase.SETTLE):
+        with recorder.during(Section.SETTLE):
             for stretch in outside(unreached, tables):
                 self._zero(self.sums, self._place_in_sums(stretch.start), len(stretch))
-        with recorder.during(Phase.PREPARE):
+        with recorder.during(Section.PREPARE):
             for slot in tables:
                 if slot.name not in left_alone and any(slot.start in run for run in unreached):
                     self._zero(out, slot.start, slot.size)

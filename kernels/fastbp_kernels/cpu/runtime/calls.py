@@ -25,10 +25,10 @@ class KernelCall(NamedTuple):
     split: bool
     """Whether each partition does only its part, instead of all of it in its own memory."""
     waits: bool = True
-    """Whether all partitions must first finish the step before. If not, the two share a round.
+    """Whether all partitions must first finish the step before. If not, the two share a phase.
 
-    It matters where partitions otherwise meet: for each step of a split tile or of the finishing
-    phase, and for the first step after the preparing phase.
+    It matters where partitions otherwise have a barrier: for each step of a split tile or of the
+    finishing section, and for the first step after the preparing section.
     """
 
 

@@ -1,9 +1,10 @@
 """The driver's entry point, in Numba: how a job reaches the workers, and how they leave it.
 
-Each thread that takes part goes through the job's `rounds`, and does some of their `shares`. The
+Each thread that takes part goes through the job's `phases`, and does some of their `shares`. The
 code is the same for every network.
 """
 
+from .phases import await_count, take_part
 from .primitives import (
     atomic_add,
     atomic_load,
@@ -16,7 +17,6 @@ from .primitives import (
     native,
     partition_at,
 )
-from .rounds import await_count, take_part
 from .shares import partition_address
 from .tables import APART, BUSY, DEPARTED_AT, EMPTY, FINISHED_AT
 

@@ -8,7 +8,7 @@ from . import tables
 from .calls import KernelCall, Sharing
 from .matrix import Matrix, Size
 
-PHASES = (
+SECTIONS = (
     "prepare, once for each batch",
     "tile, for each tile of m rows",
     "settle, after a partition's last tile",
@@ -23,7 +23,7 @@ ADDENDS = {tables.ALWAYS: "adds", tables.AFTER_FIRST_TILE: "adds after the first
 
 
 def describe(
-    sharing: Sharing, phases: Sequence[Sequence[KernelCall]], arguments: Sequence[str]
+    sharing: Sharing, sections: Sequence[Sequence[KernelCall]], arguments: Sequence[str]
 ) -> str:
     """The text of `Program.listing`. `arguments` are the names of the program's arrays."""
     regions = REGIONS | dict(enumerate(arguments, tables.FIRST_ARGUMENT))
@@ -36,7 +36,7 @@ def describe(
         "an operand is a region + an offset, and (row, column) strides, all in bytes",
     ]
     number = 0
-    for title, calls in zip(PHASES, phases, strict=True):
+    for title, calls in zip(SECTIONS, sections, strict=True):
         if calls:
             lines += ["", f"{title}:"]
         for call in calls:

@@ -13,23 +13,24 @@ from ..codegen.target import host
 from .native import NumbaFunction
 
 TOTAL_AT, ARRIVED_AT, POST_AT, OVER_AT, JOB_AT = range(8, 48, 8)
-"""A meeting starts as a `Partition` does, with the job's total. It then counts the threads that
-have come, has a mailbox's post, says whether the job is over, and ends with the `Job`."""
+"""The team's state starts as a `Partition` does, with the job's total. It then counts the threads
+that have come, has a mailbox's post, says whether the job is over, and ends with the `Job`."""
 
 
-def lender(library: str) -> Callable[[bytes], float] | None:
-    """For `workers.lender`. None unless the library at this path has OpenMP with GCC's calls."""
+def external_pool(library: str) -> Callable[[bytes], float] | None:
+    """For `workers.external_pool`. None unless the library at this path has OpenMP with GCC's
+    calls."""
     parallel = getattr(ctypes.CDLL(library), "GOMP_parallel", None)
     if parallel is None:
         return None
     parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
     parallel.restype = None
-    attend = compiler.address(NumbaFunction("meeting", "attend"), host())
+    run_in_team = compiler.address(NumbaFunction("openmp_team", "run_in_team"), host())
 
     def run(job: bytes) -> float:
-        meeting = ctypes.create_string_buffer(bytes(JOB_AT) + job)
+        team_state = ctypes.create_string_buffer(bytes(JOB_AT) + job)
         # Zero asks for the library's usual team: another size would end and start threads.
-        parallel(attend, meeting, 0, 0)
-        return float(struct.unpack_from("d", meeting, TOTAL_AT)[0])
+        parallel(run_in_team, team_state, 0, 0)
+        return float(struct.unpack_from("d", team_state, TOTAL_AT)[0])
 
     return run

@@ -37,8 +37,8 @@ class Program:
         The CPU to compile the kernels for.
     sharing : Sharing
         How threads share a batch.
-    phases : four sequences of KernelCall
-        The steps of each phase, in order.
+    sections : four sequences of KernelCall
+        The steps of each section, in order.
     regions : mapping
         The name of each array that `run` takes, and the fields of its `tables.Region`. The first
         is region `tables.FIRST_ARGUMENT`.
@@ -54,13 +54,13 @@ class Program:
         self,
         target: Target,
         sharing: Sharing,
-        phases: Sequence[Sequence[KernelCall]],
+        sections: Sequence[Sequence[KernelCall]],
         regions: Mapping[str, tuple[int, ...]],
         scratch_bytes: tuple[int, int],
         constants: Sequence[Array],
         flush_subnormals: bool,
     ) -> None:
-        self.target, self.sharing, self.phases = target, sharing, phases
+        self.target, self.sharing, self.sections = target, sharing, sections
         self.arguments = tuple(regions)
         self._constants = constants
         self._tables: list[Array] = []
@@ -73,9 +73,9 @@ class Program:
         shared_at = round_up(tables.PARTITIONS_AT + sharing.partitions * partition_bytes, PAGE)
         self._workspace_bytes = shared_at + shared_bytes + sharing.partitions * private_bytes
 
-        prepare_end, tile_end, settle_end, finish_end = itertools.accumulate(map(len, phases))
+        prepare_end, tile_end, settle_end, finish_end = itertools.accumulate(map(len, sections))
         header = tables.Header(
-            steps=self._table([self._step(call) for phase in phases for call in phase]),
+            steps=self._table([self._step(call) for section in sections for call in section]),
             prepare_end=prepare_end,
             tile_end=tile_end,
             settle_end=settle_end,
@@ -117,8 +117,8 @@ class Program:
             A NumPy array for each of the program's `arguments`, by name.
         """
         workspace, job = self.job(spares, rows, batch_rows, arrays)
-        lender = workers.lender.get() if self._helpers else None
-        total = (lender or self._driver)(job)
+        external_pool = workers.external_pool.get() if self._helpers else None
+        total = (external_pool or self._driver)(job)
         spares.append(workspace)
         return total
 
@@ -134,7 +134,7 @@ class Program:
             workspace = Workspace(self._workspace_bytes)
         pool = workers.pool
         mailbox_count = (
-            pool.alert(self._helpers) if self._helpers and not workers.lender.get() else 0
+            pool.alert(self._helpers) if self._helpers and not workers.external_pool.get() else 0
         )
         # The fields of `tables.Job`, which is too slow to build for a call of one row.
         return workspace, self._pack_job(
@@ -148,8 +148,8 @@ class Program:
         )
 
     def listing(self) -> str:
-        """The program as text: each phase's numbered steps, with their operands and formulas."""
-        return listing.describe(self.sharing, self.phases, self.arguments)
+        """The program as text: each section's numbered steps, with their operands and formulas."""
+        return listing.describe(self.sharing, self.sections, self.arguments)
 
     def assembly(self, step: int) -> str:
         """The machine code, as text, of the kernel that a step calls.
@@ -159,7 +159,7 @@ class Program:
         step : int
             Its number in the `listing`.
         """
-        calls = [call for phase in self.phases for call in phase]
+        calls = [call for section in self.sections for call in section]
         kernel, _ = calls[step].kernel.without_constants()
         return compiler.assembly(kernel, self.target)
 

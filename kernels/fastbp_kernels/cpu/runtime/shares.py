@@ -1,4 +1,4 @@
-"""One partition's share of a round, in Numba: the loops over its tiles and their steps."""
+"""One partition's share of a phase, in Numba: the loops over its tiles and their steps."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ JOB_BYTES, PARTITION_BYTES = tables.layout(Job).itemsize, tables.layout(tables.P
 
 
 class Work(NamedTuple):
-    """What a round does."""
+    """What a phase does."""
 
     first: int
     """Its first step."""

@@ -52,7 +52,7 @@ class Step(NamedTuple):
     split: int
     """Whether each partition does only its part, instead of all of it in its own memory."""
     waits: int
-    """Whether it starts a round, because it needs what other partitions did in the steps before."""
+    """Whether it starts a phase, because it needs what other partitions did in the steps before."""
 
 
 class Region(NamedTuple):
@@ -72,7 +72,8 @@ class Header(NamedTuple):
     """A program, as the driver reads it."""
 
     steps: int
-    """The address of its `Step`s. The next four fields count them, up to the end of each phase."""
+    """The address of its `Step`s. The next four fields count them, up to the end of each
+    section."""
     prepare_end: int
     tile_end: int
     settle_end: int
@@ -130,7 +131,7 @@ class Partition(NamedTuple):
     follows."""
 
     claims: int
-    """How many of its shares have been taken. Each round has one."""
+    """How many of its shares have been taken. Each phase has one."""
     total: float
     """The sum of what its kernels have returned."""
 

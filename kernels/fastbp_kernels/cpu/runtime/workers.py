@@ -29,7 +29,9 @@ else:
 GIVE_WAY = ctypes.cast(_give_way, ctypes.c_void_p).value or 0
 """The address of the function that gives up a time slice."""
 
-lender: ContextVar[Callable[[bytes], float] | None] = ContextVar("lender", default=None)
+external_pool: ContextVar[Callable[[bytes], float] | None] = ContextVar(
+    "external_pool", default=None
+)
 """If set, it runs a packed job on another library's threads, and the pool is left asleep."""
 
 
@@ -53,19 +55,19 @@ class Pool:
             strides=tables.APART,
         )
         self._posts = self._mailboxes["post"].data
-        self._bells: list[queue.SimpleQueue[None]] = []
+        self._wake_up_queues: list[queue.SimpleQueue[None]] = []
         self._starting = threading.Lock()
 
     def alert(self, wanted: int) -> int:
         """Wake up to `wanted` free workers. They are among the first so many, which is returned."""
         most = min(threads.allowed() - 1, MOST_WORKERS)
         for number in range(most):
-            if number == len(self._bells) and not self._start(number):
+            if number == len(self._wake_up_queues) and not self._start(number):
                 return number
             if self._posts[number] == tables.EMPTY:
-                # Ring even if it is awake, since it may be on its way to sleep.
-                if self._bells[number].empty():
-                    self._bells[number].put(None)
+                # Signal it even if it is awake, since it may be on its way to sleep.
+                if self._wake_up_queues[number].empty():
+                    self._wake_up_queues[number].put(None)
                 wanted -= 1
                 if wanted == 0:
                     return number + 1
@@ -74,22 +76,24 @@ class Pool:
     def _start(self, number: int) -> bool:
         """Whether that worker now runs. An exiting interpreter, for one, starts no threads."""
         with self._starting, contextlib.suppress(RuntimeError):
-            if number == len(self._bells):
+            if number == len(self._wake_up_queues):
                 self._mailboxes[number] = tables.Mailbox(tables.EMPTY, number + 1, GIVE_WAY)
-                bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+                wake_up_queue: queue.SimpleQueue[None] = queue.SimpleQueue()
                 name = f"fastbp-{number + 1}"
-                threading.Thread(None, self._work, name, (number, bell), daemon=True).start()
-                self._bells.append(bell)
-        return number < len(self._bells)
+                threading.Thread(
+                    None, self._work, name, (number, wake_up_queue), daemon=True
+                ).start()
+                self._wake_up_queues.append(wake_up_queue)
+        return number < len(self._wake_up_queues)
 
-    def _work(self, number: int, bell: "queue.SimpleQueue[None]") -> None:
+    def _work(self, number: int, wake_up_queue: "queue.SimpleQueue[None]") -> None:
         mailbox = self.address + number * tables.APART
         job = tables.Job(
             program=0, workspace=0, mailboxes=mailbox, mailbox_count=1, rows=0, batch_rows=0
         )
         serve, packed = native.loaded(native.DRIVER), np.array(job, np.int64).tobytes()
         while True:
-            bell.get()
+            wake_up_queue.get()
             serve(packed)
 
 
