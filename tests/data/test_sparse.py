@@ -203,7 +203,7 @@ def test_a_wide_matrix_in_pytorch():
 
 
 def check_every_lookup():
-    """In a gradient, and in steps whose rows catch up."""
+    """In a gradient, and in steps that update rows lazily."""
     check_first_layer([*MIXED, fastbp.Embedding(3000, 5)], "numba", "float64", 301)
     for width in (50, WIDE):
         check([width, 21, 3], "numba", "float64", matrix(301, width))

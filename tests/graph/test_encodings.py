@@ -108,7 +108,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_rows_that_catch_up_train_as_if_swept(name):
+def test_lazily_updated_rows_train_as_if_swept(name):
     """The reference sweeps every table at each step."""
     first, (optimizer, l2) = [Embedding(7001, 20), 2, Embedding(140_001, 1)], OPTIMIZERS[name]
     X, y = features(first, 700), rows(700, 2)

@@ -269,7 +269,7 @@ class CpuEngine(ArrayEngine):
         if self.plan.lookups:
             graph = tasks.gradient(self.plan, rows.observed, False)
             arrays |= lookups.room_for_scatters(self.plan, graph, count, batch)
-            arrays |= lookups.ledgers(self.plan, graph, stages, program.sharing.threads)
+            arrays |= lookups.last_step_tables(self.plan, graph, stages, program.sharing.threads)
         return run(program, self._spares, count, batch, arrays)
 
     def _steps_at_once(self, batch_size: int) -> int:

@@ -42,14 +42,14 @@ class Shares(NamedTuple):
     """A block has 2 to this power of rows."""
     threads: Int
 
-    def dealt(self, row: Int) -> tuple[Int, Int]:
+    def owner_and_block(self, row: Int) -> tuple[Int, Int]:
         """The thread that owns the row, and which of that thread's blocks it is in."""
         builder = row.builder
         # Many CPUs divide 32 bits several times faster than 64.
         block = builder.trunc(builder.lshr(row.raw, self.shift.raw), I32)
         threads = builder.trunc(self.threads.raw, I32)
-        thread, turn = builder.urem(block, threads), builder.udiv(block, threads)
-        return Int(builder, builder.zext(thread, I64)), Int(builder, builder.zext(turn, I64))
+        thread, own_block = builder.urem(block, threads), builder.udiv(block, threads)
+        return Int(builder, builder.zext(thread, I64)), Int(builder, builder.zext(own_block, I64))
 
 
 def integers(operand: Operand, count: int) -> list[Int]:
@@ -225,7 +225,7 @@ class RowScatter(Microkernel):
         with (
             up_to(batch.rows).strides(1) as i,
             self.entries.of_row(frame, X, i, shares.rows, unused) as (row, weight),
-            builder.if_then(shares.dealt(row)[0].compare("==", thread)),
+            builder.if_then(shares.owner_and_block(row)[0].compare("==", thread)),
         ):
             _add_row(frame, gradient.row(row), D.row(i), weight, shares.width)
 

@@ -17,8 +17,8 @@ from ...graph.nodes import Graph, Scatter
 from ...graph.picks import Category, Corners, Grid, Nonzeros, Picks
 from ...graph.plan import Plan
 from ...graph.slots import Slot
-from ..microkernels.catching_up import FIELDS, CatchUp
 from ..microkernels.grids import ROWS, GridKernel, GridLookup, GridScatter
+from ..microkernels.lazy_updates import FIELDS, LazyUpdate
 from ..microkernels.lookups import (
     CategoryEntries,
     Entries,
@@ -121,13 +121,13 @@ class Lookups:
     ) -> None:
         """`vectors` are the table's part of the gradient, of θ and of the optimizer's state."""
         recorder, table = self.recorder, vectors[THETA]
-        length = _ledger_length(table.rows.fixed, table.columns.fixed, recorder.sharing.threads)
+        length = _last_steps_length(table.rows.fixed, table.columns.fixed, recorder.sharing.threads)
         strides = length * INDEX_BYTES, INDEX_BYTES
-        ledger = self.memory.argument(f"ledger {node.slot}", Size(1), length, strides)
-        operands = [coefficients, ledger, self._batch, self._shares(table), *vectors]
+        last_steps = self.memory.argument(f"last_steps {node.slot}", Size(1), length, strides)
+        operands = [coefficients, last_steps, self._batch, self._shares(table), *vectors]
         # Only the penalty and the decay move a weight that has no gradient and no state.
         rests = not any(stage.weights_only for stage in stages)
-        kernel = functools.partial(CatchUp, recorder.dtype, _as_one_formula(stages), rests)
+        kernel = functools.partial(LazyUpdate, recorder.dtype, _as_one_formula(stages), rests)
         entries, sources = self._entries(node.picks)
         recorder.for_each_thread(Section.PREPARE, kernel(entries), [*operands, *sources])
         recorder.for_each_thread(Section.FINISH, kernel(None), operands)
@@ -218,19 +218,19 @@ def room_for_scatters(plan: Plan, graph: Graph, rows: int, batch: int) -> dict[s
     return room
 
 
-def ledgers(plan: Plan, graph: Graph, stages: Stages, threads: int) -> dict[str, Array]:
+def last_step_tables(plan: Plan, graph: Graph, stages: Stages, threads: int) -> dict[str, Array]:
     """The arguments in which a run of steps notes how far each block of a table has come."""
     found = {}
     for node in lazily_updated(plan, graph, stages):
         slot, width = plan.slots[node.slot], node.inputs[1].width
-        length = _ledger_length(slot.size // width, width, threads)
-        found[f"ledger {node.slot}"] = np.zeros((threads * len(FIELDS), length), np.int64)
+        length = _last_steps_length(slot.size // width, width, threads)
+        found[f"last_steps {node.slot}"] = np.zeros((threads * len(FIELDS), length), np.int64)
     return found
 
 
 @functools.lru_cache(maxsize=64)
 def _as_one_formula(stages: Stages) -> Expression:
-    """As `CatchUp` takes it. Every stage acts on the table, as it is penalised."""
+    """As `LazyUpdate` takes it. Every stage acts on the table, as it is penalised."""
     xp, names = Tracer(), coefficient_names(stages)
     vectors, numbers = xp.inputs(STATE + state_vectors(stages)), xp.inputs(len(names))
     inputs, named, cost = [*vectors, *numbers], dict(zip(names, numbers, strict=True)), 0
@@ -251,6 +251,6 @@ def _shift(width: int) -> int:
     return (-(-BLOCK_ELEMENTS // width) - 1).bit_length()
 
 
-def _ledger_length(rows: int, width: int, threads: int) -> int:
+def _last_steps_length(rows: int, width: int, threads: int) -> int:
     """The most blocks that a thread has, in whole cache lines."""
     return round_up((rows >> _shift(width)) // threads + 1, tables.APART // INDEX_BYTES)

@@ -142,7 +142,7 @@ def steps(
     ops.coefficients = _coefficients(ops.recorder, stages)
     out = ops.memory.scratch(Size(1), Size(plan.size), shared=True)._replace(padded=False)
     lazy = lazily_updated(plan, tasks.gradient(plan, sources.observed, False), stages)
-    # Catching up zeroes a lazy table's gradient, and mostly nothing reads a frozen one's.
+    # A lazy update zeroes its table's gradient, and mostly nothing reads a frozen one's.
     read = [run for stage in stages for run in plan.stretches(stage)]
     unread = [slot.name for slot in plan.tables if not any(slot.start in run for run in read)]
     _record_gradient(ops, plan, sources, out, left_alone=unread + [node.slot for node in lazy])

@@ -31,8 +31,8 @@ class Record(NamedTuple):
 
     stamp: int = 0
     """1 + the step whose gradient the block holds, or 0 if it has had none in this run."""
-    listed_turn: int = 1
-    """Which of the thread's blocks is the k-th to catch up."""
+    listed_block: int = 1
+    """Which of the thread's blocks is the k-th to be updated."""
     listed_stamp: int = 2
     """The stamp that this one had."""
 
@@ -40,7 +40,7 @@ class Record(NamedTuple):
 FIELDS = Record()
 
 
-class Ledger:
+class LastStepTable:
     """One thread's `Record`s, inside a kernel. Each field has an array of its own."""
 
     def __init__(self, memory: Operand, shares: Shares, thread: Int) -> None:
@@ -54,25 +54,25 @@ class Ledger:
     def write(self, field: int, k: Int, value: Int) -> None:
         self.thread.builder.store(value.raw, self.cell(field, k).raw)
 
-    def append(self, turn: Int, stamp: Int) -> None:
-        self.write(FIELDS.listed_turn, self.listed.value, turn)
+    def append(self, own_block: Int, stamp: Int) -> None:
+        self.write(FIELDS.listed_block, self.listed.value, own_block)
         self.write(FIELDS.listed_stamp, self.listed.value, stamp)
         self.listed.value += 1
 
-    def first_row(self, turn: Int) -> Int:
-        block, builder = turn * self.shares.threads + self.thread, turn.builder
+    def first_row(self, own_block: Int) -> Int:
+        block, builder = own_block * self.shares.threads + self.thread, own_block.builder
         return Int(builder, builder.shl(block.raw, self.shares.shift.raw))
 
     def elements(self, k: Int) -> Cursor:
         """Of the k-th block in the list, counted through the table."""
         shares, builder = self.shares, k.builder
-        first = self.first_row(self.cell(FIELDS.listed_turn, k).integer())
+        first = self.first_row(self.cell(FIELDS.listed_block, k).integer())
         stop = (first + Int(builder, builder.shl(I64(1), shares.shift.raw))).at_most(shares.rows)
         return Cursor(first * shares.width, stop * shares.width)
 
 
 @dataclass(frozen=True)
-class CatchUp(Microkernel):
+class LazyUpdate(Microkernel):
     """Brings blocks of a table up to date. Its one column is the number of their owner.
 
     The total is their share of the steps' costs.
@@ -88,7 +88,7 @@ class CatchUp(Microkernel):
 
     def roles(self) -> list[str]:
         state = [f"state {i}" for i in range(self._vector_count - STATE)]
-        own = ["coefficients", "ledger", "batch", "shares", "gradient", "theta", *state]
+        own = ["coefficients", "last_steps", "batch", "shares", "gradient", "theta", *state]
         return own + (self.entries.roles() if self.entries else [])
 
     @property
@@ -101,25 +101,25 @@ class CatchUp(Microkernel):
         )
         vectors, X = others[: self._vector_count], others[self._vector_count :]
         batch, shares = Batch(*integers(batch_operand, 3)), Shares(*integers(shares_operand, 4))
-        ledger = Ledger(memory, shares, frame.columns().position)
+        last_steps = LastStepTable(memory, shares, frame.columns().position)
         if self.entries:
-            _list_picked(frame, ledger, batch, self.entries, X)
+            _list_picked(frame, last_steps, batch, self.entries, X)
         else:
-            _list_all(frame, ledger, batch)
+            _list_all(frame, last_steps, batch)
 
         # The operand is at this batch's row of coefficients.
         first_step = coefficients.start + coefficients.row_stride * batch.number * -1
         coefficients = coefficients._replace(start=first_step)
         due = batch.number + (0 if self.entries else 1)
-        total, count = Variable(frame.zero(dtype=FLOAT64)), ledger.listed.value
+        total, count = Variable(frame.zero(dtype=FLOAT64)), last_steps.listed.value
         with up_to(count).strides(1) as k:
             if self.entries:
-                ahead = ledger.elements((k + BLOCKS_AHEAD).at_most(count - 1))
+                ahead = last_steps.elements((k + BLOCKS_AHEAD).at_most(count - 1))
                 with ahead.strides(CACHE_LINE // frame.itemsize, partial=True) as j:
                     for vector in vectors:
                         (vector.start + j * frame.itemsize).prefetch()
-            stamp = ledger.cell(FIELDS.listed_stamp, k).integer()
-            for j, lanes, mask in ledger.elements(k).vectors(4 * frame.lanes, frame.lanes):
+            stamp = last_steps.cell(FIELDS.listed_stamp, k).integer()
+            for j, lanes, mask in last_steps.elements(k).vectors(4 * frame.lanes, frame.lanes):
                 cells = [vector.start + j * frame.itemsize for vector in vectors]
                 cost = self._take_steps(frame, cells, lanes, mask, coefficients, stamp, due)
                 cost = narrowed(cost, frame.lanes)
@@ -180,29 +180,29 @@ class CatchUp(Microkernel):
 
 
 def _list_picked(
-    frame: Frame, ledger: Ledger, batch: Batch, entries: Entries, X: Sequence[Operand]
+    frame: Frame, last_steps: LastStepTable, batch: Batch, entries: Entries, X: Sequence[Operand]
 ) -> None:
     """Each of the thread's blocks that the batch picks, once. They get this step's stamp."""
-    builder, shares, unused = frame.builder, ledger.shares, Variable(frame.zero(1))
+    builder, shares, unused = frame.builder, last_steps.shares, Variable(frame.zero(1))
     with (
         up_to(batch.rows).strides(1) as i,
         entries.of_row(frame, X, i, shares.rows, unused) as (row, _),
     ):
-        owner, turn = shares.dealt(row)
-        with builder.if_then(owner.compare("==", ledger.thread)):
-            stamp = ledger.cell(FIELDS.stamp, turn).integer()
+        owner, own_block = shares.owner_and_block(row)
+        with builder.if_then(owner.compare("==", last_steps.thread)):
+            stamp = last_steps.cell(FIELDS.stamp, own_block).integer()
             with builder.if_then(stamp.compare("<=", batch.number)):
-                ledger.write(FIELDS.stamp, turn, batch.number + 1)
-                ledger.append(turn, stamp)
+                last_steps.write(FIELDS.stamp, own_block, batch.number + 1)
+                last_steps.append(own_block, stamp)
 
 
-def _list_all(frame: Frame, ledger: Ledger, batch: Batch) -> None:
+def _list_all(frame: Frame, last_steps: LastStepTable, batch: Batch) -> None:
     """All of the thread's blocks, after the last batch. It clears their stamps for a next run."""
-    builder, shares = frame.builder, ledger.shares
+    builder, shares = frame.builder, last_steps.shares
     with (
         builder.if_then(batch.is_last.compare("!=", 0)),
-        up_to(shares.dealt(shares.rows - 1)[1] + 1).strides(1) as turn,
-        builder.if_then(ledger.first_row(turn).compare("<", shares.rows)),
+        up_to(shares.owner_and_block(shares.rows - 1)[1] + 1).strides(1) as own_block,
+        builder.if_then(last_steps.first_row(own_block).compare("<", shares.rows)),
     ):
-        ledger.append(turn, ledger.cell(FIELDS.stamp, turn).integer())
-        ledger.write(FIELDS.stamp, turn, Int(builder, I64(0)))
+        last_steps.append(own_block, last_steps.cell(FIELDS.stamp, own_block).integer())
+        last_steps.write(FIELDS.stamp, own_block, Int(builder, I64(0)))
