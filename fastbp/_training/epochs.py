@@ -232,7 +232,7 @@ class Epochs(Update):
         return seeds
 
     def conclude(self, total: float) -> float:
-        """Commit the one epoch that was started, whose tallied cost this is. Returns its mean."""
+        """Commit the one epoch that was started, whose scaled cost this is. Returns its mean."""
         self.commit(self.training.steps, math.isfinite(total), self._stream)
         return total / self._weighing.count
 
@@ -256,11 +256,11 @@ class Epochs(Update):
         return {
             # Dividing by the batch's own weight would make a rare heavy row count for too little.
             "scale": 1 / (counts * mean_weight),
-            "tally": 1 / mean_weight,
+            "loss_scale": 1 / mean_weight,
             "key": self._step_keys(within) if self._keys else 0,
             "first": 0,
             "l2": self.l2,
-            "l2_tally": counts,
+            "penalty_scale": counts,
         } | self.optimizer.coefficients(batches, self.model.plan.dtype, self._unit)
 
 

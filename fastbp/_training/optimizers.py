@@ -130,9 +130,9 @@ class SGD(Optimizer):
         return {
             "rate": rate,
             "inertia": self.momentum,
-            "uptake": 1,
+            "gradient_weight": 1,
             "velocity_rate": rate * self.momentum if self.nesterov else rate,
-            "slope_rate": rate if self.nesterov else 0,
+            "gradient_rate": rate if self.nesterov else 0,
         }
 
 
@@ -171,8 +171,8 @@ class Adam(Optimizer):
         correction = np.sqrt(1 - np.power(self.beta2, steps.numbers))
         return {
             "rate": rate * correction / (1 - np.power(self.beta1, steps.numbers)),
-            "mean_uptake": 1 - self.beta1,
-            "square_uptake": 1 - self.beta2,
+            "one_minus_beta1": 1 - self.beta1,
+            "one_minus_beta2": 1 - self.beta2,
             "epsilon": self.epsilon * correction,
         }
 

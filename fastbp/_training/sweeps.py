@@ -17,7 +17,7 @@ STEPS_IN_GROUP = 1024
 
 
 def sweep_alone(training: Training, data: Dataset, parts: Iterable[Part]) -> float:
-    """Step through the data set's parts. Returns the tallied cost, or NaN after overflow."""
+    """Step through the data set's parts. Returns the scaled cost, or NaN after overflow."""
     engine, total = data.engine, 0.0
     for rows, order in parts:
         total += float(engine.train(training, rows, order))  # The only wait for a card.

@@ -141,17 +141,17 @@ class Solver(Optimizer):
         shared = {
             "scale": per_weight,
             "l2": self.alpha * per_weight,
-            "tally": steps.counts * per_weight / self.outputs,
+            "loss_scale": steps.counts * per_weight / self.outputs,
         }
         if self.given:
             return shared | self.given._coefficients(rate, steps)
         if self.adam:
             correction = np.sqrt(1 - self.beta2**steps.numbers) / (1 - self.beta1**steps.numbers)
-            uptakes = {"mean_uptake": 1 - self.beta1, "square_uptake": 1 - self.beta2}
-            return shared | uptakes | {"rate": rate * correction, "epsilon": self.epsilon}
+            complements = {"one_minus_beta1": 1 - self.beta1, "one_minus_beta2": 1 - self.beta2}
+            return shared | complements | {"rate": rate * correction, "epsilon": self.epsilon}
         return shared | {
             "inertia": self.momentum,
-            "uptake": rate,
+            "gradient_weight": rate,
             "velocity_rate": self.momentum if self.nesterov else 1,
-            "slope_rate": rate if self.nesterov else 0,
+            "gradient_rate": rate if self.nesterov else 0,
         }

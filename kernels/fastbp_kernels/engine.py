@@ -25,7 +25,7 @@ from .graph.heads import Observed
 from .graph.plan import Plan
 from .sparse import SparseRows
 
-GRADIENT_COEFFICIENTS = ("scale", "tally", "key", "first")
+GRADIENT_COEFFICIENTS = ("scale", "loss_scale", "key", "first")
 """What multiplies the gradient, which is 1/m for a mean; what multiplies the sum of losses; and
 for dropout, the step's key and the first row's place in its batch."""
 FIRST = GRADIENT_COEFFICIENTS.index("first")
@@ -207,7 +207,7 @@ class Engine(ABC):
         return gradient, total
 
     def train(self, training: Training, rows: Rows, order: Array) -> Array:
-        """Step through the rows once, or those that `order` picks. Returns the tallied cost.
+        """Step through the rows once, or those that `order` picks. Returns the scaled cost.
 
         That is NaN if the parameters or the state overflow. Nothing here waits for a GPU. On the
         host it stops early if the cost is not finite.

@@ -29,11 +29,11 @@ def state_vectors(stages: tuple[Stage, ...]) -> int:
 
 
 def penalise(
-    xp: Namespace, slope: Quantity, w: Quantity, l2: Quantity, tally: Quantity
+    xp: Namespace, slope: Quantity, w: Quantity, l2: Quantity, penalty_scale: Quantity
 ) -> tuple[Quantity, Quantity]:
-    """The gradient with λW added, and the terms of (λ/2)‖W‖², counted `tally` times."""
+    """The gradient with λW added, and the terms of (λ/2)‖W‖², counted `penalty_scale` times."""
     pull = l2 * w
-    return slope + pull, (0.5 * tally) * (pull * w)
+    return slope + pull, (0.5 * penalty_scale) * (pull * w)
 
 
 def clip(xp: Namespace, slope: Quantity, limit: Quantity, prescale: Quantity) -> tuple[Quantity]:
@@ -59,13 +59,13 @@ def momentum(
     velocity: Quantity,
     slope: Quantity,
     inertia: Quantity,
-    uptake: Quantity,
+    gradient_weight: Quantity,
     velocity_rate: Quantity,
-    slope_rate: Quantity,
+    gradient_rate: Quantity,
 ) -> tuple[Quantity, Quantity]:
-    """The heavy ball, or with a `slope_rate` Nesterov's."""
-    velocity = inertia * velocity + uptake * slope
-    return theta - (velocity_rate * velocity + slope_rate * slope), velocity
+    """The heavy ball, or with a `gradient_rate` Nesterov's."""
+    velocity = inertia * velocity + gradient_weight * slope
+    return theta - (velocity_rate * velocity + gradient_rate * slope), velocity
 
 
 def descent(xp: Namespace, theta: Quantity, slope: Quantity, rate: Quantity) -> tuple[Quantity]:
@@ -79,18 +79,23 @@ def adam(
     square: Quantity,
     slope: Quantity,
     rate: Quantity,
-    mean_uptake: Quantity,
-    square_uptake: Quantity,
+    one_minus_beta1: Quantity,
+    one_minus_beta2: Quantity,
     epsilon: Quantity,
 ) -> tuple[Quantity, Quantity, Quantity]:
-    """An uptake is 1 − β. The bias corrections come folded into `rate` and `epsilon`."""
-    mean = mean + mean_uptake * (slope - mean)
-    square = square + square_uptake * (slope * slope - square)
+    """The bias corrections come folded into `rate` and `epsilon`."""
+    mean = mean + one_minus_beta1 * (slope - mean)
+    square = square + one_minus_beta2 * (slope * slope - square)
     return theta - rate * mean / (xp.sqrt(square) + epsilon), mean, square
 
 
 PENALTY = Stage(
-    penalise, (GRADIENT, THETA), (GRADIENT,), ("l2", "l2_tally"), weights_only=True, summed=True
+    penalise,
+    (GRADIENT, THETA),
+    (GRADIENT,),
+    ("l2", "penalty_scale"),
+    weights_only=True,
+    summed=True,
 )
 CLIP = Stage(clip, (GRADIENT,), (GRADIENT,), ("limit", "prescale"))
 RESCALE = Stage(rescale, (GRADIENT,), (GRADIENT,), ("per_unit",))
@@ -100,11 +105,11 @@ MOMENTUM = Stage(
     momentum,
     (THETA, STATE, GRADIENT),
     (THETA, STATE),
-    ("inertia", "uptake", "velocity_rate", "slope_rate"),
+    ("inertia", "gradient_weight", "velocity_rate", "gradient_rate"),
 )
 ADAM = Stage(
     adam,
     (THETA, STATE, STATE + 1, GRADIENT),
     (THETA, STATE, STATE + 1),
-    ("rate", "mean_uptake", "square_uptake", "epsilon"),
+    ("rate", "one_minus_beta1", "one_minus_beta2", "epsilon"),
 )

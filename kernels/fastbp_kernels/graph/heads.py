@@ -34,7 +34,7 @@ def termwise(graph: Builder, Z: Value, loss: Loss, output: Activation, seen: Obs
     parts = graph.split(Z, [width] * loss.parts)
 
     def head(xp: Namespace, *operands: Quantity) -> tuple[Quantity, ...]:
-        *zs, y, unit, mask, weight, scale, tally = operands
+        *zs, y, unit, mask, weight, scale, loss_scale = operands
         if seen.y_width != width:
             y = xp.maximum(1 - xp.abs(y - unit), 0)  # One-hot, and in the network's dtype.
         terms, *deltas = loss.terms(xp, *(zs if loss.built_in else [output.value(xp, *zs)]), y)
@@ -42,7 +42,7 @@ def termwise(graph: Builder, Z: Value, loss: Loss, output: Activation, seen: Obs
             terms, *deltas = (xp.where(mask, x, 0) for x in (terms, *deltas))
         if not loss.built_in:
             deltas = [*output.delta_from_z(xp, *deltas, *zs)]
-        return *(delta * (weight * scale) for delta in deltas), terms * (weight * tally)
+        return *(delta * (weight * scale) for delta in deltas), terms * (weight * loss_scale)
 
     y, units = graph.value(Read("y"), seen.y_width), graph.value(Count(0), width)
     mask = graph.value(Read("mask"), width) if seen.masked else graph.number(1)
@@ -62,14 +62,14 @@ def rowwise(graph: Builder, X: Value, A: Value, formula: RowFormula, seen: Obser
     varied = [i for i, reading in enumerate(formula.readings) if reading.table != "y"]
 
     def head(xp: Namespace, *operands: Quantity) -> tuple[Quantity, ...]:
-        *numbers, weight, scale, tally = operands
+        *numbers, weight, scale, loss_scale = operands
         (cost,) = formula.expression(xp, *numbers)
         # In forward mode, since users guard a logarithm or a quotient with `where`.
         slopes = [push_forward(xp, [(numbers[i], 1)], [cost])[0] for i in varied]
         deltas = [0 if slope is None else slope * (weight * scale) for slope in slopes]
         # A target that is not finite must show in the cost, even if it is only compared.
         probes = [y - y for i, y in enumerate(numbers) if i not in varied]
-        return *deltas, sum(probes, cost) * (weight * tally)
+        return *deltas, sum(probes, cost) * (weight * loss_scale)
 
     deltas = graph.apply(head, *columns, *_factors(graph, seen), summed=True)
     return [(columns[i], delta) for i, delta in zip(varied, deltas, strict=True)]
@@ -83,7 +83,7 @@ def slope_by_inputs(graph: Builder, nodes: Sequence[Node], X: Value, A: Value, k
 def _factors(graph: Builder, seen: Observed) -> list[Value]:
     """Each row's weight, what multiplies δ, and what multiplies the loss."""
     weight = graph.value(Read("weights"), 1) if seen.weighted else graph.number(1)
-    return [weight, graph.value(Coefficient("scale"), 1), graph.value(Coefficient("tally"), 1)]
+    return [weight, graph.value(Coefficient("scale"), 1), graph.value(Coefficient("loss_scale"), 1)]
 
 
 def _derivatives(
