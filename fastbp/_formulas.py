@@ -90,14 +90,14 @@ class Custom:
     def _values(self, x: Array) -> Array:
         raise NotImplementedError
 
-    def _slopes(self, x: Array) -> Array:
+    def _derivatives(self, x: Array) -> Array:
         raise NotImplementedError
 
     @np.errstate(all="ignore")
     def _check_derivative(self) -> None:
         step, values = 1e-6, self._values(POINTS)
         measured = (self._values(POINTS + step) - self._values(POINTS - step)) / (2 * step)
-        claimed, defined = self._slopes(POINTS), np.isfinite(measured)
+        claimed, defined = self._derivatives(POINTS), np.isfinite(measured)
         slack = 1e-5 * abs(measured) + 1e-8 * (1 + abs(values))
         if (wrong := defined & ~(abs(claimed - measured) <= slack)).any():
             at = np.broadcast_to(POINTS, wrong.shape)[wrong][0]
@@ -145,7 +145,7 @@ class Activation(Custom):
     def _values(self, x: Array) -> Array:
         return _evaluate(self._value, x)
 
-    def _slopes(self, x: Array) -> Array:
+    def _derivatives(self, x: Array) -> Array:
         return _evaluate(self._derivative, x, self._values(x))
 
 
@@ -185,7 +185,7 @@ class Loss(Custom):
     def _values(self, x: Array) -> Array:
         return _evaluate(self._value, x, TARGETS)
 
-    def _slopes(self, x: Array) -> Array:
+    def _derivatives(self, x: Array) -> Array:
         return _evaluate(self._derivative, x, TARGETS)
 
 

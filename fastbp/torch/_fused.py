@@ -55,7 +55,7 @@ class FusedPasses(torch.autograd.Function):  # type: ignore[misc]
         if torch.is_grad_enabled() or not is_plain(dA) or is_legacy_batchedtensor(dA):
             on_higher_order(tensors)
             return None, None, *_by_autograd(kernels.plan, [X, *tensors], dA, wanted)
-        gradient, dX = kernels.slopes(theta, X, dA.to_dense(), inputs=wanted[0])
+        gradient, dX = kernels.gradients(theta, X, dA.to_dense(), inputs=wanted[0])
         return None, None, dX, *unflatten_dense_tensors(gradient, tensors)
 
 
@@ -66,12 +66,12 @@ fused_passes = super(torch.autograd.Function, FusedPasses).apply
 def _by_autograd(
     plan: Plan, operands: Sequence[Tensor], dA: Tensor, wanted: Sequence[bool]
 ) -> list[Tensor]:
-    """The slopes on PyTorch's own operations, which can be batched or differentiated again."""
+    """The gradients on PyTorch's own operations, which can be batched or differentiated again."""
     again = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(dA.device.type, enabled=False):
         # Through views, since X may itself have come from these parameters.
         views = [operand.view_as(operand) for operand in operands]
         A = as_function(plan)(*views)
     chosen = list(itertools.compress(views, wanted))
-    slopes = iter(torch.autograd.grad(A, chosen, dA, create_graph=again, allow_unused=True))
-    return [next(slopes) if is_wanted else None for is_wanted in wanted]
+    gradients = iter(torch.autograd.grad(A, chosen, dA, create_graph=again, allow_unused=True))
+    return [next(gradients) if is_wanted else None for is_wanted in wanted]

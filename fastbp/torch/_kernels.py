@@ -61,7 +61,9 @@ class Kernels:
     def predict(self, theta: Tensor, X: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def slopes(self, theta: Tensor, X: Tensor, dA: Tensor, inputs: bool) -> tuple[Tensor, Tensor]:
+    def gradients(
+        self, theta: Tensor, X: Tensor, dA: Tensor, inputs: bool
+    ) -> tuple[Tensor, Tensor]:
         """By `theta`, and by X or else None."""
         raise NotImplementedError
 
@@ -82,7 +84,9 @@ class CpuKernels(Kernels):
         flat, rows = theta.numpy(), X.numpy(force=True)
         return torch.from_numpy(self._run(len(rows), lambda engine: engine.predict(flat, rows))[0])
 
-    def slopes(self, theta: Tensor, X: Tensor, dA: Tensor, inputs: bool) -> tuple[Tensor, Tensor]:
+    def gradients(
+        self, theta: Tensor, X: Tensor, dA: Tensor, inputs: bool
+    ) -> tuple[Tensor, Tensor]:
         flat, rows = theta.numpy(), Rows(X.numpy(force=True), dA.numpy(force=True))
         dX = np.empty(rows.X.shape, flat.dtype) if inputs else None
         gradient, _ = self._run(
@@ -115,7 +119,9 @@ class CardKernels(Kernels):
         with self._arrays(theta, X) as arrays:
             return torch.from_dlpack(self._engine.predict(*arrays)[0])
 
-    def slopes(self, theta: Tensor, X: Tensor, dA: Tensor, inputs: bool) -> tuple[Tensor, Tensor]:
+    def gradients(
+        self, theta: Tensor, X: Tensor, dA: Tensor, inputs: bool
+    ) -> tuple[Tensor, Tensor]:
         with self._arrays(theta, X, dA) as (flat, rows, upstream):
             dX = self._engine.empty_beside(rows, self.plan.n_in) if inputs else None
             gradient, _ = self._engine.sums(flat, Rows(rows, upstream), self._coefficients, dX)

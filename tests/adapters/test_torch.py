@@ -83,7 +83,7 @@ def onnx(dynamo):
     return use
 
 
-def slope_by_inputs(block, X):
+def gradient_by_inputs(block, X):
     return torch.autograd.grad(block(X).sum(), X, create_graph=True)[0]
 
 
@@ -138,10 +138,10 @@ USES = {
     "inference_mode": torch.inference_mode()(lambda block, X: block(X)),
     "autocast": trained(torch.autocast("cpu")(lambda block, X: block(X.bfloat16()))),
     "bfloat16": lambda block, X: block.bfloat16()(X.bfloat16()).float(),
-    "second derivative": trained(slope_by_inputs),
-    "of a block used twice": trained(lambda block, X: slope_by_inputs(twice(block), X)),
+    "second derivative": trained(gradient_by_inputs),
+    "of a block used twice": trained(lambda block, X: gradient_by_inputs(twice(block), X)),
     "checkpoint": trained(lambda block, X: checkpointed(block)(X)),
-    "of checkpoints": trained(lambda block, X: slope_by_inputs(twice(checkpointed(block)), X)),
+    "of checkpoints": trained(lambda block, X: gradient_by_inputs(twice(checkpointed(block)), X)),
     "forward mode": forward_mode,
     "vmap": lambda block, X: func.vmap(block)(X),
     "grad": lambda block, X: func.grad(lambda X: block(X).sum())(X),
@@ -222,7 +222,7 @@ def test_a_large_batch_is_fused_until_a_second_derivative_is_taken():
     for _ in range(20):
         got, wanted = (USES["backward"](block, X.clone()) for block in (mlp, plain))
         assert_close(got, wanted, 1e-5)
-    slope_by_inputs(mlp, X.requires_grad_())
+    gradient_by_inputs(mlp, X.requires_grad_())
     assert not is_fused(mlp(X))
 
 

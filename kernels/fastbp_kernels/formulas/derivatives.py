@@ -15,7 +15,7 @@ Rule: TypeAlias = Callable[..., Quantity] | None
 """`rule(xp, d, result, *operands)` is d times the result's derivative by one of the operands.
 
 That derivative is a symmetric matrix, diagonal for all but `sum`, so d may be a change in the
-operand on its way forward or a slope of the result on its way back.
+operand on its way forward or a gradient of the result on its way back.
 """
 
 
@@ -63,8 +63,8 @@ def override(xp: Tracer, a: Quantity, z: Symbol, derivative: Callable[..., Quant
     """a, a function of z, whose derivative is to be `derivative(xp, z, a)`."""
     own = Tracer()
     inputs = own.inputs(2)
-    slope = own.expression(inputs, [derivative(own, *inputs)])
-    return xp.intern(Instruction(OVERRIDE, (xp.number(a).index, z.index), slope))
+    expression = own.expression(inputs, [derivative(own, *inputs)])
+    return xp.intern(Instruction(OVERRIDE, (xp.number(a).index, z.index), expression))
 
 
 def push_forward(
@@ -88,12 +88,12 @@ def push_forward(
 
 
 def pull_back(
-    xp: Tracer, slopes: Iterable[tuple[Symbol, Quantity]], inputs: Sequence[Symbol]
+    xp: Tracer, seeds: Iterable[tuple[Symbol, Quantity]], inputs: Sequence[Symbol]
 ) -> list[Symbol | None]:
-    """Reverse mode: a cost's slope by each of `inputs`, given its slopes by some results."""
+    """Reverse mode: a cost's gradient by each of `inputs`, given its gradients by some results."""
     known: dict[int, Symbol] = {}
-    for result, slope in slopes:
-        _add_to(known, xp.number(result).index, xp.number(slope))
+    for result, gradient in seeds:
+        _add_to(known, xp.number(result).index, xp.number(gradient))
     for index in reversed(ancestors(xp.instructions, list(known), {x.index for x in inputs})):
         if index in known:
             for operand, rule in _rules(xp, index):

@@ -23,7 +23,8 @@ class Loss:
     takes_labels: bool = False
     """Whether y may be one column of class labels."""
     parts: int = 1
-    """How many outputs each target has. `terms` takes each part's x, and gives each one's slope."""
+    """How many outputs each target has. `terms` takes each part's x, and gives each one's
+    derivative."""
 
 
 def squared_error(xp: Namespace, a: Quantity, y: Quantity) -> tuple[Quantity, Quantity]:
@@ -54,9 +55,9 @@ def poisson(xp: Namespace, z: Quantity, y: Quantity) -> tuple[Quantity, Quantity
 def gaussian(
     xp: Namespace, mean: Quantity, log_variance: Quantity, y: Quantity
 ) -> tuple[Quantity, Quantity, Quantity]:
-    slope = (mean - y) * xp.exp(-log_variance)
-    surprise = slope * (mean - y)
-    return 0.5 * (log_variance + surprise), slope, 0.5 - 0.5 * surprise
+    derivative = (mean - y) * xp.exp(-log_variance)
+    surprise = derivative * (mean - y)
+    return 0.5 * (log_variance + surprise), derivative, 0.5 - 0.5 * surprise
 
 
 def pinball(
@@ -64,8 +65,8 @@ def pinball(
 ) -> tuple[Quantity, Quantity]:
     """Each unit of error costs `over` above the target, and `under` below it."""
     error = a - y
-    slope = xp.where(error > 0, over, 0) - xp.where(error < 0, under, 0)
-    return slope * error, slope
+    derivative = xp.where(error > 0, over, 0) - xp.where(error < 0, under, 0)
+    return derivative * error, derivative
 
 
 @functools.lru_cache
@@ -77,8 +78,8 @@ def quantile(level: float) -> Loss:
 def huber(delta: float) -> Loss:
     def terms(xp: Namespace, a: Quantity, y: Quantity) -> tuple[Quantity, Quantity]:
         error = a - y
-        slope = xp.minimum(xp.maximum(error, -delta), delta)
-        return slope * (error - 0.5 * slope), slope
+        derivative = xp.minimum(xp.maximum(error, -delta), delta)
+        return derivative * (error - 0.5 * derivative), derivative
 
     return Loss("huber", terms)
 
@@ -96,5 +97,5 @@ LOSSES = {
         Loss("cross_entropy", cross_entropy, SOFTMAX, largest_target=1, takes_labels=True),
     )
 }
-UPSTREAM = Loss("upstream", lambda xp, a, slope: (a * slope, slope))
+UPSTREAM = Loss("upstream", lambda xp, a, derivative: (a * derivative, derivative))
 """Stands for a loss further up, whose ∂L/∂A takes the place of y."""

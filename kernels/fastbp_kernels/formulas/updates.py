@@ -29,24 +29,24 @@ def state_vectors(stages: tuple[Stage, ...]) -> int:
 
 
 def penalise(
-    xp: Namespace, slope: Quantity, w: Quantity, l2: Quantity, penalty_scale: Quantity
+    xp: Namespace, gradient: Quantity, w: Quantity, l2: Quantity, penalty_scale: Quantity
 ) -> tuple[Quantity, Quantity]:
     """The gradient with λW added, and the terms of (λ/2)‖W‖², counted `penalty_scale` times."""
     pull = l2 * w
-    return slope + pull, (0.5 * penalty_scale) * (pull * w)
+    return gradient + pull, (0.5 * penalty_scale) * (pull * w)
 
 
-def clip(xp: Namespace, slope: Quantity, limit: Quantity, prescale: Quantity) -> tuple[Quantity]:
-    """The norm is taken of the slopes times `prescale`, so that their squares do not overflow."""
-    small = slope * prescale
+def clip(xp: Namespace, gradient: Quantity, limit: Quantity, prescale: Quantity) -> tuple[Quantity]:
+    """The norm is taken of the gradient times `prescale`, so that its squares do not overflow."""
+    small = gradient * prescale
     norm = xp.sqrt(xp.sum(small * small, axis=1, keepdims=True))
     share = xp.minimum(limit * prescale / (norm + 1e-6 * prescale), 1)
     # If even that norm is infinite, NaN reports it. A share of 0 would hide it.
-    return (slope * (share + (norm - norm)),)
+    return (gradient * (share + (norm - norm)),)
 
 
-def rescale(xp: Namespace, slope: Quantity, per_unit: Quantity) -> tuple[Quantity]:
-    return (slope * per_unit,)
+def rescale(xp: Namespace, gradient: Quantity, per_unit: Quantity) -> tuple[Quantity]:
+    return (gradient * per_unit,)
 
 
 def decay(xp: Namespace, w: Quantity, shrinkage: Quantity) -> tuple[Quantity]:
@@ -57,19 +57,19 @@ def momentum(
     xp: Namespace,
     theta: Quantity,
     velocity: Quantity,
-    slope: Quantity,
+    gradient: Quantity,
     inertia: Quantity,
     gradient_weight: Quantity,
     velocity_rate: Quantity,
     gradient_rate: Quantity,
 ) -> tuple[Quantity, Quantity]:
     """The heavy ball, or with a `gradient_rate` Nesterov's."""
-    velocity = inertia * velocity + gradient_weight * slope
-    return theta - (velocity_rate * velocity + gradient_rate * slope), velocity
+    velocity = inertia * velocity + gradient_weight * gradient
+    return theta - (velocity_rate * velocity + gradient_rate * gradient), velocity
 
 
-def descent(xp: Namespace, theta: Quantity, slope: Quantity, rate: Quantity) -> tuple[Quantity]:
-    return (theta - rate * slope,)
+def descent(xp: Namespace, theta: Quantity, gradient: Quantity, rate: Quantity) -> tuple[Quantity]:
+    return (theta - rate * gradient,)
 
 
 def adam(
@@ -77,15 +77,15 @@ def adam(
     theta: Quantity,
     mean: Quantity,
     square: Quantity,
-    slope: Quantity,
+    gradient: Quantity,
     rate: Quantity,
     one_minus_beta1: Quantity,
     one_minus_beta2: Quantity,
     epsilon: Quantity,
 ) -> tuple[Quantity, Quantity, Quantity]:
     """The bias corrections come folded into `rate` and `epsilon`."""
-    mean = mean + one_minus_beta1 * (slope - mean)
-    square = square + one_minus_beta2 * (slope * slope - square)
+    mean = mean + one_minus_beta1 * (gradient - mean)
+    square = square + one_minus_beta2 * (gradient * gradient - square)
     return theta - rate * mean / (xp.sqrt(square) + epsilon), mean, square
 
 

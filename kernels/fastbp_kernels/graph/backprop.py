@@ -1,7 +1,7 @@
 """Backpropagation: one walk back over the nodes, which adds at each fan-out.
 
 It adds nodes of the same kinds as it reads, so it can be applied to its own result. It works out
-every slope, and `Builder.finish` drops those that nothing needs.
+every gradient, and `Builder.finish` drops those that nothing needs.
 """
 
 import functools
@@ -18,8 +18,8 @@ from .nodes import Apply, Backward, Forward, Join, Lookup, Node, Parameter, Spli
 from .picks import Corners
 
 
-class Slopes:
-    """A cost's slope by each value. One that several nodes read has a term from each."""
+class Adjoints:
+    """A cost's gradient by each value. One that several nodes read has a term from each."""
 
     def __init__(self, graph: Builder) -> None:
         self.graph = graph
@@ -36,51 +36,52 @@ def backpropagate(
     nodes: Sequence[Node],
     seeds: Iterable[tuple[Value, Value]],
     learning: Container[str] = (),
-) -> Slopes:
-    """From the slopes by the `seeds` to all the others, and to the gradient of `learning` slots."""
-    slopes = Slopes(graph)
-    for value, slope in seeds:
-        slopes.terms[value].append(slope)
+) -> Adjoints:
+    """From the gradients by the `seeds` to all the others, and to the gradient of `learning`
+    slots."""
+    adjoints = Adjoints(graph)
+    for value, adjoint in seeds:
+        adjoints.terms[value].append(adjoint)
 
     def reduce(slot: str | None, *operands: Value) -> None:
         if slot is not None and slot in learning:
             graph.reduce(slot, *operands)
 
     for node in reversed(nodes):
-        if not any(slopes.terms[value] for value in node.outputs):
+        if not any(adjoints.terms[value] for value in node.outputs):
             continue
         match node:
             case Forward(W, b, inputs=(A,), outputs=(Z,)):
-                D = slopes.of(Z)
+                D = adjoints.of(Z)
                 reduce(W, D, A)
                 reduce(b, D)
-                slopes.terms[A].append(graph.value(Backward(W, inputs=(D,)), A.width))
+                adjoints.terms[A].append(graph.value(Backward(W, inputs=(D,)), A.width))
             case Backward(W, inputs=(D,), outputs=(dA,)):
-                slope = slopes.of(dA)
-                reduce(W, D, slope)
-                slopes.terms[D].append(graph.value(Forward(W, inputs=(slope,)), D.width))
+                adjoint = adjoints.of(dA)
+                reduce(W, D, adjoint)
+                adjoints.terms[D].append(graph.value(Forward(W, inputs=(adjoint,)), D.width))
             case Lookup(table, picks, b, inputs=(X,), outputs=(looked_up,)):
-                D = slopes.of(looked_up)
+                D = adjoints.of(looked_up)
                 if table in learning:
                     graph.scatter(table, picks, X, D)
                 reduce(b, D)
                 if isinstance(picks, Corners):
-                    slopes.terms[X].append(_through_grid(graph, node, picks, D))
+                    adjoints.terms[X].append(_through_grid(graph, node, picks, D))
             case Apply():
-                _through_formula(slopes, node)
+                _through_formula(adjoints, node)
             case Split(inputs=(whole,), outputs=parts):
-                slopes.terms[whole].append(graph.join([slopes.of(part) for part in parts]))
+                adjoints.terms[whole].append(graph.join([adjoints.of(part) for part in parts]))
             case Join(inputs=parts, outputs=(whole,)):
-                pieces = graph.split(slopes.of(whole), [part.width for part in parts])
+                pieces = graph.split(adjoints.of(whole), [part.width for part in parts])
                 for part, piece in zip(parts, pieces, strict=True):
-                    slopes.terms[part].append(piece)
+                    adjoints.terms[part].append(piece)
             case Parameter(slot, outputs=(parameter,)):
-                reduce(slot, slopes.of(parameter))
-    return slopes
+                reduce(slot, adjoints.of(parameter))
+    return adjoints
 
 
 def _through_grid(graph: Builder, node: Lookup, picks: Corners, D: Value) -> Value:
-    """The slope by X. That by a coordinate is D times a lookup with differentiated weights."""
+    """The gradient by X. That by a coordinate is D times a lookup with differentiated weights."""
     columns = []
     for column in picks.columns:
         if (differentiated := picks.differentiated(column)) is None:
@@ -94,7 +95,7 @@ def _through_grid(graph: Builder, node: Lookup, picks: Corners, D: Value) -> Val
     return graph.join([part for part in parts if part.width])
 
 
-def _through_formula(slopes: Slopes, node: Apply) -> None:
+def _through_formula(adjoints: Adjoints, node: Apply) -> None:
     """The Hadamard δ: one formula that adds up the outputs' terms, and applies the chain rule."""
     xp = Tracer()
     operands = xp.inputs(len(node.inputs))
@@ -103,21 +104,21 @@ def _through_formula(slopes: Slopes, node: Apply) -> None:
     given = list(zip([*operands, *results], [*node.inputs, *node.outputs], strict=True))
     seeds = []
     for result, value in zip(results, node.outputs, strict=True):
-        terms = xp.inputs(len(slopes.terms[value]))
-        given = [*zip(terms, slopes.terms[value], strict=True), *given]
+        terms = xp.inputs(len(adjoints.terms[value]))
+        given = [*zip(terms, adjoints.terms[value], strict=True), *given]
         seeds += [(result, term) for term in terms]
 
-    # An operand of one unit is broadcast along the row, so its slope is a sum along it.
+    # An operand of one unit is broadcast along the row, so its gradient is a sum along it.
     found = [
-        (value, slope if value.width == node.width else xp.sum(slope))
-        for value, slope in zip(node.inputs, pull_back(xp, seeds, operands), strict=True)
-        if slope is not None
+        (value, adjoint if value.width == node.width else xp.sum(adjoint))
+        for value, adjoint in zip(node.inputs, pull_back(xp, seeds, operands), strict=True)
+        if adjoint is not None
     ]
-    deltas = slopes.graph.apply_traced(xp, given, [slope for _, slope in found])
+    deltas = adjoints.graph.apply_traced(xp, given, [adjoint for _, adjoint in found])
     for (value, _), delta in zip(found, deltas, strict=True):
         if value.width != node.width:
-            delta, _ = slopes.graph.split(delta, [1, node.width - 1])
-        slopes.terms[value].append(delta)
+            delta, _ = adjoints.graph.split(delta, [1, node.width - 1])
+        adjoints.terms[value].append(delta)
 
 
 def _add_up(xp: Namespace, *terms: Quantity) -> tuple[Quantity]:

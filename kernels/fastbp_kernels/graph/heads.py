@@ -1,4 +1,5 @@
-"""Where backpropagation starts: a loss adds its terms to the cost, and gives the first slopes."""
+"""Where backpropagation starts: a loss adds its terms to the cost, and gives the first
+gradients."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from .jets import Stream, first, jets
 from .nodes import Basis, Coefficient, Count, Node, Read, Value
 
 Seeds: TypeAlias = list[tuple[Value, Value]]
-"""Values, each with the cost's slope by it."""
+"""Values, each with the cost's gradient by it."""
 
 
 class Observed(NamedTuple):
@@ -65,8 +66,10 @@ def rowwise(graph: Builder, X: Value, A: Value, formula: RowFormula, seen: Obser
         *numbers, weight, scale, loss_scale = operands
         (cost,) = formula.expression(xp, *numbers)
         # In forward mode, since users guard a logarithm or a quotient with `where`.
-        slopes = [push_forward(xp, [(numbers[i], 1)], [cost])[0] for i in varied]
-        deltas = [0 if slope is None else slope * (weight * scale) for slope in slopes]
+        derivatives = [push_forward(xp, [(numbers[i], 1)], [cost])[0] for i in varied]
+        deltas = [
+            0 if derivative is None else derivative * (weight * scale) for derivative in derivatives
+        ]
         # A target that is not finite must show in the cost, even if it is only compared.
         probes = [y - y for i, y in enumerate(numbers) if i not in varied]
         return *deltas, sum(probes, cost) * (weight * loss_scale)
@@ -75,7 +78,7 @@ def rowwise(graph: Builder, X: Value, A: Value, formula: RowFormula, seen: Obser
     return [(columns[i], delta) for i, delta in zip(varied, deltas, strict=True)]
 
 
-def slope_by_inputs(graph: Builder, nodes: Sequence[Node], X: Value, A: Value, k: int) -> Value:
+def gradient_by_inputs(graph: Builder, nodes: Sequence[Node], X: Value, A: Value, k: int) -> Value:
     """∂a_k/∂X in reverse mode, which costs one pass however many inputs there are."""
     return backpropagate(graph, nodes, [(A, graph.value(Basis(k), A.width))]).of(X)
 
@@ -105,7 +108,7 @@ def _derivatives(
     outputs = sorted({k for k, _ in others})
     if len(outputs) >= len({i for _, i in others}):
         outputs = []
-    reverse = {k: slope_by_inputs(graph, network, X, A, k) for k in outputs}
+    reverse = {k: gradient_by_inputs(graph, network, X, A, k) for k in outputs}
     places = {}
     for k, i in formula.indices("da"):
         if k in reverse:

@@ -3,8 +3,8 @@
 import functools
 
 from ..formulas.rows import RowLoss
-from .backprop import Slopes, backpropagate
-from .heads import Observed, rowwise, slope_by_inputs, termwise
+from .backprop import Adjoints, backpropagate
+from .heads import Observed, gradient_by_inputs, rowwise, termwise
 from .jets import first, jets
 from .layers import ForwardPass
 from .nodes import Forward, Graph, Reduce, Scatter, Value
@@ -19,7 +19,7 @@ def prediction(plan: Plan) -> Graph:
     graph, X = network.graph, network.X
     A = network.As[-1] if logits else _output(network, plan)
     nodes = list(graph.nodes)
-    results = [slope_by_inputs(graph, nodes, X, A, k) for k in reverse] or [A]
+    results = [gradient_by_inputs(graph, nodes, X, A, k) for k in reverse] or [A]
     if forward:
         found = jets(graph, list(graph.nodes), X, map(first, forward))
         results = [found[v].get(first(i)) or graph.zeros(v.width) for v in results for i in forward]
@@ -30,8 +30,8 @@ def prediction(plan: Plan) -> Graph:
 def gradient(plan: Plan, seen: Observed, inputs: bool = False) -> Graph:
     """It adds up the cost and the gradient. With `inputs`, its result "dX" is ∂J/∂X."""
     network = _forward_pass(plan, plan.dropout)
-    slopes = _backpropagate(network, plan, seen, set(plan.learning))
-    return network.graph.finish({"dX": slopes.of(network.X)} if inputs else {})
+    adjoints = _backpropagate(network, plan, seen, set(plan.learning))
+    return network.graph.finish({"dX": adjoints.of(network.X)} if inputs else {})
 
 
 @functools.lru_cache(maxsize=16)
@@ -79,7 +79,9 @@ def _output(network: ForwardPass, plan: Plan) -> Value:
     return network.graph.apply(plan.output.activate, network.As[-1])[0]
 
 
-def _backpropagate(network: ForwardPass, plan: Plan, seen: Observed, learning: set[str]) -> Slopes:
+def _backpropagate(
+    network: ForwardPass, plan: Plan, seen: Observed, learning: set[str]
+) -> Adjoints:
     graph, loss = network.graph, plan.loss
     if isinstance(loss, RowLoss):
         seeds = rowwise(graph, network.X, _output(network, plan), loss.traced(seen.y_width), seen)

@@ -140,9 +140,9 @@ class GridScatter(GridKernel):
                 builder.if_then(owner.compare("==", frame.columns().position)),
                 self.each_row(frame, gradient, points, level, rows, unused) as (i, corners),
             ):
-                slope = (D.row(i) + number * (self.features * frame.itemsize)).load(kind)
+                delta = (D.row(i) + number * (self.features * frame.itemsize)).load(kind)
                 for cell, weight in corners:
-                    cell.store(weight.multiply_add(slope, cell.load(kind)))
+                    cell.store(weight.multiply_add(delta, cell.load(kind)))
 
 
 def _column(frame: Frame, points: Operand, first: Int, count: Int, axis: int) -> Vector:

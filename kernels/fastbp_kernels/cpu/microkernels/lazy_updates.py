@@ -146,11 +146,11 @@ class LazyUpdate(Microkernel):
         stop = self._stop(due, stamp, [variable.value for variable in state])
         cost = Variable(zero)
         with builder.if_then(first.compare("<", stop)):
-            slope, moving = Variable(zero), [Variable(cells[THETA].load(kind, mask)), *state]
+            gradient, moving = Variable(zero), [Variable(cells[THETA].load(kind, mask)), *state]
             with builder.if_then(has_gradient):
-                slope.value = cells[0].load(kind, mask)
+                gradient.value = cells[0].load(kind, mask)
             with Cursor(first, stop).strides(1) as step:
-                inputs = [variable.value for variable in (slope, *moving)]
+                inputs = [variable.value for variable in (gradient, *moving)]
                 for i in range(self.update.arity - len(inputs)):
                     inputs.append((coefficients.row(step) + i * frame.itemsize).broadcast(kind))
                 known, apply = dict(enumerate(inputs)), evaluator(zero, frame.constants)
@@ -159,7 +159,7 @@ class LazyUpdate(Microkernel):
                 )
                 for variable, result in zip(moving, results, strict=True):
                     variable.value = result
-                slope.value, cost.value = zero, cost.value + terms
+                gradient.value, cost.value = zero, cost.value + terms
             for cell, variable in zip(cells[THETA:], moving, strict=True):
                 cell.store(variable.value, mask)
         return cost.value

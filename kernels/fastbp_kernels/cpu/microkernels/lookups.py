@@ -264,6 +264,6 @@ def _add_row(frame: Frame, to: Pointer, source: Pointer, weight: Raw, width: Int
     for lanes in sorted({4 * frame.lanes, frame.lanes, 4, 1}, reverse=True):
         with columns.strides(lanes) as j:
             kind, cell = frame.kind(lanes), to + j * frame.itemsize
-            slope = (source + j * frame.itemsize).load(kind)
-            factor = slope.like(splat(frame.builder, weight, lanes))
-            cell.store(slope.multiply_add(factor, cell.load(kind)))
+            delta = (source + j * frame.itemsize).load(kind)
+            factor = delta.like(splat(frame.builder, weight, lanes))
+            cell.store(delta.multiply_add(factor, cell.load(kind)))
