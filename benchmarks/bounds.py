@@ -17,8 +17,8 @@ from fastbp_kernels.cpu.codegen import compiler
 from fastbp_kernels.cpu.codegen.expressions import evaluator, with_sigmoids
 from fastbp_kernels.cpu.codegen.simd import Vector
 from fastbp_kernels.cpu.codegen.target import host
-from fastbp_kernels.cpu.microkernels.bands import REDUCERS
 from fastbp_kernels.cpu.microkernels.microkernel import Frame, Microkernel
+from fastbp_kernels.cpu.microkernels.row_blocks import REDUCERS
 from fastbp_kernels.formulas.tracing import ROW_REDUCTIONS, Expression, expression_of
 from fastbp_kernels.graph import tasks
 from fastbp_kernels.graph.nodes import Apply, Backward, Forward, Reduce

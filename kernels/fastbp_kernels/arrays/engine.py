@@ -61,8 +61,8 @@ class ArrayEngine(Engine):
         vectors, total = [gradient, theta, *(() if state is None else state)], 0.0
         numbers = dict(zip(coefficient_names(stages), coefficients, strict=False))
         for stage in stages:
-            for stretch in self.plan.stretches(stage):
-                part = None, slice(stretch.start, stretch.stop)
+            for span in self.plan.ranges(stage):
+                part = None, slice(span.start, span.stop)
                 operands = [vectors[i][part] for i in stage.reads]
                 results = self.backend.apply(
                     stage.formula, *operands, *map(numbers.get, stage.coefficients)
@@ -88,8 +88,8 @@ class ArrayEngine(Engine):
         graph = tasks.gradient(self.plan, rows.observed, dX is not None)
         ops = self._operations(theta, rows, coefficients, out)
         results = ops.run(graph, self.plan.slots)
-        for stretch in tasks.unreached(self.plan, graph):
-            out[stretch.start : stretch.stop] = 0
+        for span in tasks.unreached(self.plan, graph):
+            out[span.start : span.stop] = 0
         if dX is not None:
             dX[:] = results["dX"]
         return ops.cost + self._probe_rows(ops.rows.X)

@@ -94,13 +94,13 @@ class Update:
         self, card: Card, plan: Plan, stages: Stages, summing: bool, along_members: bool = False
     ) -> None:
         self.plan, self.stages, self.summing, self._xp = plan, stages, summing, card.xp
-        stretches = [plan.stretches(stage) for stage in stages]
-        self.kernels = updates.generate(stages, tuple(map(len, stretches)), summing)
+        ranges = [plan.ranges(stage) for stage in stages]
+        self.kernels = updates.generate(stages, tuple(map(len, ranges)), summing)
         if along_members:
             strides = updates.member_strides(stages, len(self.kernels))
             self.kernels = [kernel.along_members(strides) for kernel in self.kernels]
         self._launchers = [_load(card, kernel) for kernel in self.kernels]
-        self._bounds = [end for own in stretches for each in own for end in (each.start, each.stop)]
+        self._bounds = [end for own in ranges for each in own for end in (each.start, each.stop)]
         self._blocks = plan.size // updates.block_size(summing) + 1
 
     def new_totals(self, *members: int) -> Array:

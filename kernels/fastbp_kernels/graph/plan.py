@@ -16,7 +16,7 @@ from ..formulas.updates import THETA, Stage
 from .layers import Entry, ForwardPass
 from .nodes import Lookup
 from .picks import Category, Corners
-from .slots import Role, Slot, laid_out, stretches
+from .slots import Role, Slot, laid_out, merged_ranges
 
 EXACT_IN_FLOAT32 = 1 << 24
 
@@ -142,19 +142,19 @@ class Plan:
             flat[part] = matrices.swapaxes(-1, -2).reshape(*leading, slot.size)
         return flat
 
-    def stretches(self, stage: Stage) -> tuple[range, ...]:
+    def ranges(self, stage: Stage) -> tuple[range, ...]:
         """The parts of the flat vectors that a stage of the update works on."""
         if stage.weights_only:
-            return self._penalised_stretches
-        return self._learning_stretches if THETA in stage.writes else (range(self.size),)
+            return self._penalised_ranges
+        return self._learning_ranges if THETA in stage.writes else (range(self.size),)
 
     @cached_property
-    def _penalised_stretches(self) -> tuple[range, ...]:
-        return stretches(slot for slot in self.learning.values() if slot.role == Role.PENALISED)
+    def _penalised_ranges(self) -> tuple[range, ...]:
+        return merged_ranges(slot for slot in self.learning.values() if slot.role == Role.PENALISED)
 
     @cached_property
-    def _learning_stretches(self) -> tuple[range, ...]:
-        return stretches(self.learning.values())
+    def _learning_ranges(self) -> tuple[range, ...]:
+        return merged_ranges(self.learning.values())
 
     @cached_property
     def _weight_parts(self) -> list[tuple[slice, tuple[int, ...], bool]]:

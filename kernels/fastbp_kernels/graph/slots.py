@@ -58,7 +58,7 @@ def laid_out(slots: Iterable[Slot]) -> dict[str, Slot]:
     return placed
 
 
-def stretches(slots: Iterable[Slot]) -> tuple[range, ...]:
+def merged_ranges(slots: Iterable[Slot]) -> tuple[range, ...]:
     """The fewest runs of the flat vector that cover these slots."""
     runs: list[range] = []
     for slot in sorted(slots, key=lambda slot: slot.start):

@@ -9,7 +9,7 @@ from .jets import first, jets
 from .layers import ForwardPass
 from .nodes import Forward, Graph, Reduce, Scatter, Value
 from .plan import Plan
-from .slots import stretches
+from .slots import merged_ranges
 
 
 @functools.lru_cache(maxsize=256)
@@ -55,7 +55,7 @@ def usual_rows(plan: Plan) -> Observed:
 def unreached(plan: Plan, graph: Graph) -> tuple[range, ...]:
     """The parts of the gradient that the graph does not write to, which are zero."""
     written = {node.slot for node in graph.nodes if isinstance(node, Reduce | Scatter)}
-    return stretches(slot for name, slot in plan.slots.items() if name not in written)
+    return merged_ranges(slot for name, slot in plan.slots.items() if name not in written)
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,8 +9,8 @@ import numpy as np
 from ...formulas.tracing import ROW_REDUCTIONS, Expression, use_counts
 from ..codegen.expressions import lift_constants, with_sigmoids
 from ..codegen.simd import Variable, Vector, narrowed
-from .bands import Band, BoundFormula, ColumnBand, RowBand
 from .microkernel import Frame, Microkernel, NamedFormula
+from .row_blocks import BoundFormula, ColumnMajorBlock, RowBlock, RowMajorBlock
 
 FLOAT64 = np.dtype(np.float64)
 
@@ -54,12 +54,12 @@ class Elementwise(Microkernel):
         total = Variable(frame.zero(dtype=FLOAT64))
         stages = _stages(expression)
         formula = BoundFormula(frame, expression, inputs, self.broadcast)
-        for band in self._bands(formula, reduces=bool(stages)):
+        for block in self._row_blocks(formula, reduces=bool(stages)):
             # One sweep along the rows for each stage of reductions.
             for stage in stages:
-                band.reduce(stage)
+                block.reduce(stage)
             # A last sweep computes every output, and only then stores them, perhaps over inputs.
-            for place, results in band.sweep(expression.outputs):
+            for place, results in block.sweep(expression.outputs):
                 for output, result in zip(outputs, results, strict=False):
                     place.store(output, result)
                 if self.summed:
@@ -67,21 +67,21 @@ class Elementwise(Microkernel):
                     total.value += terms.like(frame.builder.fpext(terms.raw, total.value.raw.type))
         return total.value if self.summed else None
 
-    def _bands(self, formula: BoundFormula, reduces: bool) -> Iterator[Band]:
+    def _row_blocks(self, formula: BoundFormula, reduces: bool) -> Iterator[RowBlock]:
         """Loop over the formula's rows, several at a time while there are enough."""
         frame, size = formula.frame, len(use_counts(self.expression))
         together = next((count for most, count in INTERLEAVING if size <= most), 1)
         widths = sorted({together * frame.lanes, frame.lanes}, reverse=True)
         if self.transposed:
             for j, lanes, mask in frame.columns().vectors(*widths):
-                yield ColumnBand(formula, j, lanes, mask)
+                yield ColumnMajorBlock(formula, j, lanes, mask)
             return
         # A reduction ends in a long wait, which only other rows can fill.
         heights = sorted({min(together, frame.lanes), 1}, reverse=True) if reduces else [1]
         rows = frame.rows()
         for height in heights:
             with rows.strides(height) as i:
-                yield RowBand(formula, i, height, widths[-1:] if reduces else widths)
+                yield RowMajorBlock(formula, i, height, widths[-1:] if reduces else widths)
 
 
 def _stages(expression: Expression) -> list[list[int]]:

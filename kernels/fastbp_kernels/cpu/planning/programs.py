@@ -82,12 +82,12 @@ def update(target: Target, plan: Plan, sharing: Sharing, stages: Stages) -> Prog
     _record_stages(ops, plan, tuple(s for s in stages if GRADIENT in s.writes), gradient)
     old, new = ([gradient, *_vectors(ops, count, prefix)] for prefix in ("", "new_"))
     moving = [stage for stage in stages if GRADIENT not in stage.writes]
-    ends = {end for s in moving for run in plan.stretches(s) for end in (run.start, run.stop)}
+    ends = {end for s in moving for run in plan.ranges(s) for end in (run.start, run.stop)}
     # Within each piece the same stages apply, so each vector moves when it is first written.
     with ops.recorder.during(Section.FINISH):
         for start, stop in pairwise(sorted({0, plan.size, *ends})):
             latest, targets = ([v.column_span(start, stop) for v in each] for each in (old, new))
-            for stage in (s for s in moving if any(start in run for run in plan.stretches(s))):
+            for stage in (s for s in moving if any(start in run for run in plan.ranges(s))):
                 inputs = [latest[i] for i in stage.reads]
                 inputs += [ops.coefficients[name] for name in stage.coefficients]
                 expression = expression_of(_probing(stage.formula), len(inputs))
@@ -143,7 +143,7 @@ def steps(
     out = ops.memory.scratch(Size(1), Size(plan.size), shared=True)._replace(padded=False)
     lazy = lazily_updated(plan, tasks.gradient(plan, sources.observed, False), stages)
     # A lazy update zeroes its table's gradient, and mostly nothing reads a frozen one's.
-    read = [run for stage in stages for run in plan.stretches(stage)]
+    read = [run for stage in stages for run in plan.ranges(stage)]
     unread = [slot.name for slot in plan.tables if not any(slot.start in run for run in read)]
     _record_gradient(ops, plan, sources, out, left_alone=unread + [node.slot for node in lazy])
     _record_stages(ops, plan, stages, out, lazy)
@@ -202,7 +202,7 @@ def _record_stages(
         for stage in stages:
             numbers = [ops.coefficients[name] for name in stage.coefficients]
             expression = expression_of(stage.formula, len(stage.reads) + len(numbers))
-            for stretch in outside(plan.stretches(stage), [plan.slots[n.slot] for n in lazy]):
-                parts = [vector.column_span(stretch.start, stretch.stop) for vector in vectors]
+            for span in outside(plan.ranges(stage), [plan.slots[n.slot] for n in lazy]):
+                parts = [vector.column_span(span.start, span.stop) for vector in vectors]
                 inputs, outputs = [parts[i] for i in stage.reads], [parts[i] for i in stage.writes]
                 ops.recorder.elementwise(expression, inputs + numbers, outputs, stage.summed)

@@ -180,16 +180,16 @@ class TileOperations(Operations[Matrix]):
         self.sums = out if is_one_sum else self.memory.scratch(out.rows, size)
         yield
         with recorder.during(Section.SETTLE):
-            for stretch in outside(unreached, tables):
-                self._zero(self.sums, self._place_in_sums(stretch.start), len(stretch))
+            for span in outside(unreached, tables):
+                self._zero(self.sums, self._place_in_sums(span.start), len(span))
         with recorder.during(Section.PREPARE):
             for slot in tables:
                 if slot.name not in left_alone and any(slot.start in run for run in unreached):
                     self._zero(out, slot.start, slot.size)
-        for stretch in () if is_one_sum else summed:
-            place = self._place_in_sums(stretch.start)
-            own = self.sums.column_span(place, place + len(stretch))
-            self.products.add_up_partitions(out.column_span(stretch.start, stretch.stop), own)
+        for span in () if is_one_sum else summed:
+            place = self._place_in_sums(span.start)
+            own = self.sums.column_span(place, place + len(span))
+            self.products.add_up_partitions(out.column_span(span.start, span.stop), own)
 
     def _place_in_sums(self, place: int) -> int:
         return place - sum(slot.size for slot in self._not_in_sums if slot.start < place)

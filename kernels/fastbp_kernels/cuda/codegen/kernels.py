@@ -57,10 +57,10 @@ def generate(job: Job, tuning: Tuning) -> Kernel:
     ops.probe(ops.read("X", plan.n_in))
     for result in ops.run(graph, plan.slots).values():
         ops.store("out", result)
-    for stretch in tasks.unreached(plan, graph) if job.sums else ():
-        places = f"tl.arange(0, {padded(len(stretch))})"
+    for span in tasks.unreached(plan, graph) if job.sums else ():
+        places = f"tl.arange(0, {padded(len(span))})"
         ops.after.append(
-            f"tl.store(sums + {stretch.start} + {places}, 0.0, {places} < {len(stretch)})"
+            f"tl.store(sums + {span.start} + {places}, 0.0, {places} < {len(span)})"
         )
     loop = [
         "tile = (trip * tl.num_programs(0) + tl.program_id(0)).to(tl.int64)",

@@ -31,16 +31,15 @@ def is_supported(stages: Stages) -> bool:
 
 
 @functools.cache
-def generate(stages: Stages, stretches: tuple[int, ...], summing: bool) -> list[Kernel]:
+def generate(stages: Stages, ranges: tuple[int, ...], summing: bool) -> list[Kernel]:
     """The kernels, in order. They have one signature.
 
-    `stretches` is how many each stage works on, and their bounds come as arguments. `partials` has
+    `ranges` is how many each stage works on, and their bounds come as arguments. `partials` has
     `programs` rows of `columns` numbers: a gradient's `size`, and with `summing` a cost. Each block
     adds its cost to `totals`. `gradient` is written unless the stages update theta.
     """
     bounds = [
-        [(f"start{i}_{k}", f"stop{i}_{k}") for k in range(count)]
-        for i, count in enumerate(stretches)
+        [(f"start{i}_{k}", f"stop{i}_{k}") for k in range(count)] for i, count in enumerate(ranges)
     ]
     signature = (
         dict.fromkeys(["theta", "state", "gradient", "coefficients", "partials"], FLOATS)

@@ -55,10 +55,10 @@ class Place(NamedTuple):
         return x.constant(neutral).replace(joined([self.mask] * self.height), x)
 
 
-class Band:
+class RowBlock:
     """Some of the formula's rows, which are swept together.
 
-    What is the same all along a row is computed once, before a sweep, and for all of the band's
+    What is the same all along a row is computed once, before a sweep, and for all of the block's
     rows in one vector: lane k is for row k modulo their number.
     """
 
@@ -127,7 +127,7 @@ class Band:
         return [self.formula.expression.evaluate(index, known, apply) for index in wanted]
 
 
-class RowBand(Band):
+class RowMajorBlock(RowBlock):
     """`height` of the kernel's rows from row `i` on, swept by vectors of each of `widths`."""
 
     def __init__(self, formula: BoundFormula, i: Int, height: int, widths: list[int]) -> None:
@@ -149,7 +149,7 @@ class RowBand(Band):
         return folded_rows(partial.split(self.height), combine)
 
 
-class ColumnBand(Band):
+class ColumnMajorBlock(RowBlock):
     """`lanes` of the kernel's columns from column `j` on. Each lane is a row of the formula."""
 
     def __init__(self, formula: BoundFormula, j: Int, lanes: int, mask: Vector | None) -> None:
