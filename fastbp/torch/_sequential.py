@@ -54,7 +54,7 @@ class ModuleOperations(TorchOperations):
         return self._call(nn.LayerNorm(width, device="meta"), A, weight=gain, bias=bias)
 
     def parameter(self, slot: Slot) -> Tensor:
-        # A wide first layer lies by columns, and PyTorch's tools expect a weight to lie by rows.
+        # A wide first layer is column-major, and PyTorch's tools expect a weight to be row-major.
         tensor = torch.tensor(slot.view(self._theta)).contiguous()
         name = slot.name.replace(".", "_")
         self._members.setdefault(name, tensor if slot.role == Role.FIXED else nn.Parameter(tensor))

@@ -26,7 +26,7 @@ from ..oracle import tensor
 from ..targets import TARGETS
 
 WIDE = 4200
-"""A first layer's W then lies by columns."""
+"""A first layer's W is then column-major."""
 
 
 def matrix(count, width, most=12, index=np.int32, dtype=np.float32, seed=0):

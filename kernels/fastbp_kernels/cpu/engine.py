@@ -113,7 +113,7 @@ class CpuEngine(ArrayEngine):
     def for_picking(self, rows: Rows) -> Rows:
         """With a copy of an X of moderate size, if its rows would be slow to pick.
 
-        From an X that lies by columns, as a data frame does, each element is a miss of the cache.
+        From an X that is column-major, as a data frame is, each element is a miss of the cache.
         """
         X, dtype = rows.X, self.plan.row_dtype
         is_moderate = scheduling.CACHED_BYTES < X.size * dtype.itemsize <= COPIED_BYTES

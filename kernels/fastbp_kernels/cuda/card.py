@@ -118,7 +118,7 @@ class Card:
         )
 
     def multiply(self, a: Array, b: Array, out: Array, precision: str) -> None:
-        """out = a b. `out` lies by rows, and a and b by rows or by columns."""
+        """out = a b. `out` is row-major, and a and b may also be column-major."""
         cublas, single = cuda.cublas, out.dtype == np.float32
         kind = cuda.runtime.CUDA_R_32F if single else cuda.runtime.CUDA_R_64F
         compute = COMPUTE_TYPES[precision] if single else "64F"

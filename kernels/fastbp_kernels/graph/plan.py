@@ -50,7 +50,7 @@ class Plan:
     sparse: bool = False
     """Whether X is `SparseRows`, of which only the nonzeros are read."""
     transposes: bool = True
-    """Whether a first W of very many columns lies by columns, as a sparse X needs it."""
+    """Whether a first W of very many columns is column-major, as a sparse X needs it."""
 
     def __hash__(self) -> int:
         return self._hash

@@ -19,7 +19,7 @@ class Way(Enum):
 
     VECTORS = auto()
     """Between contiguous rows. The destination's are padded to whole vectors."""
-    TURNING = auto()
+    TRANSPOSING = auto()
     """From contiguous rows of at most half a vector, to as many padded, contiguous columns."""
     SCALARS = auto()
     """One by one, with any strides."""
@@ -45,8 +45,8 @@ class Gather(Microkernel):
         copy = _Copy(self, frame)
         if self.way is Way.VECTORS:
             copy.by_vectors()
-        elif self.way is Way.TURNING:
-            copy.turning()
+        elif self.way is Way.TRANSPOSING:
+            copy.transposing()
         else:
             copy.by_scalars()
         return copy.probe.value if self.probes else None
@@ -90,19 +90,19 @@ class _Copy:
                     (to + j * frame.itemsize).store(frame.zero())
                     move(columns.stop - lanes)
 
-    def turning(self) -> None:
+    def transposing(self) -> None:
         frame = self.frame
         half, quarter = frame.lanes // 2, frame.lanes // 4
         if quarter < 4:
-            self._turn(half)
+            self._transpose(half)
             return
         # Even masked, a load that reaches past a short row may wait for a needless cache line.
         with frame.builder.if_else(frame.columns().stop.compare("<=", quarter)) as branches:
             for branch, width in zip(branches, (quarter, half), strict=True):
                 with branch:
-                    self._turn(width)
+                    self._transpose(width)
 
-    def _turn(self, width: int) -> None:
+    def _transpose(self, width: int) -> None:
         """For rows of at most `width` elements."""
         rows, lanes, mask = self.frame.rows(), self.frame.lanes, self.frame.columns().mask(width)
         with rows.strides(lanes, partial=True) as i:
@@ -222,10 +222,10 @@ def _strip(frame: Frame, panels: Operand, j: Int) -> Operand:
 
 
 @dataclass(frozen=True)
-class TurnBack(Microkernel):
+class TransposeBack(Microkernel):
     """Copies at most `width` contiguous, padded columns to contiguous rows.
 
-    It undoes a turning `Gather`, with a fraction of the shuffles that `Pack` would take.
+    It undoes a transposing `Gather`, with a fraction of the shuffles that `Pack` would take.
     """
 
     width: int

@@ -146,7 +146,7 @@ class GridScatter(GridKernel):
 
 
 def _column(frame: Frame, points: Operand, first: Int, count: Int, axis: int) -> Vector:
-    """One coordinate of `count` points, which lie by columns. Spare lanes are zero."""
+    """One coordinate of `count` points, which are column-major. Spare lanes are zero."""
     start = points.row(first) + points.column_stride * axis
     return start.load(frame.kind(ROWS), up_to(count).mask(ROWS))
 

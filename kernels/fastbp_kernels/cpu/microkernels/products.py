@@ -24,13 +24,13 @@ PREFETCHING_DEPTH = 128
 
 @dataclass(frozen=True)
 class StreamingProducts(Microkernel):
-    """With `streams`, each turn of the loop prefetches from a last operand, and moves on by its
-    row stride. Memory then works while the FMA units do."""
+    """With `streams`, each iteration of the loop prefetches from a last operand, and moves on by
+    its row stride. Memory then works while the FMA units do."""
 
     streams: bool = field(default=False, kw_only=True)
 
-    def turns(self, target: Target, rows: int, columns: int, depth: int) -> int:
-        """About how often the loop turns, for a product of that size."""
+    def iterations(self, target: Target, rows: int, columns: int, depth: int) -> int:
+        """About how many iterations the loop has, for a product of that size."""
         raise NotImplementedError
 
     def roles(self) -> list[str]:
@@ -40,18 +40,18 @@ class StreamingProducts(Microkernel):
         return []
 
     def _operands(self, frame: Frame, count: int) -> tuple[list[Operand], Callable[[], None]]:
-        """The others, and what emits a turn."""
+        """The others, and what emits one iteration's prefetch."""
         operands = list(frame.operands(count + self.streams))
         if not self.streams:
             return operands, lambda: None
         stream = operands.pop()
         position = Variable(stream.start)
 
-        def turn() -> None:
+        def prefetch_next() -> None:
             position.value.prefetch()
             position.value += stream.row_stride
 
-        return operands, turn
+        return operands, prefetch_next
 
 
 class _Picks:
@@ -138,13 +138,13 @@ class OuterProducts(StreamingProducts):
             count += strips * (rows // height + (rows % height).bit_count())
         return count
 
-    def turns(self, target: Target, rows: int, columns: int, depth: int) -> int:
+    def iterations(self, target: Target, rows: int, columns: int, depth: int) -> int:
         blocks, vectors = target.blocking.blocks, columns // target.lanes(self.dtype)
         width, height = next((block for block in blocks if block[0] <= vectors), blocks[-1])
         return rows // height * max(1, vectors // width) * depth // (1 + self.paired)
 
     def emit(self, frame: Frame) -> None:
-        operands, turn = self._operands(frame, 4 + len(self._further_roles()))
+        operands, prefetch_next = self._operands(frame, 4 + len(self._further_roles()))
         picks = _Picks(*operands[-2:]) if self.fetches_picks else None
         operands = operands[:-2] if picks else operands
         (widest, height), *narrower = frame.target.blocking.blocks
@@ -158,7 +158,9 @@ class OuterProducts(StreamingProducts):
             for height in (tallest, *(h for h in (4, 2, 1) if h < tallest)):
                 with rows.strides(height) as i:
                     block = RegisterBlock(frame, i, j, height, vectors, mask)
-                    self._block(block, operands, panel, turn, picks, prefetches=height == tallest)
+                    self._block(
+                        block, operands, panel, prefetch_next, picks, prefetches=height == tallest
+                    )
 
         # Whole panels, with the widest block.
         with columns.strides(widest * frame.lanes) as j:
@@ -177,7 +179,7 @@ class OuterProducts(StreamingProducts):
         block: RegisterBlock,
         operands: list[Operand],
         panel: Pointer,
-        turn: Callable[[], None],
+        prefetch_next: Callable[[], None],
         picks: _Picks | None,
         prefetches: bool,
     ) -> None:
@@ -197,7 +199,7 @@ class OuterProducts(StreamingProducts):
         runs = [{cell: Variable(frame.zero()) for cell in block.cells} for _ in range(ways)]
         for stride in sorted({ways, 1}, reverse=True):
             with depths.strides(stride * each, partial=stride == 1) as first:
-                turn()
+                prefetch_next()
                 for way in range(stride):
                     k = first + way * each
                     self._accumulate(block, runs[way], A, k, panel + k * B.row_stride)
@@ -257,17 +259,17 @@ class InnerProducts(StreamingProducts):
     It needs no packing, and wastes no lanes on a narrow C.
     """
 
-    def turns(self, target: Target, rows: int, columns: int, depth: int) -> int:
+    def iterations(self, target: Target, rows: int, columns: int, depth: int) -> int:
         return columns * -(-depth // target.lanes(self.dtype))
 
     def emit(self, frame: Frame) -> None:
-        operands, turn = self._operands(frame, 4)
+        operands, prefetch_next = self._operands(frame, 4)
         columns, lanes, few = frame.columns(), frame.lanes, min(4, frame.lanes)
 
         def prefetch(group: int) -> None:
             with frame.depths().strides(lanes, partial=True):
                 for _ in range(group):
-                    turn()
+                    prefetch_next()
 
         # A vector's worth of columns at a time. Each block of rows streams them from the cache
         # again, so blocks are as tall as registers allow: a row takes one, and one for each sum.

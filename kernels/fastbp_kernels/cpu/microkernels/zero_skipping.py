@@ -32,12 +32,12 @@ class SparseProducts(StreamingProducts):
     The columns are whole vectors.
     """
 
-    def turns(self, target: Target, rows: int, columns: int, depth: int) -> int:
+    def iterations(self, target: Target, rows: int, columns: int, depth: int) -> int:
         groups = -(-columns // (CHAINS * target.lanes(self.dtype)))
         return groups * rows * -(-depth // BLOCK) * self.dtype.itemsize
 
     def emit(self, frame: Frame) -> None:
-        (C, A, B, addend), turn = self._operands(frame, 4)
+        (C, A, B, addend), prefetch_next = self._operands(frame, 4)
         builder, kind, columns, size = frame.builder, frame.kind(), frame.columns(), frame.itemsize
         with columns.strides(CHAINS * frame.lanes, partial=True) as j:
             # Find this group of vectors in C and in B's panels. At the edge, the last repeats.
@@ -62,7 +62,7 @@ class SparseProducts(StreamingProducts):
             depths = frame.depths()
             with depths.strides(BLOCK, partial=True) as first, frame.rows().strides(1) as i:
                 for _ in range(size):  # As many cache lines as a block of A has.
-                    turn()
+                    prefetch_next()
                 factors = A.row(i) + first * size
                 needed = _nonzero(frame, factors, Cursor(first, depths.stop))
                 with builder.if_then(needed.compare("!=", 0)):

@@ -1,7 +1,7 @@
 """How a tile's values lie in scratch memory, and when that memory is used again.
 
-A matrix lies by rows, with its units along the vector lanes. One too narrow to fill them lies by
-columns instead, with the tile's rows along the lanes.
+A matrix is row-major, with its units along the vector lanes. One too narrow to fill them is
+column-major instead, with the tile's rows along the lanes.
 """
 
 from collections import Counter, defaultdict
@@ -14,13 +14,13 @@ from .recorder import Recorder
 
 
 class Layouts:
-    def __init__(self, recorder: Recorder, turns: bool) -> None:
-        """Unless it `turns` narrow matrices, everything lies by rows."""
-        self.recorder, self.turns = recorder, turns
+    def __init__(self, recorder: Recorder, transposes: bool) -> None:
+        """Unless it `transposes` narrow matrices, everything is row-major."""
+        self.recorder, self.transposes = recorder, transposes
         self._wasteful: set[int] = set()
         self._holders: Counter[Matrix] = Counter()
         self._free: defaultdict[int, list[Matrix]] = defaultdict(list)
-        self._by_columns: dict[int, Matrix] = {}
+        self._column_major: dict[int, Matrix] = {}
 
     def suit(self, graph: Graph) -> None:
         """Count the graph's values as narrow too, if all of them would waste lanes by rows.
@@ -37,7 +37,7 @@ class Layouts:
             self._wasteful = wider
 
     def is_narrow(self, width: int) -> bool:
-        return self.turns and (width <= self.recorder.lanes // 2 or width in self._wasteful)
+        return self.transposes and (width <= self.recorder.lanes // 2 or width in self._wasteful)
 
     def new(self, width: int) -> Matrix:
         """A matrix for a value: the one that was last released if possible, as it is in cache."""
@@ -45,7 +45,7 @@ class Layouts:
         if self._free[width]:
             matrix = self._free[width].pop()
         elif self.is_narrow(width):
-            # With room for the whole half vector of columns that a turning gather writes.
+            # With room for the whole half vector of columns that a transposing gather writes.
             block = memory.scratch(Size(max(width, self.recorder.lanes // 2)), TILE_ROWS)
             matrix = block.row_span(0, width).T
         else:
@@ -65,15 +65,15 @@ class Layouts:
             if not self.owns(matrix):
                 self._free[matrix.columns.fixed].append(matrix)
 
-    def by_columns(self, width: int) -> Matrix:
-        """A matrix that lies by columns whatever its width, for use within one operation."""
-        if width not in self._by_columns:
-            self._by_columns[width] = self.recorder.memory.scratch(Size(width), TILE_ROWS).T
-        return self._by_columns[width]
+    def column_major(self, width: int) -> Matrix:
+        """A matrix that is column-major whatever its width, for use within one operation."""
+        if width not in self._column_major:
+            self._column_major[width] = self.recorder.memory.scratch(Size(width), TILE_ROWS).T
+        return self._column_major[width]
 
     def assign(self, to: Matrix, source: Matrix) -> Matrix:
         """Copy, whichever way each lies."""
-        if self.recorder.by_rows(to):
+        if self.recorder.is_row_major(to):
             self.recorder.copy(to, source)
         else:
             self.recorder.copy(to.T, source.T)
@@ -82,8 +82,8 @@ class Layouts:
     def split(self, whole: Matrix, widths: Sequence[int], copied: Sequence[bool]) -> list[Matrix]:
         """A piece that is not `copied` is a view of the whole."""
         views = sources = self._pieces(whole, widths)
-        if self._is_turned_at_once(widths, sum(map(self.is_narrow, compress(widths, copied)))):
-            sources = self._pieces(self.assign(self.by_columns(sum(widths)), whole), widths)
+        if self._is_transposed_at_once(widths, sum(map(self.is_narrow, compress(widths, copied)))):
+            sources = self._pieces(self.assign(self.column_major(sum(widths)), whole), widths)
         return [
             self.assign(self.new(source.columns.fixed), source) if is_copied else view
             for view, source, is_copied in zip(views, sources, copied, strict=True)
@@ -92,18 +92,21 @@ class Layouts:
     def join(self, parts: Sequence[Matrix]) -> Matrix:
         widths = [part.columns.fixed for part in parts]
         whole = self.new(sum(widths))
-        turns = self._is_turned_at_once(widths, len(parts) - sum(map(self.recorder.by_rows, parts)))
-        gathered = self.by_columns(sum(widths)) if turns else whole
+        transposes = self._is_transposed_at_once(
+            widths, len(parts) - sum(map(self.recorder.is_row_major, parts))
+        )
+        gathered = self.column_major(sum(widths)) if transposes else whole
         for piece, part in zip(self._pieces(gathered, widths), parts, strict=True):
             self.assign(piece, part)
         return whole if gathered == whole else self.assign(whole, gathered)
 
-    def _is_turned_at_once(self, widths: Sequence[int], narrow: int) -> bool:
-        """Turning a wide matrix costs no more than turning one `narrow` piece of each vector."""
+    def _is_transposed_at_once(self, widths: Sequence[int], narrow: int) -> bool:
+        """Transposing a wide matrix costs no more than transposing one `narrow` piece of each
+        vector."""
         return not self.is_narrow(sum(widths)) and narrow * self.recorder.lanes > sum(widths)
 
     def _pieces(self, whole: Matrix, widths: Sequence[int]) -> list[Matrix]:
         # Within a row, what follows a piece is not padding but the next piece.
-        whole = whole._replace(padded=not self.recorder.by_rows(whole))
+        whole = whole._replace(padded=not self.recorder.is_row_major(whole))
         starts = accumulate(widths, initial=0)
         return [whole.column_span(at, at + n) for at, n in zip(starts, widths, strict=False)]

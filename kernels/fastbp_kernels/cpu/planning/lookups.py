@@ -60,14 +60,14 @@ class Lookups:
         self._scatters = 0
 
     def lookup(self, X: Matrix, picks: Picks, table: Matrix, b: Matrix | None) -> Matrix:
-        """The result lies by rows, even if it is narrow. The layouts own it only if it is not."""
+        """The result is row-major, even if it is narrow. The layouts own it only if it is not."""
         layouts, recorder, width = self.layouts, self.recorder, table.columns.fixed
         if isinstance(picks, Corners):
             width *= len(picks.grid.resolutions)
         is_narrow = layouts.is_narrow(width)
         to = self.memory.scratch(TILE_ROWS, Size(width)) if is_narrow else layouts.new(width)
         if isinstance(picks, Corners):
-            points = layouts.assign(layouts.by_columns(picks.grid.n_in), _columns_of(X, picks))
+            points = layouts.assign(layouts.column_major(picks.grid.n_in), _columns_of(X, picks))
             operands = [to, table, points, self._levels(picks.grid)]
             kernel, levels = self._grid(GridLookup, picks, table), len(picks.grid.resolutions)
             recorder.along_rows(kernel, operands, Size(levels), ROWS)
@@ -141,7 +141,7 @@ class Lookups:
         return self.memory.argument(name, TILE_ROWS, width, strides, follows=follows)
 
     def _has_whole_rows(self, table: Matrix) -> bool:
-        return self.recorder.by_rows(table) or table.columns == Size(1)
+        return self.recorder.is_row_major(table) or table.columns == Size(1)
 
     def _entries(self, picks: Picks) -> tuple[Entries, list[Matrix]]:
         reader, source = self.reader, self.source

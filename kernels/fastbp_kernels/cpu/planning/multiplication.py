@@ -42,19 +42,21 @@ class Multiplication:
 
     def forward(self, A: Matrix, W: Matrix, b: Matrix | None, exact: bool = False) -> Matrix:
         recorder, Z = self.recorder, self.layouts.new(W.rows.fixed)
-        if recorder.by_rows(Z):
+        if recorder.is_row_major(Z):
             self._times_weights(Z, A, W.T, b, exact)
             return Z
-        self._multiply(Z.T, W if recorder.by_rows(W) else self.packed_copy(W, in_panels=False), A.T)
+        self._multiply(
+            Z.T, W if recorder.is_row_major(W) else self.packed_copy(W, in_panels=False), A.T
+        )
         if b is not None:
             recorder.elementwise(expression_of(_add, 2), [Z, b.repeat_row()], [Z])
         return Z
 
     def backward(self, D: Matrix, W: Matrix) -> Matrix:
         recorder, dA = self.recorder, self.layouts.new(W.columns.fixed)
-        if recorder.by_rows(dA):
+        if recorder.is_row_major(dA):
             self._times_weights(dA, D, W)
-        elif recorder.by_rows(D):
+        elif recorder.is_row_major(D):
             self._multiply(dA.T, self.packed_copy(W.T, in_panels=False), D.T)
         else:
             self._multiply(dA.T, W.T, D.T)
@@ -69,9 +71,11 @@ class Multiplication:
         vectors_if_flipped = n_in * round_up(n_out, recorder.lanes)
         cheaper_flipped = self.copies and vectors_if_flipped < 0.95 * vectors
         if A.sparse:
-            turned = self.layouts.assign(self.layouts.by_columns(n_in), A)
-            self._accumulate(into.T, turned.T._replace(sparse=True), D, adds)
-        elif recorder.by_rows(D) and (cheaper_flipped or not all(map(recorder.by_rows, (A, into)))):
+            transposed = self.layouts.assign(self.layouts.column_major(n_in), A)
+            self._accumulate(into.T, transposed.T._replace(sparse=True), D, adds)
+        elif recorder.is_row_major(D) and (
+            cheaper_flipped or not all(map(recorder.is_row_major, (A, into)))
+        ):
             self._accumulate(into.T, A.T, D, adds)
         else:
             self._accumulate(into, D.T, A, adds)
@@ -105,11 +109,11 @@ class Multiplication:
         if self.copies:
             return is_small or has_few or A.sparse or not recorder.sharing.packs_late
         # A short dot product is mostly its sum across lanes, so even two rows repay packing.
-        is_shallow = not recorder.by_rows(B) and B.rows.fixed <= recorder.lanes // 2
+        is_shallow = not recorder.is_row_major(B) and B.rows.fixed <= recorder.lanes // 2
         return is_shallow and is_small and not has_few
 
     def _has_few_dot_products(self, B: Matrix) -> bool:
-        return not self.recorder.by_rows(B) and B.columns.fixed <= self.recorder.lanes // 2
+        return not self.recorder.is_row_major(B) and B.columns.fixed <= self.recorder.lanes // 2
 
     def _rounds(self, A: Matrix, W: Matrix) -> bool:
         """Whether to round A to bfloat16, for a product of the layer whose weights are like W."""
@@ -174,9 +178,11 @@ class Multiplication:
         """Add up A B over all tiles, by way of scratch memory if that lies better than `result`."""
         recorder = self.recorder
         if not adds:
-            ragged = self.copies and recorder.by_rows(B) and result.columns.fixed % recorder.lanes
+            ragged = (
+                self.copies and recorder.is_row_major(B) and result.columns.fixed % recorder.lanes
+            )
             self._sums[result] = result
-            if ragged or not recorder.by_rows(result):
+            if ragged or not recorder.is_row_major(result):
                 self._sums[result] = recorder.memory.scratch(result.rows, result.columns)
                 with recorder.during(Section.SETTLE):
                     self.layouts.assign(result, self._sums[result])
@@ -184,7 +190,7 @@ class Multiplication:
         if self._rounds(A, result):
             with panels.rounded_for_sum(self.layouts, A, B) as factors:
                 recorder.outer_products(C, *factors, add=add)
-        elif recorder.by_rows(B):
+        elif recorder.is_row_major(B):
             recorder.outer_products(C, A, B, add=add)
         else:
             recorder.inner_products(C, A, B, add=add)

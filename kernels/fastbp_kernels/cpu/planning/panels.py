@@ -42,12 +42,12 @@ def rounded_left(layouts: Layouts, A: Matrix) -> Iterator[Matrix]:
     recorder = layouts.recorder
     with _half_tile(layouts, A) as memory:
         to = memory._replace(column_stride=BFLOAT16_BYTES, columns=A.columns, paired=True)
-        if recorder.by_rows(A):
+        if recorder.is_row_major(A):
             recorder.round(to, A)
         else:
-            turned = layouts.assign(layouts.new(A.columns.fixed), A)
-            recorder.round(to, turned)
-            layouts.release(turned)
+            transposed = layouts.assign(layouts.new(A.columns.fixed), A)
+            recorder.round(to, transposed)
+            layouts.release(transposed)
         yield to
 
 

@@ -22,7 +22,7 @@ def attach_streams(
     for i, call in enumerate(calls):
         if isinstance(kernel := call.kernel, StreamingProducts):
             sizes = map(memory.most, (call.rows, call.columns, call.depth))
-            products.append((kernel.turns(target, *sizes), i, kernel))
+            products.append((kernel.iterations(target, *sizes), i, kernel))
     for stream, (count, i, kernel) in zip(streams, sorted(products, reverse=True), strict=False):
         stride = -(-memory.most(TILE_ROWS) * stream.row_stride // max(1, count))
         operands = [*calls[i].operands, stream._replace(row_stride=min(stride, CACHE_LINE))]

@@ -9,7 +9,7 @@ from enum import IntEnum
 from ...aliases import DType
 from ...formulas.tracing import ROW_REDUCTIONS, Expression, Tracer, expression_of
 from ..codegen.target import Target
-from ..microkernels.copies import CACHE_LINE, Gather, Pack, Prefetch, Round, TurnBack, Way
+from ..microkernels.copies import CACHE_LINE, Gather, Pack, Prefetch, Round, TransposeBack, Way
 from ..microkernels.elementwise import Elementwise
 from ..microkernels.microkernel import Microkernel
 from ..microkernels.products import CHAINS, InnerProducts, OuterProducts
@@ -86,7 +86,7 @@ class Recorder:
             flush_subnormals,
         )
 
-    def by_rows(self, matrix: Matrix) -> bool:
+    def is_row_major(self, matrix: Matrix) -> bool:
         return matrix.column_stride == self.itemsize
 
     def _whole_vectors(self, *matrices: Matrix) -> Size:
@@ -100,13 +100,13 @@ class Recorder:
         self, to: Matrix, source: Matrix, stored: DType, order: Matrix | None, probes: bool = True
     ) -> None:
         way, grains = Way.SCALARS, (1, self.panel)
-        if not (order or self.by_rows(to)) and source.row_stride == stored.itemsize:
+        if not (order or self.is_row_major(to)) and source.row_stride == stored.itemsize:
             to, source = to.T, source.T
         if source.column_stride == stored.itemsize:
-            if self.by_rows(to):
+            if self.is_row_major(to):
                 way = Way.VECTORS
             elif 2 < to.columns.fixed <= self.lanes // 2:
-                way, grains = Way.TURNING, (self.lanes, WHOLE)
+                way, grains = Way.TRANSPOSING, (self.lanes, WHOLE)
         kernel = Gather(self.dtype, stored, order is not None, way, probes)
         operands = [to, source, order] if order else [to, source]
         self._add(
@@ -135,14 +135,19 @@ class Recorder:
         if to.columns == Size(1) and to.row_stride == source.row_stride == self.itemsize:
             to, source = to.T, source.T
         narrow = [n for n in (self.lanes // 4, self.lanes // 2) if n >= max(2, to.columns.fixed)]
-        is_tile = to.rows == TILE_ROWS and source.padded and not self.by_rows(source)
+        is_tile = to.rows == TILE_ROWS and source.padded and not self.is_row_major(source)
         if narrow and is_tile and not to.padded:
-            turn = TurnBack(self.dtype, narrow[0])
+            transpose = TransposeBack(self.dtype, narrow[0])
             self._add(
-                turn, [to, source], to.rows, to.columns, row_grain=self.lanes, column_grain=WHOLE
+                transpose,
+                [to, source],
+                to.rows,
+                to.columns,
+                row_grain=self.lanes,
+                column_grain=WHOLE,
             )
             return
-        kernel = Pack(self.dtype, not self.by_rows(source), to.padded, to.paired)
+        kernel = Pack(self.dtype, not self.is_row_major(source), to.padded, to.paired)
         grain = WHOLE if in_columns else self.lanes * (1 + to.paired)
         self._add(kernel, [to, source], to.rows, to.columns, row_grain=grain)
 
@@ -198,8 +203,10 @@ class Recorder:
         """Apply a short formula in the registers of the product before it, if that can be done."""
         is_short = len(expression.instructions) <= MOST_FUSED and not expression.uses(LENGTHY)
         is_in_place = len(outputs) == 1 and outputs[0] in inputs
-        lie_alike = all(matrix.padded and self.by_rows(matrix) for matrix in inputs)
-        if not (is_short and is_in_place and lie_alike and self.has_just_multiplied(outputs[0])):
+        are_all_row_major = all(matrix.padded and self.is_row_major(matrix) for matrix in inputs)
+        if not (
+            is_short and is_in_place and are_all_row_major and self.has_just_multiplied(outputs[0])
+        ):
             return False
         # An epilogue's first operand is the product.
         xp, order = Tracer(), list(dict.fromkeys([outputs[0], *inputs]))
@@ -227,7 +234,7 @@ class Recorder:
         """Outputs lie the same way, and each input does too or is repeated along the lines."""
         operands = [*inputs, *outputs]
         lead = next((m for m in operands[::-1] if m.row_stride and m.column_stride), operands[-1])
-        if transposed := not self.by_rows(lead):
+        if transposed := not self.is_row_major(lead):
             operands, lead = [matrix.T for matrix in operands], lead.T
         broadcast = tuple(matrix.column_stride == 0 for matrix in operands[: len(inputs)])
         reduces, rows, columns = expression.uses(ROW_REDUCTIONS), lead.rows, lead.columns

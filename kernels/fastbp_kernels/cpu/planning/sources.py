@@ -44,14 +44,14 @@ class Reader:
         One that is `reduced` is also read by vectors, for which a wide one repays an aligned copy.
         """
         recorder, layouts, itemsize = self.recorder, self.layouts, source.dtype.itemsize
-        by_rows, by_columns = (stride == itemsize for stride in reversed(source.strides))
-        if self.picks is None and layouts.turns and by_columns and not by_rows:
+        is_row_major, is_column_major = (stride == itemsize for stride in reversed(source.strides))
+        if self.picks is None and layouts.transposes and is_column_major and not is_row_major:
             tile = recorder.memory.scratch(Size(source.width), TILE_ROWS).T
             recorder.gather(tile, self.argument(name, source), source.dtype, None)
             return tile
         in_place = (
             self.picks is None
-            and by_rows
+            and is_row_major
             and source.dtype == recorder.dtype
             and not (layouts.is_narrow(source.width) and layouts.is_narrow(n_out))
             and not (reduced and source.width > recorder.panel)

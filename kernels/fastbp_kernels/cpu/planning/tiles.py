@@ -32,7 +32,7 @@ class TileOperations(Operations[Matrix]):
         """A `frugal` program keeps no copy of the weights or of their gradient."""
         copies = recorder.sharing.packs and not frugal
         self.recorder, self.memory = recorder, recorder.memory
-        self.layouts = Layouts(recorder, turns=copies)
+        self.layouts = Layouts(recorder, transposes=copies)
         self.products = Multiplication(recorder, self.layouts, copies)
         self.reader = Reader(recorder, self.layouts, shuffled)
         self.lookups = Lookups(recorder, self.layouts, self.products, self.reader)
@@ -92,13 +92,15 @@ class TileOperations(Operations[Matrix]):
         count = len(expression.outputs) - summed
         outputs = [layouts.hold(spare.pop()) if spare else layouts.new(width) for _ in range(count)]
 
-        is_short = layouts.turns and not layouts.is_narrow(width) and width <= 3 * recorder.lanes
+        is_short = (
+            layouts.transposes and not layouts.is_narrow(width) and width <= 3 * recorder.lanes
+        )
         if is_short and len(whole) == count == 1 and expression.uses(ROW_REDUCTIONS):
             # Short rows are reduced faster by way of their transpose.
-            turned = layouts.assign(layouts.by_columns(width), whole[0])
-            inputs = [turned if matrix == whole[0] else matrix for matrix in inputs]
-            recorder.elementwise(expression, inputs, [turned], summed)
-            layouts.assign(outputs[0], turned)
+            transposed = layouts.assign(layouts.column_major(width), whole[0])
+            inputs = [transposed if matrix == whole[0] else matrix for matrix in inputs]
+            recorder.elementwise(expression, inputs, [transposed], summed)
+            layouts.assign(outputs[0], transposed)
         elif summed or not recorder.fuse(expression, inputs, outputs):
             recorder.elementwise(expression, inputs, outputs, summed)
         return outputs
