@@ -16,7 +16,7 @@ from scipy import sparse
 
 import fastbp
 from fastbp_kernels.aliases import Array
-from fastbp_kernels.graph.picks import PRIMES
+from fastbp_kernels.graph.indexing import PRIMES
 
 from ..contenders import Forms
 from . import Job

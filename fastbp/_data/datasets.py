@@ -43,17 +43,17 @@ class Dataset:
         """It `may_copy` X where rows are picked, unless a callback can edit X between epochs."""
         self.engine, self.given = engine, observations.rows
         self.count: int | None = observations.total
-        self.mass, self.picks = observations.positive_mass, observations.picks
-        self.rows = engine.for_picking(self._staged()) if may_copy else self._staged()
+        self.mass, self.indices = observations.positive_mass, observations.indices
+        self.rows = engine.for_gathering(self._staged()) if may_copy else self._staged()
 
     def parts(self, seed: int | None, batch: int) -> Iterator[Part]:
         """All but the last are whole batches. With no seed they are not shuffled."""
         if seed is None:
-            yield self.rows, self.picks
-        elif self.picks is None:
+            yield self.rows, self.indices
+        elif self.indices is None:
             yield self.rows, self.engine.permutation(self.rows, seed)
         else:
-            yield self.rows, self.picks[self.engine.permutation(Rows(self.picks), seed)]
+            yield self.rows, self.indices[self.engine.permutation(Rows(self.indices), seed)]
 
     def runs(self, seed: int | None, sizes: Iterable[int]) -> Iterator[Rows]:
         """The same rows, already in order, and so many at a time."""

@@ -14,7 +14,7 @@ from fastbp_kernels.aliases import Array, DType
 from fastbp_kernels.arrays.engine import NumpyBackend
 from fastbp_kernels.backend import ArrayBackend
 from fastbp_kernels.engine import spans
-from fastbp_kernels.graph.picks import Category, Nonzeros
+from fastbp_kernels.graph.indexing import Category, Nonzeros
 from fastbp_kernels.graph.plan import Plan
 from fastbp_kernels.sparse import SparseRows
 
@@ -189,16 +189,18 @@ def refuse_bad_features(plan: Plan, X: Array, argument: str = "X") -> None:
 @np.errstate(all="ignore")
 def refuse_out_of_range(plan: Plan, X: Array, argument: str = "X") -> None:
     """Raise if X has a category or a coordinate that the plan's lookups do not take."""
-    for picks in (node.picks for node in plan.lookups if not isinstance(node.picks, Nonzeros)):
+    for indexing in (
+        node.indexing for node in plan.lookups if not isinstance(node.indexing, Nonzeros)
+    ):
         for first_row, piece in pieces(X):
             piece = piece.get() if hasattr(piece, "get") else piece
-            read = piece[:, picks.columns]
-            read = read.astype(np.float64 if isinstance(picks, Category) else plan.dtype)
-            if not (is_right := picks.accepts(np, read)).all():
+            read = piece[:, indexing.columns]
+            read = read.astype(np.float64 if isinstance(indexing, Category) else plan.dtype)
+            if not (is_right := indexing.accepts(np, read)).all():
                 row, place = np.argwhere(~is_right)[0].tolist()
-                column = picks.columns[place]
+                column = indexing.columns[place]
                 found = piece[row, column]
-                _refuse_element(argument, picks.requirement, found, first_row + row, column)
+                _refuse_element(argument, indexing.requirement, found, first_row + row, column)
 
 
 def _refuse_bad_nonzeros(argument: str, X: SparseRows, dtype: DType) -> None:

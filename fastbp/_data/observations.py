@@ -30,7 +30,7 @@ class Observations(NamedTuple):
     mass: float
     factor: float = 1.0
     """What was taken out of the weights."""
-    picks: Array = None
+    indices: Array = None
     """The numbers of the rows that count, if not all do. They live where X does."""
 
     @property
@@ -41,10 +41,10 @@ class Observations(NamedTuple):
 
     def pieces(self, size: int) -> Iterator[Rows]:
         """The rows that count. Picked ones are copies, so they come `size` at a time."""
-        if self.picks is None:
+        if self.indices is None:
             yield self.rows
         else:
-            yield from (self.rows.select(self.picks[span]) for span in spans(self.total, size))
+            yield from (self.rows.select(self.indices[span]) for span in spans(self.total, size))
 
 
 def observe(
@@ -90,23 +90,23 @@ def observe(
 
 
 def picked(
-    plan: Plan, backend: ArrayBackend, seen: Observations, picks: Array, *, balanced: bool
+    plan: Plan, backend: ArrayBackend, seen: Observations, indices: Array, *, balanced: bool
 ) -> Observations:
     """Some of the rows, by number, with no copy of X. `balanced` weighs their classes equally."""
-    rows, mass = seen.rows, float(len(picks))
+    rows, mass = seen.rows, float(len(indices))
     if balanced or rows.weights is not None:
         weights = np.ones((seen.total, 1)) if rows.weights is None else rows.weights
-        own = _whole(backend, weights)[picks]
+        own = _whole(backend, weights)[indices]
         if balanced:
-            y = np.asarray(backend.to_host(rows.y))[picks]
+            y = np.asarray(backend.to_host(rows.y))[indices]
             own = _weighted_by_class(plan, backend, y, own, None, ALONE)
             rows = rows._replace(weights=np.zeros((seen.total, 1), plan.dtype))
-            rows.weights[picks] = own
+            rows.weights[indices] = own
         mass = float(own.sum())
     if backend.holds(rows.X):
         rows = rows.map(backend.xp.asarray)
-        picks = backend.xp.asarray(picks)
-    return Observations(rows, len(picks), mass, seen.factor, picks)
+        indices = backend.xp.asarray(indices)
+    return Observations(rows, len(indices), mass, seen.factor, indices)
 
 
 def refuse_bad_rows(plan: Plan, rows: Rows, note: str = "") -> None:

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from fastbp_kernels.formulas import Namespace, Quantity
+from fastbp_kernels.graph.indexing import Category, Corners, Grid
 from fastbp_kernels.graph.layers import Layer
 from fastbp_kernels.graph.nodes import Forward, Value
-from fastbp_kernels.graph.picks import Category, Corners, Grid
 from fastbp_kernels.graph.slots import Role, normal, uniform
 
 from .. import _arguments

@@ -160,7 +160,7 @@ class Epochs(Update):
         self._weighing = Weighing(data, rereadable)
         # The number of chunks is unknown, so with them a schedule moves only between epochs.
         self.steps_in_epoch = math.inf if data.count is None else -(-data.count // batch_size)
-        is_whole = type(data) is Dataset and data.picks is None and self.steps_in_epoch == 1
+        is_whole = type(data) is Dataset and data.indices is None and self.steps_in_epoch == 1
         is_large = model.plan.size >= LARGE and model.backend.xp is np
         self.is_one_large_step = is_whole and is_large and ranks is ALONE
         """If so, copying the parameters and the state would take as long as the step itself."""
@@ -192,7 +192,7 @@ class Epochs(Update):
             training,
             data.rows,
             self.start(count),
-            picks=data.picks,
+            indices=data.indices,
             validation=validation,
             keeps_thetas=keeps_thetas,
         )

@@ -291,8 +291,8 @@ class Fit:
     def _fingerprint(self, seen: Observations) -> str:
         backend = self.model.backend
         digest = fingerprint(seen.rows, backend, self.model.plan.dtype)
-        if seen.picks is not None:
-            digest += fingerprint(Rows(seen.picks[:, None]), backend, seen.picks.dtype)
+        if seen.indices is not None:
+            digest += fingerprint(Rows(seen.indices[:, None]), backend, seen.indices.dtype)
         return digest
 
     def _whole_digests(self, seen: Observations) -> dict[str, str]:

@@ -1,4 +1,5 @@
-"""Operators that add ONNX's nodes, so that the arithmetic of `graph.picks` can be written out."""
+"""Operators that add ONNX's nodes, so that the arithmetic of `graph.indexing` can be written
+out."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

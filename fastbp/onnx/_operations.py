@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.formulas.activations import ACTIVATIONS
 from fastbp_kernels.formulas.tracing import Expression, Instruction, expression_of
-from fastbp_kernels.graph.picks import Corners, Library, Nonzeros, Picks
+from fastbp_kernels.graph.indexing import Corners, Indexing, Library, Nonzeros
 from fastbp_kernels.graph.slots import Slot
 
 from .._model.prediction import ForwardOperations
@@ -67,23 +67,23 @@ class OnnxOperations(ForwardOperations[Tensor]):
         results = [expression.evaluate(index, known, translate) for index in expression.outputs]
         return [self._filling(result, width) for result in results]
 
-    def lookup(self, X: Tensor, picks: Picks, table: Tensor, b: Tensor | None) -> Tensor:
+    def lookup(self, X: Tensor, indexing: Indexing, table: Tensor, b: Tensor | None) -> Tensor:
         """A row that is out of range gives NaN, as ONNX cannot raise."""
-        assert not isinstance(picks, Nonzeros)
+        assert not isinstance(indexing, Nonzeros)
         xp, own = Arithmetic(self._add, self._constant), self._element
         # Categories come from the input itself, which may be more exact than the network's dtype.
-        source = X if isinstance(picks, Corners) else X._replace(name="X")
+        source = X if isinstance(indexing, Corners) else X._replace(name="X")
         source = self._add("Cast", source, to=TensorProto.DOUBLE)
-        columns = (self._constant([column], np.int64) for column in picks.columns)
+        columns = (self._constant([column], np.int64) for column in indexing.columns)
         point = [Term(xp, self._add("Gather", source, i, axis=1), np.float64) for i in columns]
         library = Library(xp, xp.to_integers, lambda grid: grid.levels.map(xp.constant))
         terms = []
-        for rows, weights in picks.picked(library, point):
+        for rows, weights in indexing.weighted_indices(library, point):
             factors = self._add("Unsqueeze", weights.tensor, self._constant([2], np.int64))
             picked = self._add("Gather", table, rows.tensor)
             terms.append(self._add("Mul", picked, self._add("Cast", factors, to=own)))
         total = functools.reduce(functools.partial(self._add, "Add"), terms)
-        runs = len(picks.grid.resolutions) if isinstance(picks, Corners) else 1
+        runs = len(indexing.grid.resolutions) if isinstance(indexing, Corners) else 1
         width = runs * self.constants[table.name].dims[1]
         return self._add("Flatten", total, axis=1)._replace(width=width)
 

@@ -11,9 +11,9 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.formulas.activations import ACTIVATIONS
 from fastbp_kernels.formulas.tracing import ROW_REDUCTIONS, Expression, Instruction, expression_of
 from fastbp_kernels.graph import tasks
+from fastbp_kernels.graph.indexing import Indexing, Library, Nonzeros
 from fastbp_kernels.graph.layers import Entry, ForwardPass
 from fastbp_kernels.graph.nodes import Apply
-from fastbp_kernels.graph.picks import Library, Nonzeros, Picks
 from fastbp_kernels.graph.plan import Plan
 from fastbp_kernels.graph.slots import Slot
 
@@ -91,9 +91,9 @@ class TorchOperations(ForwardOperations[Tensor]):
     def layer_norm(self, width: int, A: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
         return nn.functional.layer_norm(A, [width], gain, bias)
 
-    def lookup(self, X: Tensor, picks: Picks, table: Tensor, b: Tensor | None) -> Tensor:
+    def lookup(self, X: Tensor, indexing: Indexing, table: Tensor, b: Tensor | None) -> Tensor:
         """A row that is out of range gives NaN, as a recorded graph cannot raise."""
-        assert not isinstance(picks, Nonzeros)
+        assert not isinstance(indexing, Nonzeros)
 
         def constant(values: Array) -> Tensor:
             options = {"dtype": torch.from_numpy(values).dtype}
@@ -101,10 +101,10 @@ class TorchOperations(ForwardOperations[Tensor]):
             return node.to(X.device)
 
         library = Library(torch, lambda x: x.long(), lambda grid: grid.levels.map(constant))
-        point = [X.narrow(-1, column, 1).double() for column in picks.columns]
+        point = [X.narrow(-1, column, 1).double() for column in indexing.columns]
         first, *others = (
             nn.functional.embedding(rows, table) * weights.unsqueeze(-1).to(table.dtype)
-            for rows, weights in picks.picked(library, point)
+            for rows, weights in indexing.weighted_indices(library, point)
         )
         return sum(others, first).flatten(-2)
 

@@ -78,10 +78,10 @@ class Rows(NamedTuple):
     def select(self, index: slice | Array) -> "Rows":
         if isinstance(index, slice):
             return self.map(lambda array: array[index])
-        return self.map(lambda array: _picked(array, index))
+        return self.map(lambda array: _gathered(array, index))
 
 
-def _picked(array: Array, indices: Array) -> Array:
+def _gathered(array: Array, indices: Array) -> Array:
     # On short rows `take` is several times quicker, but it copies a strided array first.
     takes = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.aligned
     return array.take(indices, axis=0) if takes else array[indices]
@@ -273,11 +273,11 @@ class Engine(ABC):
         rows: Rows,
         seeds: list[int | None],
         *,
-        picks: Array,
+        indices: Array,
         validation: Validation | None,
         keeps_thetas: bool,
     ) -> EpochResults:
-        """An epoch for each seed, over the rows or their `picks`, with no Python in between.
+        """An epoch for each seed, over the rows or their `indices`, with no Python in between.
 
         A seed shuffles as in `permutation`, and None does not. No batch's own weight is known.
         """
@@ -321,7 +321,7 @@ class Engine(ABC):
         """The rows as this engine would like them for many epochs."""
         return rows
 
-    def for_picking(self, rows: Rows) -> Rows:
+    def for_gathering(self, rows: Rows) -> Rows:
         """Staged rows, or a copy of them from which a shuffled epoch picks sooner."""
         return rows
 

@@ -42,11 +42,11 @@ class Member(Fit):
     ) -> None:
         """`given` is X, y, the sample weights and the mask."""
         self._assignment, self._shared = assignment, shared
-        self._has_picks = assignment.rows is not None or assignment.validation_rows is not None
+        self._has_indices = assignment.rows is not None or assignment.validation_rows is not None
         self._held_out: Observations | None = None
         self.has_converged, self._epochs_told = False, 0
         super().__init__(model, ALONE, assignment.settings, *given)
-        if self.seen is None and self._has_picks:
+        if self.seen is None and self._has_indices:
             raise ValueError("rows and validation_rows need arrays X and y, got chunks")
 
     @property
@@ -57,7 +57,7 @@ class Member(Fit):
     @functools.cached_property
     def is_streamed(self) -> bool:
         """Whether its rows come a window at a time, so that members must take turns."""
-        return self.seen is None or (not self._has_picks and is_on_disk(self.seen.rows.arrays))
+        return self.seen is None or (not self._has_indices and is_on_disk(self.seen.rows.arrays))
 
     @property
     def epochs(self) -> Epochs:
@@ -121,7 +121,7 @@ class Member(Fit):
 
     def _observe_training(self, *given: Any) -> Observations:
         # Classes are balanced among a member's own rows.
-        balances = self._has_picks and isinstance(self.settings.class_weight, str)
+        balances = self._has_indices and isinstance(self.settings.class_weight, str)
 
         def observe() -> Observations:
             seen = self._observe(*given)
@@ -130,15 +130,15 @@ class Member(Fit):
             return self._shared.staged(self._engine, seen)
 
         whole: Observations = self._shared.once(("rows", self._columns, balances), observe)
-        if not self._has_picks:
+        if not self._has_indices:
             return whole
         whole = self._shared.reachable(whole)
 
         def part(argument: str, numbers: Any) -> Observations:
             backend = self.model.backend
             numbers = backend.to_host(numbers) if backend.holds(numbers) else numbers
-            picks = row_numbers(argument, numbers, whole.total)
-            seen = picked(self._engine.plan, backend, whole, picks, balanced=balances)
+            indices = row_numbers(argument, numbers, whole.total)
+            seen = picked(self._engine.plan, backend, whole, indices, balanced=balances)
             if seen.mass == 0:
                 raise ValueError(f"{argument} must pick some weight, got only rows that weigh 0")
             return seen
@@ -148,7 +148,7 @@ class Member(Fit):
             self._held_out = part("validation_rows", validation_rows)
             if rows is None:
                 rows = np.ones(whole.total, bool)
-                rows[self.model.backend.to_host(self._held_out.picks)] = False
+                rows[self.model.backend.to_host(self._held_out.indices)] = False
         return part("rows", rows)
 
     def _observe_validation(self) -> Observations | None:
@@ -168,7 +168,7 @@ class Member(Fit):
     def _mean_gradient(
         self, theta: Array, seen: Observations, engine: Engine, l2: float = 0.0
     ) -> tuple[Array, float]:
-        if seen.picks is None:
+        if seen.indices is None:
             return super()._mean_gradient(theta, seen, engine, l2)
         gradient, cost = 0, 0.0
         for i, rows in enumerate(seen.pieces(self._piece_rows)):

@@ -15,7 +15,7 @@ from ..engine import (
 )
 from ..graph import tasks
 from ..graph.heads import Observed
-from ..graph.picks import Corners
+from ..graph.indexing import Corners
 from ..graph.plan import Plan
 from .operations import ArrayOperations
 
@@ -29,12 +29,12 @@ class ArrayEngine(Engine):
     def __init__(self, plan: Plan, backend: ArrayBackend) -> None:
         super().__init__(plan, backend)
         units = plan.prediction_width + sum(W.shape[0] for W in plan.matrices[:-1])
-        units += plan.picked + (0 if plan.sparse else plan.n_in)
+        units += plan.looked_up + (0 if plan.sparse else plan.n_in)
         rows = self.chunk_elements // units
         # Products are slow on few rows, but a chunk should not outgrow the parameters either.
         self.chunk_rows = min(max(rows, min(1024, plan.size // units + 1)), self.most_in_chunk)
         # They go to a card now, as a step that is being recorded cannot copy them.
-        grids = [node.picks.grid for node in plan.lookups if isinstance(node.picks, Corners)]
+        grids = [node.indexing.grid for node in plan.lookups if isinstance(node.indexing, Corners)]
         self._levels = {grid: grid.levels.map(self.xp.asarray) for grid in grids}
 
     def route(

@@ -16,8 +16,17 @@ from ..engine import (
 )
 from ..formulas import Formula
 from ..formulas.tracing import Expression
+from ..graph.indexing import (
+    Category,
+    Corners,
+    Grid,
+    Indexing,
+    Levels,
+    Library,
+    Nonzeros,
+    WeightedIndices,
+)
 from ..graph.operations import Operations
-from ..graph.picks import Category, Corners, Grid, Levels, Library, Nonzeros, Picked, Picks
 from ..graph.plan import Plan
 from ..graph.slots import Slot
 
@@ -76,24 +85,24 @@ class ArrayOperations(Operations[Array]):
         sums = self.backend.column_sums(D) if A is None else self.backend.matmul(D.T, A)
         into[...] = into + sums if adds else sums
 
-    def lookup(self, X: Array, picks: Picks, table: Array, b: Array | None) -> Array:
-        if isinstance(picks, Nonzeros):
+    def lookup(self, X: Array, indexing: Indexing, table: Array, b: Array | None) -> Array:
+        if isinstance(indexing, Nonzeros):
             rows, columns, values = self._nonzeros
             self.cost = self.cost + nan_unless_finite(self.xp, values)
             return self.backend.sparse_product(rows, columns, values, table.T, len(X)) + b
-        picked = self._picked(X, picks)
+        picked = self._weighted_indices(X, indexing)
         self.cost = self.cost + nan_unless_finite(self.xp, picked[0][1])
         total: Array = sum(table[rows] * weights[:, :, None] for rows, weights in picked)
         return total.reshape(len(X), -1)
 
-    def scatter(self, X: Array, D: Array, picks: Picks, into: Slot, adds: bool) -> None:
+    def scatter(self, X: Array, D: Array, indexing: Indexing, into: Slot, adds: bool) -> None:
         gradient, product = self.gradient(into), self.backend.sparse_product
-        if isinstance(picks, Nonzeros):
+        if isinstance(indexing, Nonzeros):
             (rows, columns, values), gradient = self._nonzeros, gradient.T
             sums = product(columns, rows, values, D, len(gradient))
         else:
             # A run of D's units is a row here, and the corners follow one another.
-            picked, runs = self._picked(X, picks), D.reshape(-1, into.shape[1])
+            picked, runs = self._weighted_indices(X, indexing), D.reshape(-1, into.shape[1])
             rows, weights = (
                 self.xp.concatenate([array.ravel() for array in arrays])
                 for arrays in zip(*picked, strict=True)
@@ -103,11 +112,14 @@ class ArrayOperations(Operations[Array]):
             )
         gradient[...] = gradient + sums if adds else sums
 
-    def _picked(self, X: Array, picks: Category | Corners) -> list[Picked]:
+    def _weighted_indices(self, X: Array, indexing: Category | Corners) -> list[WeightedIndices]:
         library = Library(self.xp, lambda array: array.astype(np.int64), self._levels.__getitem__)
-        source = self._exact_X if isinstance(picks, Category) else X
-        point = [source[:, i : i + 1].astype(np.float64) for i in picks.columns]
-        return [(rows, part.astype(self.dtype)) for rows, part in picks.picked(library, point)]
+        source = self._exact_X if isinstance(indexing, Category) else X
+        point = [source[:, i : i + 1].astype(np.float64) for i in indexing.columns]
+        return [
+            (rows, part.astype(self.dtype))
+            for rows, part in indexing.weighted_indices(library, point)
+        ]
 
     @cached_property
     def _nonzeros(self) -> tuple[Array, Array, Array]:

@@ -50,7 +50,7 @@ FEWEST_STEPS = 64
 """In one call of a network with tables, each of which may end in a sweep through them all."""
 
 COPIED_BYTES, COPIED_ELEMENTS = 1 << 26, 1 << 17
-"""The largest copy of X that `for_picking` makes, and how much of it at a time."""
+"""The largest copy of X that `for_gathering` makes, and how much of it at a time."""
 
 READABLE = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 """The dtypes that `Gather` converts by itself."""
@@ -62,7 +62,9 @@ class CpuEngine(ArrayEngine):
         self.target, self.threads = target, threads
         units = (0 if plan.sparse else plan.n_in) + sum(W.shape[0] for W in plan.matrices)
         self._tabled = sum(slot.size for slot in plan.tables)
-        self._row_work = plan.size - self._tabled + 64 * units + scheduling.PICKING * plan.picked
+        self._row_work = (
+            plan.size - self._tabled + 64 * units + scheduling.LOOKUP_COST * plan.looked_up
+        )
         self._rows_per_call = WORK_PER_CALL // (self._row_work * plan.dtype.itemsize)
         self.chunk_rows = threads * min(ROWS_PER_SUM, max(2048, self._rows_per_call))
         if plan.lookups:
@@ -110,7 +112,7 @@ class CpuEngine(ArrayEngine):
         sharing = self._sharing(graph, rows, self._steps_at_once(rows))
         return programs.steps(self.target, plan, sharing, sources, stages, True)
 
-    def for_picking(self, rows: Rows) -> Rows:
+    def for_gathering(self, rows: Rows) -> Rows:
         """With a copy of an X of moderate size, if its rows would be slow to pick.
 
         From an X that is column-major, as a data frame is, each element is a miss of the cache.
@@ -142,12 +144,12 @@ class CpuEngine(ArrayEngine):
         rows: Rows,
         seeds: list[int | None],
         *,
-        picks: Array,
+        indices: Array,
         validation: Validation | None,
         keeps_thetas: bool,
     ) -> EpochResults:
-        theta, series, order = training.theta, Series(len(seeds)), picks
-        count = len(rows.X if picks is None else picks)
+        theta, series, order = training.theta, Series(len(seeds)), indices
+        count = len(rows.X if indices is None else indices)
         counts, _ = self._batches(Rows(rows.X), slice(0, count), training.batch_size)
         every_count = np.concatenate([counts] * len(seeds))
         tables = self.table(training, every_count, every_count)
@@ -156,7 +158,7 @@ class CpuEngine(ArrayEngine):
 
         series.copy(table, tables)
         if shuffles := [seed for seed in seeds if seed is not None]:
-            series.shuffle(order := np.empty(count, np.int64), shuffles, picks)
+            series.shuffle(order := np.empty(count, np.int64), shuffles, indices)
         self._steps(training, rows, order, table, series.program)
         if validation:
             engine, unused = validation.engine, np.empty_like(theta)

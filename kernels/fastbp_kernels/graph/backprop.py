@@ -14,8 +14,8 @@ from ..formulas import Namespace, Quantity
 from ..formulas.derivatives import pull_back
 from ..formulas.tracing import Tracer
 from .builder import Builder
+from .indexing import Corners
 from .nodes import Apply, Backward, Forward, Join, Lookup, Node, Parameter, Split, Value
-from .picks import Corners
 
 
 class Adjoints:
@@ -60,13 +60,13 @@ def backpropagate(
                 adjoint = adjoints.of(dA)
                 reduce(W, D, adjoint)
                 adjoints.terms[D].append(graph.value(Forward(W, inputs=(adjoint,)), D.width))
-            case Lookup(table, picks, b, inputs=(X,), outputs=(looked_up,)):
+            case Lookup(table, indexing, b, inputs=(X,), outputs=(looked_up,)):
                 D = adjoints.of(looked_up)
                 if table in learning:
-                    graph.scatter(table, picks, X, D)
+                    graph.scatter(table, indexing, X, D)
                 reduce(b, D)
-                if isinstance(picks, Corners):
-                    adjoints.terms[X].append(_through_grid(graph, node, picks, D))
+                if isinstance(indexing, Corners):
+                    adjoints.terms[X].append(_through_grid(graph, node, indexing, D))
             case Apply():
                 _through_formula(adjoints, node)
             case Split(inputs=(whole,), outputs=parts):
@@ -80,17 +80,17 @@ def backpropagate(
     return adjoints
 
 
-def _through_grid(graph: Builder, node: Lookup, picks: Corners, D: Value) -> Value:
+def _through_grid(graph: Builder, node: Lookup, indexing: Corners, D: Value) -> Value:
     """The gradient by X. That by a coordinate is D times a lookup with differentiated weights."""
     columns = []
-    for column in picks.columns:
-        if (differentiated := picks.differentiated(column)) is None:
+    for column in indexing.columns:
+        if (differentiated := indexing.differentiated(column)) is None:
             columns.append(graph.zeros(1))
             continue
-        change = graph.value(replace(node, picks=differentiated, outputs=()), D.width)
+        change = graph.value(replace(node, indexing=differentiated, outputs=()), D.width)
         (sums,) = graph.apply(lambda xp, d, change: (xp.sum(d * change),), D, change)
         columns.append(graph.split(sums, [1, D.width - 1])[0] if D.width > 1 else sums)
-    before, after = picks.columns.start, node.inputs[0].width - picks.columns.stop
+    before, after = indexing.columns.start, node.inputs[0].width - indexing.columns.stop
     parts = [graph.zeros(before), *columns, graph.zeros(after)]
     return graph.join([part for part in parts if part.width])
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ..formulas import Formula, Quantity
 from ..formulas.tracing import Symbol, Tracer, ancestors, without_overrides
+from .indexing import Indexing
 from .nodes import (
     Apply,
     Basis,
@@ -20,7 +21,6 @@ from .nodes import (
     Split,
     Value,
 )
-from .picks import Picks
 
 
 class Builder:
@@ -60,8 +60,8 @@ class Builder:
         self.add(Reduce(slot, adds=slot in self._reduced, inputs=inputs))
         self._reduced.add(slot)
 
-    def scatter(self, slot: str, picks: Picks, X: Value, D: Value) -> None:
-        self.add(Scatter(slot, picks, adds=slot in self._reduced, inputs=(X, D)))
+    def scatter(self, slot: str, indexing: Indexing, X: Value, D: Value) -> None:
+        self.add(Scatter(slot, indexing, adds=slot in self._reduced, inputs=(X, D)))
         self._reduced.add(slot)
 
     def apply(self, formula: Formula, *operands: Value, summed: bool = False) -> list[Value]:

@@ -13,8 +13,8 @@ from typing import TypeAlias
 from ..formulas.derivatives import push_forward
 from ..formulas.tracing import Symbol, Tracer
 from .builder import Builder
+from .indexing import Corners
 from .nodes import Apply, Backward, Basis, Forward, Join, Lookup, Node, Split, Value
-from .picks import Corners
 
 Stream: TypeAlias = tuple[tuple[int, ...], ...]
 """A sum of derivatives, each given by its one or two columns of X. So ((2,),) is ∂/∂x₂, and
@@ -65,14 +65,14 @@ def _linear(graph: Builder, node: Node, inputs: list[Value]) -> tuple[Value, ...
 
 def _through_lookup(graph: Builder, node: Lookup, streams: list[Stream]) -> dict[Stream, Value]:
     """Its input is X itself, so each derivative is a lookup with differentiated weights."""
-    if not isinstance(picks := node.picks, Corners):
+    if not isinstance(indexing := node.indexing, Corners):
         return {}
     changes = {}
     for stream in streams:
         terms = [
-            graph.value(replace(node, picks=differentiated, outputs=()), node.outputs[0].width)
+            graph.value(replace(node, indexing=differentiated, outputs=()), node.outputs[0].width)
             for columns in stream
-            if (differentiated := picks.differentiated(*columns))
+            if (differentiated := indexing.differentiated(*columns))
         ]
         if terms:
             (changes[stream],) = graph.apply(lambda xp, *terms: (sum(terms[1:], terms[0]),), *terms)

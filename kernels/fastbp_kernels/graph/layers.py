@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 from ..formulas import Namespace, Quantity, dropout
 from ..formulas.activations import IDENTITY, SIN, Activation
 from .builder import Builder
+from .indexing import Indexing, Nonzeros
 from .nodes import Coefficient, Count, Forward, Lookup, Read, Value
-from .picks import Nonzeros, Picks
 from .slots import Initialiser, Role, Slot, constant, uniform
 
 SIREN_FREQUENCY = 30
@@ -93,9 +93,9 @@ class Layer:
     def slot(self, name: str, shape: tuple[int, ...], role: Role, initialise: Initialiser) -> str:
         return self._declare(f"{self._prefix}.{name}", shape, role, initialise)
 
-    def lookup(self, table: str, picks: Picks, width: int) -> Value:
+    def lookup(self, table: str, indexing: Indexing, width: int) -> Value:
         """The weighted sum of the rows of the slot `table` that X picks."""
-        return self.graph.value(Lookup(table, picks, inputs=(self._network.X,)), width)
+        return self.graph.value(Lookup(table, indexing, inputs=(self._network.X,)), width)
 
     def linear(self, A: Value, width: int, gain: float = 1) -> Value:
         """A Wᵀ + b. W starts with Glorot's variance times `gain`, and b at zero."""

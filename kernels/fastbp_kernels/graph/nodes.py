@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..formulas.tracing import Expression
-from .picks import Picks
+from .indexing import Indexing
 
 
 class Value(NamedTuple):
@@ -65,13 +65,14 @@ class Reduce(Node):
 
 @dataclass(frozen=True)
 class Lookup(Node):
-    """S T + b, where the sparse matrix S is what the input X `picks` from the table T.
+    """S T + b, where the sparse matrix S is what the input X selects, by its `indexing`, from the
+    table T.
 
     The table and b are the names of slots. For `Nonzeros` that slot is a W, and T is Wᵀ.
     """
 
     table: str
-    picks: Picks
+    indexing: Indexing
     b: str | None = None
 
 
@@ -80,7 +81,7 @@ class Scatter(Node):
     """Sᵀ D, of the inputs X and D, goes to a slot of the gradient, as for `Reduce`."""
 
     slot: str
-    picks: Picks
+    indexing: Indexing
     adds: bool
 
 

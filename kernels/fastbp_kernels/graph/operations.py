@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Generic, TypeVar
 
 from ..formulas.tracing import Expression
+from .indexing import Indexing
 from .nodes import (
     Apply,
     Backward,
@@ -27,7 +28,6 @@ from .nodes import (
     Split,
     Value,
 )
-from .picks import Picks
 from .slots import Slot
 
 M = TypeVar("M")
@@ -69,11 +69,11 @@ class Operations(ABC, Generic[M]):
         """Z = A Wᵀ in full precision. A backend that can round its factors overrides this."""
         return self.forward(A, W, None)
 
-    def lookup(self, X: M, picks: Picks, table: M, b: M | None) -> M:
+    def lookup(self, X: M, indexing: Indexing, table: M, b: M | None) -> M:
         """The weighted sum of the table's rows that each row of X picks. See `Lookup`."""
         raise NotImplementedError
 
-    def scatter(self, X: M, D: M, picks: Picks, into: Slot, adds: bool) -> None:
+    def scatter(self, X: M, D: M, indexing: Indexing, into: Slot, adds: bool) -> None:
         """The gradient of a lookup's table is written to its slot, or with `adds` added to it."""
         raise NotImplementedError
 
@@ -133,11 +133,11 @@ class Operations(ABC, Generic[M]):
                 A = inputs[1] if len(inputs) > 1 else None
                 self.reduce(inputs[0], A, self.gradient(slots[slot]), adds)
                 return []
-            case Lookup(table, picks, b):
+            case Lookup(table, indexing, b):
                 bias = None if b is None else self.parameter(slots[b])
-                return [self.lookup(inputs[0], picks, self.parameter(slots[table]), bias)]
-            case Scatter(slot, picks, adds):
-                self.scatter(inputs[0], inputs[1], picks, slots[slot], adds)
+                return [self.lookup(inputs[0], indexing, self.parameter(slots[table]), bias)]
+            case Scatter(slot, indexing, adds):
+                self.scatter(inputs[0], inputs[1], indexing, slots[slot], adds)
                 return []
             case Split():
                 return self.split(inputs[0], [value.width for value in node.outputs])

@@ -13,9 +13,9 @@ from ..formulas.activations import IDENTITY, Activation
 from ..formulas.losses import Loss
 from ..formulas.rows import RowLoss
 from ..formulas.updates import THETA, Stage
+from .indexing import Category, Corners
 from .layers import Entry, ForwardPass
 from .nodes import Lookup
-from .picks import Category, Corners
 from .slots import Role, Slot, laid_out, merged_ranges
 
 EXACT_IN_FLOAT32 = 1 << 24
@@ -104,14 +104,16 @@ class Plan:
         return [self.slots[node.table] for node in self.lookups]
 
     @cached_property
-    def picked(self) -> int:
+    def looked_up(self) -> int:
         """About how many numbers a row takes from tables."""
-        return sum(_rows_picked(node) * node.outputs[0].width for node in self.lookups)
+        return sum(_rows_looked_up(node) * node.outputs[0].width for node in self.lookups)
 
     @cached_property
     def row_dtype(self) -> DType:
         """What X may be converted to. Large categories' numbers need float64."""
-        counts = [node.picks.count for node in self.lookups if isinstance(node.picks, Category)]
+        counts = [
+            node.indexing.count for node in self.lookups if isinstance(node.indexing, Category)
+        ]
         return np.dtype(np.float64) if max(counts, default=0) > EXACT_IN_FLOAT32 else self.dtype
 
     def weights(self, flat: Array) -> list[Array]:
@@ -196,7 +198,7 @@ def _outline(n_in: int, entries: tuple[Entry, ...], sparse: bool, transposes: bo
     return Outline(tuple(A.width for A in network.As), laid_out(slots), lookups)
 
 
-def _rows_picked(node: Lookup) -> int:
-    if isinstance(node.picks, Corners):
-        return 1 << node.picks.grid.n_in
-    return 1 if isinstance(node.picks, Category) else USUAL_NONZEROS
+def _rows_looked_up(node: Lookup) -> int:
+    if isinstance(node.indexing, Corners):
+        return 1 << node.indexing.grid.n_in
+    return 1 if isinstance(node.indexing, Category) else USUAL_NONZEROS

@@ -63,8 +63,8 @@ def paired(x: Vector, target: Target) -> Vector:
 
 def interleaved(first: Vector, second: Vector, target: Target) -> Vector:
     """As `paired`, with one number of each pair from each vector."""
-    picks = [lane + offset for lane in range(first.lanes) for offset in (0, first.lanes)]
-    halves = _rounded(first, target).shuffle(_rounded(second, target), picks)
+    indices = [lane + offset for lane in range(first.lanes) for offset in (0, first.lanes)]
+    halves = _rounded(first, target).shuffle(_rounded(second, target), indices)
     return first.like(first.builder.bitcast(halves.raw, first.raw.type))
 
 

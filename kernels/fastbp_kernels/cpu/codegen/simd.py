@@ -156,8 +156,8 @@ class Vector:
         return self.like(self.lift(value))
 
     def shuffle(self, other: Vector, indices: Sequence[int]) -> Vector:
-        picks = ir.VectorType(I32, len(indices))(list(indices))
-        return self.like(self.builder.shuffle_vector(self.raw, other.raw, picks))
+        selection = ir.VectorType(I32, len(indices))(list(indices))
+        return self.like(self.builder.shuffle_vector(self.raw, other.raw, selection))
 
     def split(self, count: int) -> list[Vector]:
         """The vector cut into `count` equal parts."""

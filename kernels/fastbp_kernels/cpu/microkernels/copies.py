@@ -107,8 +107,8 @@ class _Copy:
         rows, lanes, mask = self.frame.rows(), self.frame.lanes, self.frame.columns().mask(width)
         with rows.strides(lanes, partial=True) as i:
             # Read a vector's worth of rows, as squares side by side. The last row may repeat.
-            picks = [(i + r).at_most(rows.stop - 1) for r in range(lanes)]
-            parts = [self._read(self._source_row(pick), width, mask) for pick in picks]
+            indices = [(i + r).at_most(rows.stop - 1) for r in range(lanes)]
+            parts = [self._read(self._source_row(index), width, mask) for index in indices]
             squares = [joined(parts[r::width]) for r in range(width)]
 
             # Write them as columns.
@@ -200,8 +200,8 @@ class Pack(Microkernel):
         columns, together = frame.columns(), 1 + self.paired
         for j, lanes, edge in columns.vectors(frame.lanes):
             # At the edge, the last column repeats.
-            picks = [(j + c).at_most(columns.stop - 1) if edge else j + c for c in range(lanes)]
-            lines = [source.start + pick * source.column_stride for pick in picks]
+            indices = [(j + c).at_most(columns.stop - 1) if edge else j + c for c in range(lanes)]
+            lines = [source.start + index * source.column_stride for index in indices]
             rows, strip = frame.rows(), _strip(frame, destination, j)
             last = rows.stop - 1 - (rows.stop - 1).remainder(together)
             for i, height, short in rows.vectors(together * lanes):
@@ -237,11 +237,11 @@ class TransposeBack(Microkernel):
     def emit(self, frame: Frame) -> None:
         destination, source = frame.operands(2)
         rows, columns, width = frame.rows(), frame.columns(), self.width
-        picks = [(columns.position + c).at_most(columns.stop - 1) for c in range(width)]
+        indices = [(columns.position + c).at_most(columns.stop - 1) for c in range(width)]
         inside = columns.mask(width)
         for i, lanes, short in rows.vectors(frame.lanes):
             # The result is squares side by side, so vector r has rows r, r + width and so on.
-            squares = transposed([source.at(i, pick).load(frame.kind()) for pick in picks])
+            squares = transposed([source.at(i, index).load(frame.kind()) for index in indices])
             parts = [square.split(lanes // width) for square in squares]
             # Spare rows land on the last real one, which is stored after them.
             for r in reversed(range(lanes)):

@@ -1,4 +1,4 @@
-"""The lookup in a multiresolution grid, and its scatter. `graph.picks.Corners` defines them.
+"""The lookup in a multiresolution grid, and its scatter. `graph.indexing.Corners` defines them.
 
 Corners and weights are worked out on vectors of rows, and go to the stack. Their features are then
 moved one corner at a time, which is quicker than the CPUs' own gather instructions.

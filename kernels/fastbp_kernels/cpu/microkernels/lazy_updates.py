@@ -103,7 +103,7 @@ class LazyUpdate(Microkernel):
         batch, shares = Batch(*integers(batch_operand, 3)), Shares(*integers(shares_operand, 4))
         last_steps = LastStepTable(memory, shares, frame.columns().position)
         if self.entries:
-            _list_picked(frame, last_steps, batch, self.entries, X)
+            _list_used(frame, last_steps, batch, self.entries, X)
         else:
             _list_all(frame, last_steps, batch)
 
@@ -179,7 +179,7 @@ class LazyUpdate(Microkernel):
         return Int(builder, builder.select(moves, due.raw, I64(0)))
 
 
-def _list_picked(
+def _list_used(
     frame: Frame, last_steps: LastStepTable, batch: Batch, entries: Entries, X: Sequence[Operand]
 ) -> None:
     """Each of the thread's blocks that the batch picks, once. They get this step's stamp."""

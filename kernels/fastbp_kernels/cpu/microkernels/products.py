@@ -54,7 +54,7 @@ class StreamingProducts(Microkernel):
         return operands, prefetch_next
 
 
-class _Picks:
+class _IndexedRows:
     """The rows of a matrix that `order` picks, as they are prefetched column by column."""
 
     def __init__(self, matrix: Operand, order: Operand) -> None:
@@ -109,7 +109,7 @@ class OuterProducts(StreamingProducts):
     epilogue: Expression | None = None
     paired: bool = False
     """Whether A and B are pairs of bfloat16, so that each multiply-add takes two k."""
-    fetches_picks: bool = False
+    fetches_indexed: bool = False
     """Whether two more operands are a matrix, and the number of one of its rows for each k.
 
     A block prefetches one place in each of those rows, and the next block's is a column stride on.
@@ -128,7 +128,7 @@ class OuterProducts(StreamingProducts):
 
     def _further_roles(self) -> list[str]:
         inputs = [f"x{i}" for i in range(1, self.epilogue.arity)] if self.epilogue else []
-        return inputs + ["prefetched", "order"] * self.fetches_picks
+        return inputs + ["prefetched", "order"] * self.fetches_indexed
 
     def blocks(self, target: Target, rows: int, columns: int) -> int:
         """How many register blocks a C of that size takes."""
@@ -145,8 +145,8 @@ class OuterProducts(StreamingProducts):
 
     def emit(self, frame: Frame) -> None:
         operands, prefetch_next = self._operands(frame, 4 + len(self._further_roles()))
-        picks = _Picks(*operands[-2:]) if self.fetches_picks else None
-        operands = operands[:-2] if picks else operands
+        indexed_rows = _IndexedRows(*operands[-2:]) if self.fetches_indexed else None
+        operands = operands[:-2] if indexed_rows else operands
         (widest, height), *narrower = frame.target.blocking.blocks
         (_, _, B, *_), columns = operands, frame.columns()
 
@@ -159,7 +159,12 @@ class OuterProducts(StreamingProducts):
                 with rows.strides(height) as i:
                     block = RegisterBlock(frame, i, j, height, vectors, mask)
                     self._block(
-                        block, operands, panel, prefetch_next, picks, prefetches=height == tallest
+                        block,
+                        operands,
+                        panel,
+                        prefetch_next,
+                        indexed_rows,
+                        prefetches=height == tallest,
                     )
 
         # Whole panels, with the widest block.
@@ -180,7 +185,7 @@ class OuterProducts(StreamingProducts):
         operands: list[Operand],
         panel: Pointer,
         prefetch_next: Callable[[], None],
-        picks: _Picks | None,
+        indexed_rows: _IndexedRows | None,
         prefetches: bool,
     ) -> None:
         """One block of C, from start to finish. `panel` is where its columns start in B."""
@@ -203,12 +208,12 @@ class OuterProducts(StreamingProducts):
                 for way in range(stride):
                     k = first + way * each
                     self._accumulate(block, runs[way], A, k, panel + k * B.row_stride)
-                    if picks:
-                        picks.prefetch(k)
+                    if indexed_rows:
+                        indexed_rows.prefetch(k)
                         if self.paired:
-                            picks.prefetch((k + 1).at_most(frame.depth - 1))
-        if picks:
-            picks.move_on()
+                            indexed_rows.prefetch((k + 1).at_most(frame.depth - 1))
+        if indexed_rows:
+            indexed_rows.move_on()
         sums, *other_runs = runs
         for run, cell in itertools.product(other_runs, block.cells):
             sums[cell].value += run[cell].value
@@ -301,8 +306,10 @@ class InnerProducts(StreamingProducts):
         """If `ragged`, spare lanes repeat the last column, and are not stored."""
         (C, A, B, addend), kind, j = operands, frame.kind(), columns.position
         edge = columns.mask(width) if ragged else None
-        picks = [(j + c).at_most(columns.stop - 1) if ragged else j + c for c in range(width)]
-        lines = [B.start + pick * B.column_stride for pick in picks]
+        indexed_rows = [
+            (j + c).at_most(columns.stop - 1) if ragged else j + c for c in range(width)
+        ]
+        lines = [B.start + index * B.column_stride for index in indexed_rows]
 
         # Each element of C gets a whole vector of partial sums.
         sums = [[Variable(frame.zero()) for _ in lines] for _ in range(height)]

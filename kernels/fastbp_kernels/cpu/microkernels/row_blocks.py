@@ -122,8 +122,8 @@ class RowBlock:
 
         # Each row's value goes to all lanes of its part, from the nearest lane that has it.
         nearest = [k % self.lanes // place.height * place.height for k in range(lanes)]
-        picks = [lane + r for r in range(place.height) for lane in nearest]
-        known = {index: x.shuffle(x, picks) for index, x in self.per_row.items()}
+        indices = [lane + r for r in range(place.height) for lane in nearest]
+        known = {index: x.shuffle(x, indices) for index, x in self.per_row.items()}
         return [self.formula.expression.evaluate(index, known, apply) for index in wanted]
 
 
@@ -134,11 +134,11 @@ class RowMajorBlock(RowBlock):
         frame = formula.frame
         super().__init__(formula, height, frame.lanes)
         self.i, self.widths = i, widths
-        picks = [k % height for k in range(frame.lanes)]
+        indices = [k % height for k in range(frame.lanes)]
         for index, operand in enumerate(formula.inputs):
             if formula.broadcast[index]:
                 x = joined([operand.row(i + r).load(frame.kind(1)) for r in range(height)])
-                self.per_row[index] = x.shuffle(x, picks)
+                self.per_row[index] = x.shuffle(x, indices)
 
     def places(self) -> Iterator[Place]:
         frame = self.frame

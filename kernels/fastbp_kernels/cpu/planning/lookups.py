@@ -13,8 +13,8 @@ from ...aliases import Array
 from ...engine import Stages, coefficient_names
 from ...formulas.tracing import ROW_REDUCTIONS, Expression, Tracer
 from ...formulas.updates import STATE, THETA, state_vectors
+from ...graph.indexing import Category, Corners, Grid, Indexing, Nonzeros
 from ...graph.nodes import Graph, Scatter
-from ...graph.picks import Category, Corners, Grid, Nonzeros, Picks
 from ...graph.plan import Plan
 from ...graph.slots import Slot
 from ..microkernels.grids import ROWS, GridKernel, GridLookup, GridScatter
@@ -59,35 +59,37 @@ class Lookups:
         self.layouts, self.products, self.reader = layouts, products, reader
         self._scatters = 0
 
-    def lookup(self, X: Matrix, picks: Picks, table: Matrix, b: Matrix | None) -> Matrix:
+    def lookup(self, X: Matrix, indexing: Indexing, table: Matrix, b: Matrix | None) -> Matrix:
         """The result is row-major, even if it is narrow. The layouts own it only if it is not."""
         layouts, recorder, width = self.layouts, self.recorder, table.columns.fixed
-        if isinstance(picks, Corners):
-            width *= len(picks.grid.resolutions)
+        if isinstance(indexing, Corners):
+            width *= len(indexing.grid.resolutions)
         is_narrow = layouts.is_narrow(width)
         to = self.memory.scratch(TILE_ROWS, Size(width)) if is_narrow else layouts.new(width)
-        if isinstance(picks, Corners):
-            points = layouts.assign(layouts.column_major(picks.grid.n_in), _columns_of(X, picks))
-            operands = [to, table, points, self._levels(picks.grid)]
-            kernel, levels = self._grid(GridLookup, picks, table), len(picks.grid.resolutions)
+        if isinstance(indexing, Corners):
+            points = layouts.assign(
+                layouts.column_major(indexing.grid.n_in), _columns_of(X, indexing)
+            )
+            operands = [to, table, points, self._levels(indexing.grid)]
+            kernel, levels = self._grid(GridLookup, indexing, table), len(indexing.grid.resolutions)
             recorder.along_rows(kernel, operands, Size(levels), ROWS)
         else:
-            entries, sources = self._entries(picks)
+            entries, sources = self._entries(indexing)
             if not self._has_whole_rows(table):
                 table = self.products.packed_copy(table, in_panels=False)
             recorder.look_up(RowLookup(recorder.dtype, entries), to, table, b, sources)
         return to
 
-    def scatter_in_tile(self, D: Matrix, picks: Picks, into: Matrix, adds: bool) -> None:
+    def scatter_in_tile(self, D: Matrix, indexing: Indexing, into: Matrix, adds: bool) -> None:
         """For a table so small that each partition has its own gradient of it."""
         if not self._has_whole_rows(D):
             D = self.layouts.assign(self.memory.scratch(TILE_ROWS, D.columns), D)
-        entries, sources = self._entries(picks)
+        entries, sources = self._entries(indexing)
         kernel, add = TileScatter(self.recorder.dtype, entries), tables.AFTER_FIRST_TILE
         operands = [into, D, self._shares(into), *sources]
         self.recorder.in_one_piece(kernel, operands, tables.ALWAYS if adds else add)
 
-    def scatter(self, X: Matrix, D: Matrix, picks: Picks, into: Matrix, zeroes: bool) -> None:
+    def scatter(self, X: Matrix, D: Matrix, indexing: Indexing, into: Matrix, zeroes: bool) -> None:
         """Add to a shared table's gradient, which it first `zeroes` if told to."""
         recorder, number = self.recorder, self._scatters
         self._scatters += 1
@@ -100,16 +102,16 @@ class Lookups:
             with recorder.during(Section.PREPARE):
                 recorder.fill(sums, self.memory.constant([0]).element(0))
 
-        if isinstance(picks, Corners):
+        if isinstance(indexing, Corners):
             strides = recorder.itemsize, KEPT_ROWS * recorder.itemsize
-            points = self._kept(f"points {number}", picks.grid.n_in, strides)
-            self.layouts.assign(points, _columns_of(X, picks))
+            points = self._kept(f"points {number}", indexing.grid.n_in, strides)
+            self.layouts.assign(points, _columns_of(X, indexing))
             threads = self.memory.integers([[recorder.sharing.threads]])
-            operands = [sums, points, kept, self._levels(picks.grid), self._batch, threads]
-            kernel, levels = self._grid(GridScatter, picks, into), len(picks.grid.resolutions)
+            operands = [sums, points, kept, self._levels(indexing.grid), self._batch, threads]
+            kernel, levels = self._grid(GridScatter, indexing, into), len(indexing.grid.resolutions)
             recorder.for_each_thread(Section.FINISH, kernel, operands, Size(levels))
             return
-        entries, sources = self._entries(picks)
+        entries, sources = self._entries(indexing)
         operands = [sums, kept, self._batch, self._shares(into), *sources]
         recorder.for_each_thread(Section.FINISH, RowScatter(recorder.dtype, entries), operands)
         if sums != into:
@@ -128,7 +130,7 @@ class Lookups:
         # Only the penalty and the decay move a weight that has no gradient and no state.
         rests = not any(stage.weights_only for stage in stages)
         kernel = functools.partial(LazyUpdate, recorder.dtype, _as_one_formula(stages), rests)
-        entries, sources = self._entries(node.picks)
+        entries, sources = self._entries(node.indexing)
         recorder.for_each_thread(Section.PREPARE, kernel(entries), [*operands, *sources])
         recorder.for_each_thread(Section.FINISH, kernel(None), operands)
 
@@ -143,11 +145,11 @@ class Lookups:
     def _has_whole_rows(self, table: Matrix) -> bool:
         return self.recorder.is_row_major(table) or table.columns == Size(1)
 
-    def _entries(self, picks: Picks) -> tuple[Entries, list[Matrix]]:
+    def _entries(self, indexing: Indexing) -> tuple[Entries, list[Matrix]]:
         reader, source = self.reader, self.source
-        order = [reader.picks] if reader.picks else []
-        if isinstance(picks, Category):
-            column = _columns_of(reader.argument("X", source), picks)
+        order = [reader.indices] if reader.indices else []
+        if isinstance(indexing, Category):
+            column = _columns_of(reader.argument("X", source), indexing)
             return CategoryEntries(source.dtype, bool(order)), [column, *order]
         ends = Source(np.dtype(np.int64), 1, (INDEX_BYTES, INDEX_BYTES))
         operands = [reader.argument(name, ends) for name in ("starts", "stops")]
@@ -163,9 +165,9 @@ class Lookups:
         fields = grid.resolutions, firsts, grid.sizes, hashed, *multipliers
         return self.memory.integers(np.column_stack(fields))
 
-    def _grid(self, kind: type[GridKernel], picks: Corners, table: Matrix) -> GridKernel:
-        differentiated = tuple(column in picks.by for column in picks.columns)
-        masks = picks.grid.table_size.bit_count() == 1
+    def _grid(self, kind: type[GridKernel], indexing: Corners, table: Matrix) -> GridKernel:
+        differentiated = tuple(column in indexing.by for column in indexing.columns)
+        masks = indexing.grid.table_size.bit_count() == 1
         return kind(self.recorder.dtype, table.columns.fixed, differentiated, masks)
 
 
@@ -175,7 +177,7 @@ def shared_tables(plan: Plan) -> list[Slot]:
     return [
         slot
         for node, slot in zip(plan.lookups, plan.tables, strict=True)
-        if slot.size > SMALL_ELEMENTS or not isinstance(node.picks, Category)
+        if slot.size > SMALL_ELEMENTS or not isinstance(node.indexing, Category)
     ]
 
 
@@ -197,9 +199,11 @@ def lazily_updated(plan: Plan, graph: Graph, stages: Stages) -> list[Scatter]:
 
     def waits(node: Scatter) -> bool:
         slot = plan.slots[node.slot]
-        if isinstance(node.picks, Nonzeros) and not (slot.transposed or slot.shape[0] == 1):
+        if isinstance(node.indexing, Nonzeros) and not (slot.transposed or slot.shape[0] == 1):
             return False
-        return not isinstance(node.picks, Corners) and slot.size * plan.dtype.itemsize >= LAZY_BYTES
+        return (
+            not isinstance(node.indexing, Corners) and slot.size * plan.dtype.itemsize >= LAZY_BYTES
+        )
 
     return list(filter(waits, scatters(plan, graph)))
 
@@ -213,8 +217,8 @@ def room_for_scatters(plan: Plan, graph: Graph, rows: int, batch: int) -> dict[s
     room = {"batches": np.array(batches, np.int64)}
     for number, node in enumerate(scatters(plan, graph)):
         room[f"D {number}"] = np.empty((sizes[0], node.inputs[1].width), plan.dtype)
-        if isinstance(node.picks, Corners):
-            room[f"points {number}"] = np.empty((node.picks.grid.n_in, KEPT_ROWS), plan.dtype)
+        if isinstance(node.indexing, Corners):
+            room[f"points {number}"] = np.empty((node.indexing.grid.n_in, KEPT_ROWS), plan.dtype)
     return room
 
 
@@ -243,8 +247,8 @@ def _as_one_formula(stages: Stages) -> Expression:
     return xp.expression(inputs, [*vectors[THETA:], cost])
 
 
-def _columns_of(X: Matrix, picks: Category | Corners) -> Matrix:
-    return X.column_span(picks.columns.start, picks.columns.stop)
+def _columns_of(X: Matrix, indexing: Category | Corners) -> Matrix:
+    return X.column_span(indexing.columns.start, indexing.columns.stop)
 
 
 def _shift(width: int) -> int:

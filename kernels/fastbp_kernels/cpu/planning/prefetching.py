@@ -29,8 +29,8 @@ def attach_streams(
         calls[i] = calls[i]._replace(kernel=replace(kernel, streams=True), operands=operands)
 
 
-def attach_picks(
-    calls: list[KernelCall], picked: Sequence[tuple[Matrix, Matrix]], target: Target
+def attach_indexed(
+    calls: list[KernelCall], indexed: Sequence[tuple[Matrix, Matrix]], target: Target
 ) -> None:
     """Spread the rows that each (array, order) picks over a product that sums over the tile.
 
@@ -43,14 +43,14 @@ def attach_picks(
     ]
     sums.sort()
     attached = []
-    for array, order in picked:
+    for array, order in indexed:
         last_byte = array.columns.fixed * array.column_stride - 1
         # Each block takes one cache line of each row, so a long row needs many blocks.
         if sums and last_byte < sums[-1][0] * CACHE_LINE:
             blocks, i, kernel = sums.pop()
             stride = min(CACHE_LINE, -(-last_byte // max(1, blocks - 1)))
             operands = [*calls[i].operands, array._replace(column_stride=stride), order]
-            kernel = replace(kernel, fetches_picks=True)
+            kernel = replace(kernel, fetches_indexed=True)
             calls[i] = calls[i]._replace(kernel=kernel, operands=operands)
             attached.append(array)
     calls[:] = [

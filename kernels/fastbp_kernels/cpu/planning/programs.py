@@ -196,7 +196,7 @@ def _record_stages(
 ) -> None:
     vectors = [gradient, *_vectors(ops, state_vectors(stages))]
     for node in lazy:
-        parts = [table_in(vector, plan.slots[node.slot], node.picks) for vector in vectors]
+        parts = [table_in(vector, plan.slots[node.slot], node.indexing) for vector in vectors]
         ops.lookups.update_lazily(node, parts, stages, _coefficient_row(ops.recorder, stages))
     with ops.recorder.during(Section.FINISH):
         for stage in stages:

@@ -61,7 +61,7 @@ class Recorder:
         self._section = Section.TILE
         self._calls: list[list[KernelCall]] = [[] for _ in Section]
         self._streams: list[Matrix] = []
-        self._picked: list[tuple[Matrix, Matrix]] = []
+        self._indexed: list[tuple[Matrix, Matrix]] = []
         self._last_for_each_thread: KernelCall | None = None
         self.memory = Memory(dtype, self.lanes, sharing)
 
@@ -74,7 +74,7 @@ class Recorder:
     def program(self, flush_subnormals: bool = False) -> Program:
         self._fuse_sum_of_partitions()
         memory, tile = self.memory, self._calls[Section.TILE]
-        prefetching.attach_picks(tile, self._picked, self.target)
+        prefetching.attach_indexed(tile, self._indexed, self.target)
         prefetching.attach_streams(tile, self._streams, self.target, memory)
         return Program(
             self.target,
@@ -119,7 +119,7 @@ class Recorder:
         if self.sharing.splits_steps or not self.sharing.packs or matrix.column_stride != itemsize:
             return
         if order is not None:
-            self._picked.append((matrix, order))
+            self._indexed.append((matrix, order))
             if size <= 4 * CACHE_LINE:
                 self._add(
                     Prefetch(self.dtype, True), [matrix, order], TILE_ROWS, Size(1), Size(size)

@@ -50,7 +50,7 @@ UNPACKED = 1.3
 FAR = 3
 """How many times as long a byte takes between cores that share no cache, as on two chiplets."""
 
-PICKING = 16
+LOOKUP_COST = 16
 """How many weights of a product cost as much as one number from a table."""
 
 GATHERING = 12
@@ -73,7 +73,7 @@ class Demand(NamedTuple):
     """The most numbers that a row needs at one time."""
     summed: int = 0
     """The size of the gradient, if there is one, less its shared tables."""
-    picked: int = 0
+    looked_up: int = 0
     """How many numbers a row takes from tables."""
     tabled: int = 0
     """How many numbers the shared tables have."""
@@ -128,7 +128,7 @@ def demand(plan: Plan, graph: Graph) -> Demand:
         passes=max(uses.values(), default=1),
         live_units=graph.live_units + sum(value.width for value in graph.reads.values()) - unread,
         summed=plan.size - tabled if reduced else 0,
-        picked=plan.picked,
+        looked_up=plan.looked_up,
         tabled=tabled,
     )
 
@@ -215,7 +215,7 @@ def _work(demand: Demand, rows: int, unpacked: bool, steps: int) -> float:
     overhead = (4 if unpacked else 16) + (8 if steps else 0)
     work = each * ((rows + overhead) * demand.weights + 12 * rows * demand.units)
     work *= UNPACKED if unpacked else 1
-    work += each * PICKING * rows * demand.picked
+    work += each * LOOKUP_COST * rows * demand.looked_up
     return work + ((rows * GATHERING + each * 8 * demand.tabled) / demand.passes if steps else 0)
 
 
@@ -233,7 +233,7 @@ def _quickest(
             return demand.passes * work
         # Threads on their own rows each take in all the weights. Those that split each product have
         # a barrier at each layer, and exchange their activations instead.
-        barriers = len(demand.shapes) + bool(demand.picked) if splits_steps else 1
+        barriers = len(demand.shapes) + bool(demand.looked_up) if splits_steps else 1
         shared = activation_bytes if splits_steps else weight_bytes
         together = barriers * BARRIER * (6 + count) / 8 + shared * SHARING * distance
         return demand.passes * (work / count + together) + count * WAKING / max(1, steps)
@@ -268,7 +268,7 @@ def _in_single_tiles(
     fits = tile <= min(SPLIT_TILE, demand.cached_rows) and count * memory <= 2 * SCRATCH_BYTES
     # In a run of steps, each thread has in its cache the weights that it has just updated.
     is_large = demand.weight_bytes > (CACHED_BYTES if steps or count == 1 else OWN_COPY_BYTES)
-    is_plain = demand.passes <= 3 and not demand.picked
+    is_plain = demand.passes <= 3 and not demand.looked_up
     beats_splitting = demand.passes == 1 and share >= FEWEST_OWN_ROWS
     if fits and is_large and is_plain and (beats_splitting or not splits_steps):
         return Sharing(tile, count, splits_steps=False, shares_packing=False, packs_late=True)

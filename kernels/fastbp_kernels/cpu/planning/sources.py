@@ -27,15 +27,15 @@ class Reader:
     def __init__(self, recorder: Recorder, layouts: Layouts, shuffled: bool = False) -> None:
         """If `shuffled`, the argument "order" picks the rows. "next_order" is the same array."""
         self.recorder, self.layouts = recorder, layouts
-        self.picks = self._order("order", Follows.TILE) if shuffled else None
-        self._next_picks = self._order("next_order", Follows.NEXT_TILE) if shuffled else None
+        self.indices = self._order("order", Follows.TILE) if shuffled else None
+        self._next_indices = self._order("next_order", Follows.NEXT_TILE) if shuffled else None
         self._read_in_place: list[Matrix] = []
 
     def load(self, name: str, source: Source, probes: bool = True) -> Matrix:
         """A copy in the network's dtype, which lies as any value of its width does."""
         stored, tile = self.argument(name, source), self.layouts.new(source.width)
-        self.recorder.gather(tile, stored, source.dtype, self.picks, probes)
-        self.recorder.prefetch(stored, source.dtype.itemsize, self._next_picks)
+        self.recorder.gather(tile, stored, source.dtype, self.indices, probes)
+        self.recorder.prefetch(stored, source.dtype.itemsize, self._next_indices)
         return tile
 
     def for_product(self, name: str, source: Source, n_out: int, reduced: bool) -> Matrix:
@@ -45,12 +45,12 @@ class Reader:
         """
         recorder, layouts, itemsize = self.recorder, self.layouts, source.dtype.itemsize
         is_row_major, is_column_major = (stride == itemsize for stride in reversed(source.strides))
-        if self.picks is None and layouts.transposes and is_column_major and not is_row_major:
+        if self.indices is None and layouts.transposes and is_column_major and not is_row_major:
             tile = recorder.memory.scratch(Size(source.width), TILE_ROWS).T
             recorder.gather(tile, self.argument(name, source), source.dtype, None)
             return tile
         in_place = (
-            self.picks is None
+            self.indices is None
             and is_row_major
             and source.dtype == recorder.dtype
             and not (layouts.is_narrow(source.width) and layouts.is_narrow(n_out))
@@ -69,8 +69,8 @@ class Reader:
             self.recorder.probe(stored)
 
     def argument(self, name: str, source: Source) -> Matrix:
-        """The array as it is stored: from the tile's first row on, or all of it with `picks`."""
-        follows = Follows.TILE if self.picks is None else Follows.NOTHING
+        """The array as it is stored: from the tile's first row on, or all of it with `indices`."""
+        follows = Follows.TILE if self.indices is None else Follows.NOTHING
         memory = self.recorder.memory
         return memory.argument(name, TILE_ROWS, source.width, source.strides, follows=follows)
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from ...formulas.tracing import ROW_REDUCTIONS, Expression
+from ...graph.indexing import Indexing, Nonzeros
 from ...graph.nodes import Forward, Graph, Join, Lookup, Reduce, Scatter
 from ...graph.operations import Operations
-from ...graph.picks import Nonzeros, Picks
 from ...graph.slots import Slot, outside
 from ..runtime.matrix import TILE_ROWS, Matrix, Size
 from .layouts import Layouts
@@ -65,19 +65,21 @@ class TileOperations(Operations[Matrix]):
     def reduce(self, D: Matrix, A: Matrix | None, into: Matrix, adds: bool) -> None:
         self.products.reduce(D, A, into, adds)
 
-    def lookup(self, X: Matrix, picks: Picks, table: Matrix, b: Matrix | None) -> Matrix:
-        result = self.lookups.lookup(X, picks, table.T if isinstance(picks, Nonzeros) else table, b)
+    def lookup(self, X: Matrix, indexing: Indexing, table: Matrix, b: Matrix | None) -> Matrix:
+        result = self.lookups.lookup(
+            X, indexing, table.T if isinstance(indexing, Nonzeros) else table, b
+        )
         is_joined = all(isinstance(n, Join) for n in self._graph.readers(self.node.outputs[0]))
         if is_joined or self.layouts.owns(result):
             return result
         return self.layouts.assign(self.layouts.new(result.columns.fixed), result)
 
-    def scatter(self, X: Matrix, D: Matrix, picks: Picks, into: Slot, adds: bool) -> None:
+    def scatter(self, X: Matrix, D: Matrix, indexing: Indexing, into: Slot, adds: bool) -> None:
         if into not in self._tables:
-            self.lookups.scatter_in_tile(D, picks, self.gradient(into), adds)
+            self.lookups.scatter_in_tile(D, indexing, self.gradient(into), adds)
             return
         zeroes = not adds and into.name not in self._left_alone
-        self.lookups.scatter(X, D, picks, table_in(self._out, into, picks), zeroes)
+        self.lookups.scatter(X, D, indexing, table_in(self._out, into, indexing), zeroes)
 
     def apply(
         self, expression: Expression, operands: Sequence[Matrix], width: int, summed: bool = False
@@ -126,7 +128,7 @@ class TileOperations(Operations[Matrix]):
             return self.reader.load(name, self._sources[name], probes=not may_be_nan)
 
         first, *others = graph.readers(graph.reads[name])
-        if isinstance(first, Lookup) and isinstance(first.picks, Nonzeros):
+        if isinstance(first, Lookup) and isinstance(first.indexing, Nonzeros):
             return self.memory.argument(name, Size(1), 1)  # Its values, which only lookups read.
         # Sums into one slot must all lie the same way, so there X lies as other values do.
         has_streams = any(isinstance(node, Reduce) and node.adds for node in graph.nodes)
@@ -200,9 +202,9 @@ class TileOperations(Operations[Matrix]):
         self.recorder.fill(flat.reshaped(start, 1, count), self.memory.constant([0]).element(0))
 
 
-def table_in(flat: Matrix, slot: Slot, picks: Picks) -> Matrix:
+def table_in(flat: Matrix, slot: Slot, indexing: Indexing) -> Matrix:
     """A lookup's table, or the same part of another flat vector."""
-    return _part(flat, slot).T if isinstance(picks, Nonzeros) else _part(flat, slot)
+    return _part(flat, slot).T if isinstance(indexing, Nonzeros) else _part(flat, slot)
 
 
 def _part(flat: Matrix, slot: Slot) -> Matrix:

@@ -23,12 +23,12 @@ class Series:
         self._kept: list[object] = []
         self._borrowed: list[tuple[list[Workspace], Workspace]] = []
 
-    def shuffle(self, order: Array, seeds: list[int], picks: Array = None) -> None:
-        """Each time fill `order` as `native.permutation` does, or with `picks` in that order."""
-        items = 0 if picks is None else address_of(picks)
+    def shuffle(self, order: Array, seeds: list[int], indices: Array = None) -> None:
+        """Each time fill `order` as `native.permutation` does, or with `indices` in that order."""
+        items = 0 if indices is None else address_of(indices)
         arguments = np.array([(address_of(order), len(order), 0, items)] * self.times, np.int64)
         arguments[:, 2] = seeds
-        self._note(native.SHUFFLE, arguments, order, picks)
+        self._note(native.SHUFFLE, arguments, order, indices)
 
     def copy(self, to: Array, source: Array) -> None:
         """One of them has a leading axis more than the other, and gives its next part each time."""

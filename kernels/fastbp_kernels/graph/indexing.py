@@ -18,7 +18,7 @@ from ..formulas import Namespace, Quantity
 PRIMES = 1, 2_654_435_761, 805_459_861
 """Of the spatial hash in Müller et al. 2022."""
 
-Picked: TypeAlias = tuple[Quantity, Quantity]
+WeightedIndices: TypeAlias = tuple[Quantity, Quantity]
 """Numbers of the table's rows, and their weights. Both have a row for each row of X, and a column
 for each run of the output's units. A weight is NaN where X is out of range."""
 
@@ -57,7 +57,9 @@ class Category:
     def accepts(self, xp: Namespace, x: Quantity) -> Quantity:
         return (x >= 0) & (x < self.count) & (x == xp.floor(x))
 
-    def picked(self, library: Library, point: Sequence[Quantity]) -> list[Picked]:
+    def weighted_indices(
+        self, library: Library, point: Sequence[Quantity]
+    ) -> list[WeightedIndices]:
         """From the one column, in float64."""
         (xp, to_integers, _), (x,) = library, point
         is_accepted = self.accepts(xp, x)
@@ -135,7 +137,9 @@ class Corners:
     def accepts(self, xp: Namespace, x: Quantity) -> Quantity:
         return (x >= 0) & (x <= 1)
 
-    def picked(self, library: Library, point: Sequence[Quantity]) -> list[Picked]:
+    def weighted_indices(
+        self, library: Library, point: Sequence[Quantity]
+    ) -> list[WeightedIndices]:
         """One for each corner, from the columns in float64, where x times a resolution is exact."""
         xp, levels, ends_of_axes = library.xp, library.levels(self.grid), []
         for column, x, multiplier in zip(self.columns, point, levels.multipliers, strict=True):
@@ -158,4 +162,4 @@ class Corners:
         return corners
 
 
-Picks: TypeAlias = Nonzeros | Category | Corners
+Indexing: TypeAlias = Nonzeros | Category | Corners
