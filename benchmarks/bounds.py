@@ -80,8 +80,8 @@ def in_formula(expression: Expression, widths: Sequence[int], dtype: DType) -> C
 def instructions(workload: Workload, task: str) -> dict[str, float]:
     """Of each kind, for one row."""
     plan = workload.network("numpy")._model.architecture.plan
-    seen, lanes = tasks.usual_rows(plan), host().lanes(plan.dtype)
-    graph = tasks.prediction(plan) if task == "predict" else tasks.gradient(plan, seen, False)
+    observed, lanes = tasks.usual_rows(plan), host().lanes(plan.dtype)
+    graph = tasks.prediction(plan) if task == "predict" else tasks.gradient(plan, observed, False)
     counts: defaultdict[str, float] = defaultdict(float)
 
     def add(more: Counter[str], share: float = 1) -> None:

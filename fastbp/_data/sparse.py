@@ -29,11 +29,13 @@ def from_sparse(argument: str, matrix: Any, backend: ArrayBackend) -> Array:
         by_rows.sum_duplicates()
         return from_sparse(argument, by_rows, backend)
 
-    home = backend.xp if is_on_card else np
+    array_module = backend.xp if is_on_card else np
     is_usual = values.dtype.isnative and values.dtype.char not in "eg"
-    values = home.ascontiguousarray(values, values.dtype if is_usual else np.float64)
-    columns = home.ascontiguousarray(columns, np.int32 if columns.dtype == np.int32 else np.int64)
-    return SparseRows(values, columns, ends[:-1], ends[1:], int(matrix.shape[1]), home)
+    values = array_module.ascontiguousarray(values, values.dtype if is_usual else np.float64)
+    columns = array_module.ascontiguousarray(
+        columns, np.int32 if columns.dtype == np.int32 else np.int64
+    )
+    return SparseRows(values, columns, ends[:-1], ends[1:], int(matrix.shape[1]), array_module)
 
 
 def as_sparse(rows: Array) -> SparseRows:

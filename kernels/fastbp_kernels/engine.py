@@ -314,7 +314,7 @@ class Engine(ABC):
         return self.xp.asarray(table)
 
     def empty_beside(self, X: Array, width: int) -> Array:
-        home = X.home if isinstance(X, SparseRows) else self._home(X)
+        home = X.array_module if isinstance(X, SparseRows) else self._home(X)
         return home.empty((len(X), width), self.plan.dtype)
 
     def stage(self, rows: Rows) -> Rows:
@@ -394,7 +394,12 @@ class Engine(ABC):
 
     @abstractmethod
     def route(
-        self, task: str, *, seen: Observed | None = None, stages: Stages = (), inputs: bool = False
+        self,
+        task: str,
+        *,
+        observed: Observed | None = None,
+        stages: Stages = (),
+        inputs: bool = False,
     ) -> Route:
         """For "predict", "gradients" or "fit", with these `stages`, or with ∂J/∂X for `inputs`.
 

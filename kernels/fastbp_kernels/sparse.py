@@ -25,7 +25,7 @@ class SparseRows:
     """Where each row begins in those, in int64 and on the host."""
     stops: Array
     width: int
-    home: Namespace = np
+    array_module: Namespace = np
     """The library whose arrays `values` and `columns` are."""
 
     ndim = 2
@@ -66,14 +66,16 @@ class SparseRows:
             return np.asarray(dense, dtype)
 
     def entries(self) -> tuple[Array, Array, Array]:
-        """Each nonzero's row, column and value, in their `home`."""
+        """Each nonzero's row, column and value, in their `array_module`."""
         counts = self.stops - self.starts
         rows = np.repeat(np.arange(len(counts)), counts)
-        places = self.home.asarray(np.arange(len(rows)) + (self.stops - np.cumsum(counts))[rows])
-        return self.home.asarray(rows), self.columns[places], self.values[places]
+        places = self.array_module.asarray(
+            np.arange(len(rows)) + (self.stops - np.cumsum(counts))[rows]
+        )
+        return self.array_module.asarray(rows), self.columns[places], self.values[places]
 
     def entries_on_host(self) -> list[Array]:
-        return [array if self.home is np else array.get() for array in self.entries()]
+        return [array if self.array_module is np else array.get() for array in self.entries()]
 
 
 def stacked(parts: Sequence[SparseRows]) -> SparseRows:

@@ -38,7 +38,12 @@ class ArrayEngine(Engine):
         self._levels = {grid: grid.levels.map(self.xp.asarray) for grid in grids}
 
     def route(
-        self, task: str, *, seen: Observed | None = None, stages: Stages = (), inputs: bool = False
+        self,
+        task: str,
+        *,
+        observed: Observed | None = None,
+        stages: Stages = (),
+        inputs: bool = False,
     ) -> Route:
         return Route("per-layer", "the reference takes one operation at a time")
 

@@ -91,7 +91,12 @@ class CpuEngine(ArrayEngine):
         return gradient, self._gradient(theta, rows, coefficients, gradient, dX)
 
     def route(
-        self, task: str, *, seen: Observed | None = None, stages: Stages = (), inputs: bool = False
+        self,
+        task: str,
+        *,
+        observed: Observed | None = None,
+        stages: Stages = (),
+        inputs: bool = False,
     ) -> Route:
         return Route("fused", "each tile of rows goes through every layer while it is in cache")
 
@@ -100,13 +105,18 @@ class CpuEngine(ArrayEngine):
 
     def usual_program(self, task: str, stages: Stages, inputs: bool, rows: int) -> Program:
         """For a batch of `rows`, from arrays in C order and in the network's dtype."""
-        plan, seen = self.plan, tasks.usual_rows(self.plan)
-        X, y = (_source(np.empty((1, width), plan.dtype)) for width in (plan.n_in, seen.y_width))
+        plan, observed = self.plan, tasks.usual_rows(self.plan)
+        X, y = (
+            _source(np.empty((1, width), plan.dtype)) for width in (plan.n_in, observed.y_width)
+        )
         if task == "predict":
             return programs.prediction(
                 self.target, plan, self._sharing(tasks.prediction(plan), rows), X
             )
-        graph, sources = tasks.gradient(plan, seen, inputs), Sources(X, y if seen.y_width else None)
+        graph, sources = (
+            tasks.gradient(plan, observed, inputs),
+            Sources(X, y if observed.y_width else None),
+        )
         if task == "gradients":
             return programs.gradient(self.target, plan, self._sharing(graph, rows), sources, inputs)
         sharing = self._sharing(graph, rows, self._steps_at_once(rows))
@@ -195,7 +205,9 @@ class CpuEngine(ArrayEngine):
 
     def probe(self, vectors: Vectors) -> float:
         arrays = {"theta": vectors.theta, "state": vectors.state}
-        return self._sweep(programs.probe, len(vectors.state)).run(self._spares, 1, 1, arrays)
+        return self._sweep(programs.check_finite, len(vectors.state)).run(
+            self._spares, 1, 1, arrays
+        )
 
     def _sweep(self, record: Callable[..., Program], detail: Hashable) -> Program:
         """A program that goes through the flat vectors, and takes no rows."""

@@ -57,9 +57,14 @@ class CudaEngine(ArrayEngine):
         self._replay = replay.Replay(card)
 
     def route(
-        self, task: str, *, seen: Observed | None = None, stages: Stages = (), inputs: bool = False
+        self,
+        task: str,
+        *,
+        observed: Observed | None = None,
+        stages: Stages = (),
+        inputs: bool = False,
     ) -> Route:
-        kernels = self._kernels_for(task, seen, stages, inputs)
+        kernels = self._kernels_for(task, observed, stages, inputs)
         if kernels.fused is None:
             return Route("per-layer", kernels.reason)
         return Route("fused", routing.describe(kernels.fused))
@@ -151,20 +156,20 @@ class CudaEngine(ArrayEngine):
         return costs
 
     def _kernels_for(
-        self, task: str, seen: Observed | None, stages: Stages, inputs: bool
+        self, task: str, observed: Observed | None, stages: Stages, inputs: bool
     ) -> Kernels:
         if task != "predict":
-            return self._kernels(seen or tasks.usual_rows(self.plan), stages, inputs)
+            return self._kernels(observed or tasks.usual_rows(self.plan), stages, inputs)
         fused = self._predictor()
         return Kernels(None, None, reason=fused) if isinstance(fused, str) else Kernels(fused, None)
 
     def _predictor(self) -> Fused | str:
         return routing.fused_kernel(self.card, self.precision, Job(self.plan))
 
-    def _kernels(self, seen: Observed, stages: Stages = (), inputs: bool = False) -> Kernels:
+    def _kernels(self, observed: Observed, stages: Stages = (), inputs: bool = False) -> Kernels:
         """The first call compiles and checks them, and so waits for the card."""
         card, plan = self.card, self.plan
-        fused = routing.fused_kernel(card, self.precision, gradient_job(plan, seen, inputs))
+        fused = routing.fused_kernel(card, self.precision, gradient_job(plan, observed, inputs))
         if isinstance(fused, Fused):
             update = routing.fused_update(card, plan, stages, True)
             if isinstance(update, Update):

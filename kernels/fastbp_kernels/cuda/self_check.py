@@ -81,27 +81,29 @@ def _agrees_on_sample(fused: Fused, lowest: float) -> bool:
 
 def _sample(job: Job, count: int, lowest: float) -> tuple[Array, Rows]:
     """Parameters, and rows whose X runs from `lowest` to 1."""
-    plan, seen, random = job.plan, job.seen, np.random.default_rng(0)
+    plan, observed, random = job.plan, job.observed, np.random.default_rng(0)
     theta = random.uniform(0.1, 1, plan.size).astype(np.float32)
     for slot in plan.slots.values():
         if len(slot.shape) == 2:
             slot.view(theta)[:] = random.normal(0, slot.shape[1] ** -0.5, slot.shape)
     rows = Rows(random.uniform(lowest, 1, (count, plan.n_in)))
-    if seen is not None:
-        y: Array = random.uniform(0.1, 1, (count, seen.y_width))
-        if isinstance(plan.loss, Loss) and plan.loss.takes_labels and seen.y_width < plan.n_out:
+    if observed is not None:
+        y: Array = random.uniform(0.1, 1, (count, observed.y_width))
+        if isinstance(plan.loss, Loss) and plan.loss.takes_labels and observed.y_width < plan.n_out:
             y = random.integers(plan.n_out, size=y.shape)
-        mask = random.random(y.shape) < 0.7 if seen.masked else None
-        rows = Rows(rows.X, y if seen.y_width else None, random.uniform(0.1, 1, (count, 1)), mask)
+        mask = random.random(y.shape) < 0.7 if observed.masked else None
+        rows = Rows(
+            rows.X, y if observed.y_width else None, random.uniform(0.1, 1, (count, 1)), mask
+        )
     return theta, rows.map(lambda array: array.astype(np.float32))
 
 
 def _reference(job: Job, theta: Array, rows: Rows, dtype: type) -> tuple[Array, Array, Array]:
     """The gradient's sums, the cost, and what the kernel gives for each row."""
     engine = ArrayEngine(dataclasses.replace(job.plan, dtype=np.dtype(dtype)), NumpyBackend())
-    if job.seen is None:
-        out, probe = engine.predict(theta.astype(dtype), rows.X)
-        return np.zeros(0), probe, out
+    if job.observed is None:
+        out, finiteness = engine.predict(theta.astype(dtype), rows.X)
+        return np.zeros(0), finiteness, out
     dX: Array = np.zeros(rows.X.shape, dtype)
     coefficients: Array = COEFFICIENTS.astype(dtype)
     return *engine.sums(theta.astype(dtype), rows, coefficients, dX if job.inputs else None), dX

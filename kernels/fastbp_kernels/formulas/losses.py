@@ -43,8 +43,8 @@ def logistic(xp: Namespace, z: Quantity, y: Quantity) -> tuple[Quantity, Quantit
 def cross_entropy(xp: Namespace, z: Quantity, y: Quantity) -> tuple[Quantity, Quantity]:
     shifted, odds, total = softmax_parts(xp, z)
     # Σy is 1 for proper targets. Keeping it makes δ the exact gradient for rounded ones too.
-    mass = xp.sum(y, axis=1, keepdims=True)
-    return y * (xp.log(total) - shifted), odds * (mass / total) - y
+    y_sum = xp.sum(y, axis=1, keepdims=True)
+    return y * (xp.log(total) - shifted), odds * (y_sum / total) - y
 
 
 def poisson(xp: Namespace, z: Quantity, y: Quantity) -> tuple[Quantity, Quantity]:

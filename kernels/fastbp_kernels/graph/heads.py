@@ -29,34 +29,34 @@ class Observed(NamedTuple):
     masked: bool = False
 
 
-def termwise(graph: Builder, Z: Value, loss: Loss, output: Activation, seen: Observed) -> Seeds:
+def termwise(graph: Builder, Z: Value, loss: Loss, output: Activation, observed: Observed) -> Seeds:
     """For a loss with a term for each target: D = ∂L/∂A ⊙ f′(Z)."""
     width = Z.width // loss.parts
     parts = graph.split(Z, [width] * loss.parts)
 
     def head(xp: Namespace, *operands: Quantity) -> tuple[Quantity, ...]:
         *zs, y, unit, mask, weight, scale, loss_scale = operands
-        if seen.y_width != width:
+        if observed.y_width != width:
             y = xp.maximum(1 - xp.abs(y - unit), 0)  # One-hot, and in the network's dtype.
         terms, *deltas = loss.terms(xp, *(zs if loss.built_in else [output.value(xp, *zs)]), y)
-        if seen.masked:
+        if observed.masked:
             terms, *deltas = (xp.where(mask, x, 0) for x in (terms, *deltas))
         if not loss.built_in:
             deltas = [*output.delta_from_z(xp, *deltas, *zs)]
         return *(delta * (weight * scale) for delta in deltas), terms * (weight * loss_scale)
 
-    y, units = graph.value(Read("y"), seen.y_width), graph.value(Count(0), width)
-    mask = graph.value(Read("mask"), width) if seen.masked else graph.number(1)
-    deltas = graph.apply(head, *parts, y, units, mask, *_factors(graph, seen), summed=True)
+    y, units = graph.value(Read("y"), observed.y_width), graph.value(Count(0), width)
+    mask = graph.value(Read("mask"), width) if observed.masked else graph.number(1)
+    deltas = graph.apply(head, *parts, y, units, mask, *_factors(graph, observed), summed=True)
     return list(zip(parts, deltas, strict=True))
 
 
-def rowwise(graph: Builder, X: Value, A: Value, formula: RowFormula, seen: Observed) -> Seeds:
+def rowwise(graph: Builder, X: Value, A: Value, formula: RowFormula, observed: Observed) -> Seeds:
     """For a loss that reads single numbers of the row, derivatives among them."""
     places = _derivatives(graph, X, A, formula)
     for reading in formula.readings:
         if reading.table == "y":
-            places[reading] = graph.value(Read("y"), seen.y_width), reading.place[0]
+            places[reading] = graph.value(Read("y"), observed.y_width), reading.place[0]
         elif reading.table in ("x", "a"):
             places[reading] = X if reading.table == "x" else A, reading.place[0]
     columns = _columns(graph, [places[reading] for reading in formula.readings])
@@ -71,10 +71,10 @@ def rowwise(graph: Builder, X: Value, A: Value, formula: RowFormula, seen: Obser
             0 if derivative is None else derivative * (weight * scale) for derivative in derivatives
         ]
         # A target that is not finite must show in the cost, even if it is only compared.
-        probes = [y - y for i, y in enumerate(numbers) if i not in varied]
-        return *deltas, sum(probes, cost) * (weight * loss_scale)
+        finiteness_checks = [y - y for i, y in enumerate(numbers) if i not in varied]
+        return *deltas, sum(finiteness_checks, cost) * (weight * loss_scale)
 
-    deltas = graph.apply(head, *columns, *_factors(graph, seen), summed=True)
+    deltas = graph.apply(head, *columns, *_factors(graph, observed), summed=True)
     return [(columns[i], delta) for i, delta in zip(varied, deltas, strict=True)]
 
 
@@ -83,9 +83,9 @@ def gradient_by_inputs(graph: Builder, nodes: Sequence[Node], X: Value, A: Value
     return backpropagate(graph, nodes, [(A, graph.value(Basis(k), A.width))]).of(X)
 
 
-def _factors(graph: Builder, seen: Observed) -> list[Value]:
+def _factors(graph: Builder, observed: Observed) -> list[Value]:
     """Each row's weight, what multiplies δ, and what multiplies the loss."""
-    weight = graph.value(Read("weights"), 1) if seen.weighted else graph.number(1)
+    weight = graph.value(Read("weights"), 1) if observed.weighted else graph.number(1)
     return [weight, graph.value(Coefficient("scale"), 1), graph.value(Coefficient("loss_scale"), 1)]
 
 

@@ -27,20 +27,21 @@ def prediction(plan: Plan) -> Graph:
 
 
 @functools.lru_cache(maxsize=256)
-def gradient(plan: Plan, seen: Observed, inputs: bool = False) -> Graph:
+def gradient(plan: Plan, observed: Observed, inputs: bool = False) -> Graph:
     """It adds up the cost and the gradient. With `inputs`, its result "dX" is ∂J/∂X."""
     network = _forward_pass(plan, plan.dropout)
-    adjoints = _backpropagate(network, plan, seen, set(plan.learning))
+    adjoints = _backpropagate(network, plan, observed, set(plan.learning))
     return network.graph.finish({"dX": adjoints.of(network.X)} if inputs else {})
 
 
 @functools.lru_cache(maxsize=16)
-def trace(plan: Plan, seen: Observed | None) -> Graph:
-    """Its results are "Z0", "A0" and so on for each layer, and with `seen` also "D0" and so on."""
+def trace(plan: Plan, observed: Observed | None) -> Graph:
+    """Its results are "Z0", "A0" and so on for each layer, and with `observed` also "D0" and so
+    on."""
     network = _forward_pass(plan)
     groups = {"Z": network.Zs[1:], "A": [*network.As[1:-1], _output(network, plan)]}
-    if seen is not None:
-        groups["D"] = list(map(_backpropagate(network, plan, seen, set()).of, groups["Z"]))
+    if observed is not None:
+        groups["D"] = list(map(_backpropagate(network, plan, observed, set()).of, groups["Z"]))
     results = {f"{name}{i}": v for name, values in groups.items() for i, v in enumerate(values)}
     return network.graph.finish(results)
 
@@ -59,12 +60,17 @@ def unreached(plan: Plan, graph: Graph) -> tuple[range, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def needs_only_nonzeros(plan: Plan, seen: Observed | None) -> bool:
-    """Whether a prediction, or with `seen` a gradient, uses X only in a dense layer's product."""
+def needs_only_nonzeros(plan: Plan, observed: Observed | None) -> bool:
+    """Whether a prediction, or with `observed` a gradient, uses X only in a dense layer's
+    product."""
     if plan.query.reverse or plan.query.forward:
         return False
     loss = plan.loss
-    if seen is not None and isinstance(loss, RowLoss) and loss.traced(seen.y_width).reads_inputs:
+    if (
+        observed is not None
+        and isinstance(loss, RowLoss)
+        and loss.traced(observed.y_width).reads_inputs
+    ):
         return False
     graph = prediction(plan)
     first, *others = graph.readers(graph.reads["X"])
@@ -80,11 +86,13 @@ def _output(network: ForwardPass, plan: Plan) -> Value:
 
 
 def _backpropagate(
-    network: ForwardPass, plan: Plan, seen: Observed, learning: set[str]
+    network: ForwardPass, plan: Plan, observed: Observed, learning: set[str]
 ) -> Adjoints:
     graph, loss = network.graph, plan.loss
     if isinstance(loss, RowLoss):
-        seeds = rowwise(graph, network.X, _output(network, plan), loss.traced(seen.y_width), seen)
+        seeds = rowwise(
+            graph, network.X, _output(network, plan), loss.traced(observed.y_width), observed
+        )
     else:
-        seeds = termwise(graph, network.As[-1], loss, plan.output, seen)
+        seeds = termwise(graph, network.As[-1], loss, plan.output, observed)
     return backpropagate(graph, list(graph.nodes), seeds, learning)

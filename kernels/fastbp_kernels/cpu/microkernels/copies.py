@@ -35,7 +35,7 @@ class Gather(Microkernel):
     stored: DType
     indexed: bool
     way: Way
-    probes: bool = True
+    checks_finite: bool = True
     """If not, the total is zero whatever is copied."""
 
     def roles(self) -> list[str]:
@@ -49,7 +49,7 @@ class Gather(Microkernel):
             copy.transposing()
         else:
             copy.by_scalars()
-        return copy.probe.value if self.probes else None
+        return copy.finiteness.value if self.checks_finite else None
 
 
 class _Copy:
@@ -59,7 +59,7 @@ class _Copy:
         self.frame, self.stored = frame, kernel.stored
         self.destination, self.source, *order = frame.operands(2 + kernel.indexed)
         self.order = order[0] if order else None
-        self.probe = Variable(frame.zero(1 if kernel.way is Way.SCALARS else frame.lanes))
+        self.finiteness = Variable(frame.zero(1 if kernel.way is Way.SCALARS else frame.lanes))
 
     def by_vectors(self) -> None:
         frame, builder, lanes = self.frame, self.frame.builder, self.frame.lanes
@@ -136,7 +136,7 @@ class _Copy:
     def _write(self, to: Pointer, x: Vector) -> None:
         to.store(x)
         # x − x is all zero bits if x is finite, and OR keeps a NaN without the latency of a sum.
-        self.probe.value = self.probe.value.bitwise_or(x - x)
+        self.finiteness.value = self.finiteness.value.bitwise_or(x - x)
 
 
 @dataclass(frozen=True)

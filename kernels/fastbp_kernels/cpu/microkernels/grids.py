@@ -46,11 +46,11 @@ class GridKernel(Microkernel):
         points: Operand,
         level: Operand,
         rows: Cursor,
-        probe: Variable[Vector],
+        finiteness: Variable[Vector],
     ) -> Iterator[tuple[Int, list[tuple[Pointer, Vector]]]]:
         """Loop over the rows. Each comes with where its corners' features are, and their weights.
 
-        A point out of range is taken as 0, and makes `probe` NaN.
+        A point out of range is taken as 0, and makes `finiteness` NaN.
         """
         builder, kind = frame.builder, frame.kind(self.features)
         fields = integers(level, LEVEL_FIELDS + len(self.differentiated))
@@ -59,7 +59,7 @@ class GridKernel(Microkernel):
         with rows.strides(ROWS, partial=True) as first:
             count = (rows.stop - first).at_most(ROWS)
             point = [
-                _checked(_column(frame, points, first, count, axis), probe)
+                _checked(_column(frame, points, first, count, axis), finiteness)
                 for axis in range(len(self.differentiated))
             ]
             spilled = [
@@ -106,16 +106,19 @@ class GridLookup(GridKernel):
 
     def emit(self, frame: Frame) -> Vector:
         result, table, points, levels = frame.operands(4)
-        kind, probe = frame.kind(self.features), Variable(frame.zero(ROWS))
+        kind, finiteness = frame.kind(self.features), Variable(frame.zero(ROWS))
         with frame.depths().strides(1) as number:
             level = levels._replace(start=levels.row(number))
-            with self.each_row(frame, table, points, level, frame.rows(), probe) as (i, corners):
+            with self.each_row(frame, table, points, level, frame.rows(), finiteness) as (
+                i,
+                corners,
+            ):
                 (cell, weight), *others = corners
                 total = weight * cell.load(kind)
                 for cell, weight in others:
                     total = weight.multiply_add(cell.load(kind), total)
                 (result.row(i) + number * (self.features * frame.itemsize)).store(total)
-        return probe.value
+        return finiteness.value
 
 
 @dataclass(frozen=True)
@@ -151,9 +154,9 @@ def _column(frame: Frame, points: Operand, first: Int, count: Int, axis: int) ->
     return start.load(frame.kind(ROWS), up_to(count).mask(ROWS))
 
 
-def _checked(x: Vector, probe: Variable[Vector]) -> Vector:
+def _checked(x: Vector, finiteness: Variable[Vector]) -> Vector:
     is_inside = x.like(x.builder.and_(x.compare(">=", 0).raw, x.compare("<=", 1).raw))
-    probe.value = x.constant(math.nan).replace(is_inside, probe.value)
+    finiteness.value = x.constant(math.nan).replace(is_inside, finiteness.value)
     return x.constant(0).replace(is_inside, x)
 
 

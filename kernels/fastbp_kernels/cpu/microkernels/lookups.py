@@ -74,22 +74,28 @@ class Entries:
 
     @contextmanager
     def of_row(
-        self, frame: Frame, operands: Sequence[Operand], i: Int, limit: Int, probe: Variable[Vector]
+        self,
+        frame: Frame,
+        operands: Sequence[Operand],
+        i: Int,
+        limit: Int,
+        finiteness: Variable[Vector],
     ) -> Iterator[tuple[Int, Raw]]:
         """Loop over the table's rows that row i picks, each with its weight as a scalar.
 
-        `probe`, of one lane, becomes NaN if a row is not below `limit` or a weight is not finite.
+        `finiteness`, of one lane, becomes NaN if a row is not below `limit` or a weight is not
+        finite.
         """
         builder = frame.builder
         with self._unchecked(frame, operands, self._row_of_X(operands, i)) as (row, weight):
             alone = Vector(builder, splat(builder, weight, 1))
-            probe.value = probe.value.bitwise_or(alone - alone)
+            finiteness.value = finiteness.value.bitwise_or(alone - alone)
             is_inside = builder.icmp_unsigned("<", row.raw, limit.raw)
             with builder.if_else(is_inside, likely=True) as (inside, outside):
                 with inside:
                     yield row, weight
                 with outside:
-                    probe.value = alone.constant(math.nan)
+                    finiteness.value = alone.constant(math.nan)
 
     def foresight(self, operands: Sequence[Operand], i: Int) -> Callable[[], Int] | None:
         """Within a loop over another row, what gives row i's picks in turn, to prefetch them.
@@ -186,13 +192,13 @@ class RowLookup(Microkernel):
 
     def emit(self, frame: Frame) -> Vector:
         result, table, bias, *X = frame.operands(len(self.roles()))
-        builder, rows, probe = frame.builder, frame.rows(), Variable(frame.zero(1))
+        builder, rows, finiteness = frame.builder, frame.rows(), Variable(frame.zero(1))
         with rows.strides(1) as i:
             for j, lanes, mask in frame.columns().vectors(*(n * frame.lanes for n in WIDTHS)):
                 kind, offset = frame.kind(lanes), j * frame.itemsize
                 upcoming = self.entries.foresight(X, (i + 1).at_most(rows.stop - 1))
                 total = Variable(frame.zero(lanes))
-                with self.entries.of_row(frame, X, i, frame.depth, probe) as (row, weight):
+                with self.entries.of_row(frame, X, i, frame.depth, finiteness) as (row, weight):
                     if upcoming:
                         ahead = table.row(upcoming()) + offset
                         for line in range(0, lanes * frame.itemsize, CACHE_LINE):
@@ -203,7 +209,7 @@ class RowLookup(Microkernel):
                 with builder.if_then(frame.add.compare("!=", 0)):
                     total.value += (bias.start + offset).load(kind, mask)
                 (result.row(i) + offset).store(total.value, mask)
-        return probe.value
+        return finiteness.value
 
 
 @dataclass(frozen=True)

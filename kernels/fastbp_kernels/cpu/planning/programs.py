@@ -113,12 +113,12 @@ def copy(target: Target, plan: Plan, sharing: Sharing, count: int) -> Program:
 
 
 @functools.lru_cache(maxsize=256)
-def probe(target: Target, plan: Plan, sharing: Sharing, count: int) -> Program:
+def check_finite(target: Target, plan: Plan, sharing: Sharing, count: int) -> Program:
     """Its total is NaN unless "theta" and `count` rows of "state" are finite."""
     ops = _operations(target, plan, sharing)
     with ops.recorder.during(Section.FINISH):
         for vector in _vectors(ops, count):
-            ops.recorder.probe(vector)
+            ops.recorder.check_finite(vector)
     return ops.recorder.program()
 
 

@@ -97,7 +97,12 @@ class Recorder:
         return Size(round_up(columns.fixed, self.lanes))
 
     def gather(
-        self, to: Matrix, source: Matrix, stored: DType, order: Matrix | None, probes: bool = True
+        self,
+        to: Matrix,
+        source: Matrix,
+        stored: DType,
+        order: Matrix | None,
+        checks_finite: bool = True,
     ) -> None:
         way, grains = Way.SCALARS, (1, self.panel)
         if not (order or self.is_row_major(to)) and source.row_stride == stored.itemsize:
@@ -107,7 +112,7 @@ class Recorder:
                 way = Way.VECTORS
             elif 2 < to.columns.fixed <= self.lanes // 2:
                 way, grains = Way.TRANSPOSING, (self.lanes, WHOLE)
-        kernel = Gather(self.dtype, stored, order is not None, way, probes)
+        kernel = Gather(self.dtype, stored, order is not None, way, checks_finite)
         operands = [to, source, order] if order else [to, source]
         self._add(
             kernel, operands, to.rows, to.columns, row_grain=grains[0], column_grain=grains[1]
@@ -286,7 +291,7 @@ class Recorder:
     def fill(self, to: Matrix, row: Matrix) -> None:
         self.elementwise(expression_of(_copy, 1), [row], [to])
 
-    def probe(self, matrix: Matrix) -> None:
+    def check_finite(self, matrix: Matrix) -> None:
         """Make the program's total NaN unless the matrix is finite."""
         self.elementwise(expression_of(_nan_unless_finite, 1), [matrix], [], summed=True)
 

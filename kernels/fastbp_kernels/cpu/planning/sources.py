@@ -31,10 +31,10 @@ class Reader:
         self._next_indices = self._order("next_order", Follows.NEXT_TILE) if shuffled else None
         self._read_in_place: list[Matrix] = []
 
-    def load(self, name: str, source: Source, probes: bool = True) -> Matrix:
+    def load(self, name: str, source: Source, checks_finite: bool = True) -> Matrix:
         """A copy in the network's dtype, which lies as any value of its width does."""
         stored, tile = self.argument(name, source), self.layouts.new(source.width)
-        self.recorder.gather(tile, stored, source.dtype, self.indices, probes)
+        self.recorder.gather(tile, stored, source.dtype, self.indices, checks_finite)
         self.recorder.prefetch(stored, source.dtype.itemsize, self._next_indices)
         return tile
 
@@ -63,10 +63,10 @@ class Reader:
         self._read_in_place.append(stored)
         return stored._replace(sparse=source.sparse)
 
-    def probe(self) -> None:
+    def check_finite(self) -> None:
         """Look at what was read in place, now that the products have brought it into the cache."""
         for stored in self._read_in_place:
-            self.recorder.probe(stored)
+            self.recorder.check_finite(stored)
 
     def argument(self, name: str, source: Source) -> Matrix:
         """The array as it is stored: from the tile's first row on, or all of it with `indices`."""

@@ -49,7 +49,7 @@ class TileOperations(Operations[Matrix]):
             for name, value in graph.results.items()
         }
         results = self.run(graph, slots)
-        self.reader.probe()
+        self.reader.check_finite()
         for name, result in results.items():
             self.recorder.copy(self._results[name], result)
 
@@ -125,7 +125,7 @@ class TileOperations(Operations[Matrix]):
             return self.memory.argument(name, TILE_ROWS, 1, follows=Follows.TILE_WITHIN_BATCH)
         if name != "X":
             may_be_nan = name == "y" and "mask" in graph.reads
-            return self.reader.load(name, self._sources[name], probes=not may_be_nan)
+            return self.reader.load(name, self._sources[name], checks_finite=not may_be_nan)
 
         first, *others = graph.readers(graph.reads[name])
         if isinstance(first, Lookup) and isinstance(first.indexing, Nonzeros):

@@ -19,28 +19,28 @@ INTEGERS = ("weighted", "rows", "trips")
 
 
 class Job(NamedTuple):
-    """What a kernel computes: with no `seen` a prediction, and otherwise a gradient."""
+    """What a kernel computes: with no `observed` a prediction, and otherwise a gradient."""
 
     plan: Plan
-    seen: Observed | None = None
+    observed: Observed | None = None
     inputs: bool = False
     """Whether it also gives ∂J/∂X."""
 
     @property
     def graph(self) -> Graph:
-        if self.seen is None:
+        if self.observed is None:
             return tasks.prediction(self.plan)
-        return tasks.gradient(self.plan, self.seen, self.inputs)
+        return tasks.gradient(self.plan, self.observed, self.inputs)
 
     @property
     def sums(self) -> int:
         """How many numbers come before the cost in a row of `partials`."""
-        return 0 if self.seen is None else self.plan.size
+        return 0 if self.observed is None else self.plan.size
 
 
-def gradient_job(plan: Plan, seen: Observed, inputs: bool = False) -> Job:
+def gradient_job(plan: Plan, observed: Observed, inputs: bool = False) -> Job:
     """Rows always have weights in a kernel, since a weight of zero is what fills the last tile."""
-    return Job(plan, seen._replace(weighted=True), inputs)
+    return Job(plan, observed._replace(weighted=True), inputs)
 
 
 class Tuning(NamedTuple):
@@ -54,7 +54,7 @@ def generate(job: Job, tuning: Tuning) -> Kernel:
     """`out` gets the prediction or ∂J/∂X. A prediction's cost is 0, or NaN if X is not finite."""
     plan, graph, tile_rows = job.plan, job.graph, tuning.tile_rows
     ops = TileOperations(PRODUCTS[tuning.products], tile_rows)
-    ops.probe(ops.read("X", plan.n_in))
+    ops.check_finite(ops.read("X", plan.n_in))
     for result in ops.run(graph, plan.slots).values():
         ops.store("out", result)
     for span in tasks.unreached(plan, graph) if job.sums else ():
@@ -84,13 +84,13 @@ def generate(job: Job, tuning: Tuning) -> Kernel:
 
 def member_strides(job: Job, coefficients: int) -> dict[str, int | str]:
     """For a gradient, in which each member has a batch of `rows` and so many `coefficients`."""
-    assert job.seen is not None
+    assert job.observed is not None
     return {
         "theta": job.plan.size,
         "coefficients": coefficients,
         "partials": f"tl.num_programs(0) * {job.sums + 1}",
         "X": f"rows * {job.plan.n_in}",
-        "y": f"rows * {job.seen.y_width}",
+        "y": f"rows * {job.observed.y_width}",
         "weights": "weighted",
-        "mask": f"rows * {job.seen.y_width}",
+        "mask": f"rows * {job.observed.y_width}",
     }

@@ -188,7 +188,7 @@ class TileOperations(Operations[Tile]):
             f"tl.store({addresses}, {tile.name}, inside & ({unit} < {tile.width}))"
         )
 
-    def probe(self, X: Tile) -> None:
+    def check_finite(self, X: Tile) -> None:
         """Make the cost NaN unless X is finite."""
         self.costs.append(f"tl.sum({self._accumulated(f'{X.name} - {X.name}', X.width)})")
 
