@@ -12,9 +12,9 @@ from mpi4py import MPI
 
 import fastbp
 
+from .data.test_out_of_core import Recorded
 from .helpers import Case, assert_close, assert_same_gradients, parameters
 from .simulator import simulated_gpu
-from .data.test_out_of_core import Recorded
 
 COMM = MPI.COMM_WORLD
 CASE = Case(loss="cross_entropy", rows=500)

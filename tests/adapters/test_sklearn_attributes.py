@@ -15,8 +15,8 @@ from sklearn.preprocessing import LabelBinarizer, StandardScaler
 import fastbp
 from fastbp import sklearn as ours
 
-from ..helpers import assert_close, flat
 from ..adapters.test_sklearn import LABELS, TARGETS, X
+from ..helpers import assert_close, flat
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

@@ -13,8 +13,8 @@ import safetensors.numpy
 
 import fastbp
 
-from ..helpers import Case, assert_close, parameters
 from ..api.test_custom_formulas import SQUARED, TANH
+from ..helpers import Case, assert_close, parameters
 
 CASE = Case(loss=fastbp.Huber(2))
 X, Y = CASE.data()

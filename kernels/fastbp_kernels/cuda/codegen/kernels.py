@@ -59,9 +59,7 @@ def generate(job: Job, tuning: Tuning) -> Kernel:
         ops.store("out", result)
     for span in tasks.unreached(plan, graph) if job.sums else ():
         places = f"tl.arange(0, {padded(len(span))})"
-        ops.after.append(
-            f"tl.store(sums + {span.start} + {places}, 0.0, {places} < {len(span)})"
-        )
+        ops.after.append(f"tl.store(sums + {span.start} + {places}, 0.0, {places} < {len(span)})")
     loop = [
         "tile = (trip * tl.num_programs(0) + tl.program_id(0)).to(tl.int64)",
         f"place = tile * {tile_rows} + tl.arange(0, {tile_rows})[None, :]",
