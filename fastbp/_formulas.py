@@ -38,7 +38,7 @@ class Huber:
         object.__setattr__(self, "delta", _arguments.positive("delta", self.delta))
 
     @property
-    def formula(self) -> losses.Loss:
+    def formula(self) -> losses.TermwiseLoss:
         return losses.huber(self.delta)
 
 
@@ -58,7 +58,7 @@ class Quantile:
         object.__setattr__(self, "level", _arguments.positive("level", self.level, below=1))
 
     @property
-    def formula(self) -> losses.Loss:
+    def formula(self) -> losses.TermwiseLoss:
         return losses.quantile(self.level)
 
 
@@ -135,10 +135,10 @@ class Activation(Custom):
             self._check_derivative()
 
     @functools.cached_property
-    def formula(self) -> activations.Activation:
+    def formula(self) -> activations.ActivationFormula:
         """The form that backends take."""
         value, derivative = self._value, self._derivative
-        return activations.Activation(
+        return activations.ActivationFormula(
             self.name, lambda xp, z: value(xp, z)[0], lambda xp, z, a: derivative(xp, z, a)[0]
         )
 
@@ -177,10 +177,12 @@ class Loss(Custom):
             self._check_derivative()
 
     @functools.cached_property
-    def formula(self) -> losses.Loss:
+    def formula(self) -> losses.TermwiseLoss:
         """The form that backends take."""
         value, derivative = self._value, self._derivative
-        return losses.Loss(self.name, lambda xp, a, y: (*value(xp, a, y), *derivative(xp, a, y)))
+        return losses.TermwiseLoss(
+            self.name, lambda xp, a, y: (*value(xp, a, y), *derivative(xp, a, y))
+        )
 
     def _values(self, x: Array) -> Array:
         return _evaluate(self._value, x, TARGETS)
@@ -229,11 +231,11 @@ class RowLoss:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def formula(self, n_in: int, n_out: int) -> rows.RowLoss:
+    def formula(self, n_in: int, n_out: int) -> rows.RowwiseLoss:
         """The form that backends take, for a network of these sizes."""
         if formula := self._formula(n_in, n_out, None):
-            return rows.RowLoss(self.name, formula)
-        return rows.RowLoss(self.name, None, _ForWidth(self, n_in, n_out))
+            return rows.RowwiseLoss(self.name, formula)
+        return rows.RowwiseLoss(self.name, None, _ForWidth(self, n_in, n_out))
 
     @classmethod
     def _restored(cls, name: str, stored: dict[tuple[int, int, int | None], Any]) -> Self:

@@ -11,7 +11,7 @@ from fastbp_kernels.arrays.engine import NumpyBackend
 from fastbp_kernels.backend import ArrayBackend
 from fastbp_kernels.engine import Rows, spans
 from fastbp_kernels.formulas.losses import LOSSES
-from fastbp_kernels.formulas.rows import OutOfRange, RowLoss
+from fastbp_kernels.formulas.rows import OutOfRange, RowwiseLoss
 from fastbp_kernels.graph.plan import Plan
 
 from .. import _arguments
@@ -117,7 +117,7 @@ def refuse_bad_rows(plan: Plan, rows: Rows, note: str = "") -> None:
 
 
 def _targets(plan: Plan, given: object, backend: ArrayBackend, count: int) -> Array:
-    if isinstance(loss := plan.loss, RowLoss):
+    if isinstance(loss := plan.loss, RowwiseLoss):
         return _row_targets(loss, given, backend, count)
     if given is None:
         raise TypeError(f"y must be given for the {loss.name} loss")
@@ -134,7 +134,7 @@ def _targets(plan: Plan, given: object, backend: ArrayBackend, count: int) -> Ar
     return as_column(y) if y.ndim == 1 else y
 
 
-def _row_targets(loss: RowLoss, given: object, backend: ArrayBackend, count: int) -> Array:
+def _row_targets(loss: RowwiseLoss, given: object, backend: ArrayBackend, count: int) -> Array:
     """y may have any columns, so long as the loss reads none beyond them."""
     y = None if given is None else _inputs.real_array("y", given, backend)
     if y is not None and (y.ndim not in (1, 2) or len(y) != count):
@@ -149,7 +149,7 @@ def _row_targets(loss: RowLoss, given: object, backend: ArrayBackend, count: int
 def _mask(
     plan: Plan, given: object, backend: ArrayBackend, count: int, class_weight: ClassWeight
 ) -> Array:
-    if isinstance(loss := plan.loss, RowLoss) or loss.takes_labels or class_weight is not None:
+    if isinstance(loss := plan.loss, RowwiseLoss) or loss.takes_labels or class_weight is not None:
         used = f"the {loss.name} loss" if class_weight is None else "class_weight"
         raise ValueError(
             f"mask needs a term for each target, but {used} works on whole rows: to leave a row "

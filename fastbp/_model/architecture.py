@@ -129,7 +129,7 @@ class Architecture:
         output = hidden.pop() if isinstance(layers[-1], int) else "identity"
         return self.checked(layers, hidden, "squared_error", output, self.dtype)
 
-    def _output(self) -> activations.Activation:
+    def _output(self) -> activations.ActivationFormula:
         if isinstance(self.loss, RowLoss):
             return activation_for("output", self.output, ACTIVATIONS)
         loss = _termwise(self.loss)
@@ -139,7 +139,7 @@ class Architecture:
         return activation_for(argument, self.output)
 
 
-def loss_for(plan: Plan, given: LossLike) -> losses.Loss | rows.RowLoss:
+def loss_for(plan: Plan, given: LossLike) -> losses.TermwiseLoss | rows.RowwiseLoss:
     """The loss as backends take it, if it suits the plan's output."""
     if isinstance(given, RowLoss):
         return given.formula(plan.n_in, plan.n_out)
@@ -168,14 +168,14 @@ def initial_parameters(plan: Plan, random: np.random.Generator) -> Array:
 
 
 def activation_for(
-    argument: str, given: object, named: dict[str, activations.Activation] = ELEMENTWISE
-) -> activations.Activation:
+    argument: str, given: object, named: dict[str, activations.ActivationFormula] = ELEMENTWISE
+) -> activations.ActivationFormula:
     if isinstance(given, Activation):
         return given.formula
     return _arguments.choice(argument, given, named)
 
 
-def _termwise(given: object) -> losses.Loss:
+def _termwise(given: object) -> losses.TermwiseLoss:
     if isinstance(given, Huber | Quantile | Loss):
         return given.formula
     if callable(given):
@@ -185,9 +185,13 @@ def _termwise(given: object) -> losses.Loss:
     return _arguments.choice("loss", given, losses.LOSSES)
 
 
-def _reads_inputs(loss: losses.Loss | rows.RowLoss) -> bool:
+def _reads_inputs(loss: losses.TermwiseLoss | rows.RowwiseLoss) -> bool:
     """Whether it is known to read X, or a derivative by X."""
-    return isinstance(loss, rows.RowLoss) and loss.formula is not None and loss.formula.reads_inputs
+    return (
+        isinstance(loss, rows.RowwiseLoss)
+        and loss.formula is not None
+        and loss.formula.reads_inputs
+    )
 
 
 def _block(entry: LayerLike) -> Block:

@@ -18,12 +18,12 @@ SMALLEST_PLAIN, LARGEST_PLAIN = 2.0**-6, 2.0**40
 """Slopes of a size between these are taken as they are, so that Adam's steps are PyTorch's."""
 
 
-def gradient_unit(last: Scaled, loss: losses.Loss | rows.RowLoss) -> float:
+def gradient_unit(last: Scaled, loss: losses.TermwiseLoss | rows.RowwiseLoss) -> float:
     """A power of two, so that dividing by it rounds nothing.
 
     It suits the column with the smallest slopes, unless those of another would then overflow.
     """
-    if isinstance(loss, rows.RowLoss):
+    if isinstance(loss, rows.RowwiseLoss):
         # Its size is unknown. Too small a unit ends in an error, and too large a one in silence.
         least, most = min(last.spread) ** 2, 0.0
     elif len(sizes := _slope_sizes(last, loss)):
@@ -35,7 +35,7 @@ def gradient_unit(last: Scaled, loss: losses.Loss | rows.RowLoss) -> float:
 
 
 @np.errstate(all="ignore")
-def _slope_sizes(last: Scaled, loss: losses.Loss) -> Array:
+def _slope_sizes(last: Scaled, loss: losses.TermwiseLoss) -> Array:
     """For each column, the slope by the layer's own Z where the error is one spread."""
     if loss.parts > 1:  # The Gaussian loss divides by the variance, and so has no units.
         return np.empty(0)

@@ -10,7 +10,7 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.backend import NO_CONTEXT
 from fastbp_kernels.engine import Engine, Rows, Validation
-from fastbp_kernels.formulas.rows import RowLoss
+from fastbp_kernels.formulas.rows import RowwiseLoss
 
 from .._data import inputs as _inputs
 from .._data.columns import ElementError, naming_errors_in
@@ -241,7 +241,7 @@ class Fit:
             isinstance(item, tuple) and np.ndim(item[0]) for item in X[:1]
         )
         is_array = hasattr(X, "shape") or (isinstance(X, Sequence) and not has_tuples)
-        return isinstance(self._engine.plan.loss, RowLoss) and is_array
+        return isinstance(self._engine.plan.loss, RowwiseLoss) and is_array
 
     def _observe(
         self,

@@ -13,7 +13,7 @@ from sklearn.utils.validation import validate_data
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import Engine, Rows
-from fastbp_kernels.formulas.losses import LOSSES, Loss
+from fastbp_kernels.formulas.losses import LOSSES, TermwiseLoss
 from fastbp_kernels.graph.slots import uniform
 
 from .._data.observations import Observations, observe
@@ -175,7 +175,7 @@ class BaseMLP(Fitted):
         model = self._network._model
         plan = model.plan
         formula = LOSSES[loss] if isinstance(loss, str) and loss in LOSSES else plan.loss
-        if isinstance(formula, Loss):
+        if isinstance(formula, TermwiseLoss):
             formula = conventional_loss(formula, plan.output, plan.dtype)
         return model.engine if formula is plan.loss else model.variant(loss=formula)
 

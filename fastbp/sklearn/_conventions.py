@@ -12,8 +12,8 @@ import scipy.optimize
 from fastbp_kernels.aliases import Array, DType
 from fastbp_kernels.engine import Engine, Stages
 from fastbp_kernels.formulas import Namespace, Quantity
-from fastbp_kernels.formulas.activations import IDENTITY, SIGMOID, Activation
-from fastbp_kernels.formulas.losses import LOSSES, Loss
+from fastbp_kernels.formulas.activations import IDENTITY, SIGMOID, ActivationFormula
+from fastbp_kernels.formulas.losses import LOSSES, TermwiseLoss
 from fastbp_kernels.formulas.updates import ADAM, MOMENTUM
 
 from .._data.datasets import Dataset, Part
@@ -25,7 +25,7 @@ from ..schedules import Schedule
 
 
 @functools.lru_cache(maxsize=64)
-def conventional_loss(loss: Loss, output: Activation, dtype: DType) -> Loss:
+def conventional_loss(loss: TermwiseLoss, output: ActivationFormula, dtype: DType) -> TermwiseLoss:
     """The loss as scikit-learn reports and differentiates it behind this output.
 
     It clips a log loss but not its gradient, and takes δ = a − y whatever the output is.

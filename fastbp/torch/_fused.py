@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from fastbp_kernels.graph.plan import Plan
 
-from ._kernels import Kernels
+from ._kernels import DeviceKernels
 from ._operations import Tensor, as_function
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -38,7 +38,7 @@ class FusedPasses(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
         context: Any,
-        kernels: Kernels,
+        kernels: DeviceKernels,
         on_higher_order: Callable[[Sequence[Tensor]], None],
         X: Tensor,
         *tensors: Tensor,

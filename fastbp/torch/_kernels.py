@@ -43,7 +43,7 @@ def fewest_rows(plan: Plan) -> int:
     return max(FEWEST_ROWS, math.ceil(FEWEST_ACTIVATIONS / _units(plan)))
 
 
-class Kernels:
+class DeviceKernels:
     """A plan's fused passes on one device. `theta` is a tensor of all the slots, end to end."""
 
     def __init__(self, plan: Plan, placement: Placement) -> None:
@@ -68,7 +68,7 @@ class Kernels:
         raise NotImplementedError
 
 
-class CpuKernels(Kernels):
+class CpuKernels(DeviceKernels):
     def __init__(self, plan: Plan, threads: int) -> None:
         super().__init__(plan, Placement("numba", threads))
         self._lone_engine = _engine(plan, Placement("numba", threads=1))
@@ -105,7 +105,7 @@ class CpuKernels(Kernels):
             workers.external_pool.reset(token)
 
 
-class CardKernels(Kernels):
+class CardKernels(DeviceKernels):
     """The work is queued on PyTorch's stream, and nothing waits for it."""
 
     def __init__(self, plan: Plan, device: int) -> None:
@@ -145,7 +145,7 @@ class CardKernels(Kernels):
 
 
 @functools.lru_cache(maxsize=64)
-def kernels_for(plan: Plan, dtype: Any, device: Any, threads: int) -> Kernels | None:
+def kernels_for(plan: Plan, dtype: Any, device: Any, threads: int) -> DeviceKernels | None:
     """None if fastbp has none for that dtype or device."""
     if dtype not in DTYPES:
         return None

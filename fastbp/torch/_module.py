@@ -13,7 +13,7 @@ from fastbp_kernels.graph.slots import Role, Slot
 from .._data.inputs import refuse_out_of_range
 from .._model.architecture import ActivationLike, Architecture, LayerLike, initial_parameters
 from ._fused import fused_passes, is_plain
-from ._kernels import Kernels, fewest_rows, kernels_for
+from ._kernels import DeviceKernels, fewest_rows, kernels_for
 from ._operations import Tensor, as_function, ordered_slots
 
 
@@ -157,7 +157,7 @@ class MLP(nn.Module):  # type: ignore[misc]
             tensors.append(getattr(holder, name) if parameter is None else parameter)
         return tensors
 
-    def _kernels(self, X: Tensor, tensors: Sequence[Tensor]) -> Kernels | None:
+    def _kernels(self, X: Tensor, tensors: Sequence[Tensor]) -> DeviceKernels | None:
         """The fused passes, if they can serve this call and would be quicker."""
         if not is_plain(X, *tensors) or X.layout is not torch.strided:
             return None

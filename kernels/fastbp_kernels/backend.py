@@ -10,7 +10,7 @@ import numpy as np
 
 from .aliases import Array, DType
 from .formulas import Formula, Namespace, on_numpy
-from .formulas.activations import Activation
+from .formulas.activations import ActivationFormula
 from .formulas.tracing import expression_of
 from .graph.plan import Plan
 from .sparse import SparseRows
@@ -29,13 +29,13 @@ class ArrayBackend(ABC):
     # The single operations. A result may be in `out`, if that is given, or in a new array.
 
     def forward(
-        self, A_prev: Array, W: Array, b: Array, f: Activation, out: Array = None
+        self, A_prev: Array, W: Array, b: Array, f: ActivationFormula, out: Array = None
     ) -> tuple[Array, Array]:
         Z = self.matmul(A_prev, W.T, out and out[0])
         Z += b
         return Z, self.apply(f.activate, Z)[0]
 
-    def delta(self, dA: Array, Z: Array, f: Activation, out: Array = None) -> Array:
+    def delta(self, dA: Array, Z: Array, f: ActivationFormula, out: Array = None) -> Array:
         return self.apply(f.delta_from_z, dA, Z)[0]
 
     def backward(self, D: Array, W: Array, out: Array = None) -> Array:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fastbp_kernels.cpu.backend import CpuBackend
-from fastbp_kernels.formulas.activations import Activation, sigmoid
+from fastbp_kernels.formulas.activations import ActivationFormula, sigmoid
 
 from ..helpers import DTYPES
 from ..targets import TARGETS
@@ -15,7 +15,7 @@ def compute(name, x, target):
     def function(xp, z, a):
         return sigmoid(xp, z) if name == "sigmoid" else getattr(xp, name)(z)
 
-    f = Activation(name, lambda xp, z: z, function)
+    f = ActivationFormula(name, lambda xp, z: z, function)
     return CpuBackend(1, target).delta(np.ones_like(x[None]), x[None], f)[0]
 
 

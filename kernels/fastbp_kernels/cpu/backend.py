@@ -9,7 +9,7 @@ import numpy as np
 from ..aliases import Array, DType
 from ..backend import ArrayBackend
 from ..engine import Engine, spans
-from ..formulas.activations import Activation
+from ..formulas.activations import ActivationFormula
 from ..formulas.tracing import ROW_REDUCTIONS, expression_of
 from ..graph.plan import Plan
 from . import threads
@@ -20,7 +20,7 @@ from .microkernels.copies import CACHE_LINE
 from .planning import scheduling
 from .planning.recorder import Recorder
 from .planning.sources import Source
-from .planning.tiles import TileOperations
+from .planning.tiles import ProgramOperations
 from .runtime.matrix import TILE_ROWS, Matrix, Size
 from .runtime.program import Program, Sharing, Workspace, address_of
 
@@ -45,13 +45,13 @@ class CpuBackend(ArrayBackend):
         return min(self.threads, threads.limit or self.threads)
 
     def forward(
-        self, A_prev: Array, W: Array, b: Array, f: Activation, out: Array = None
+        self, A_prev: Array, W: Array, b: Array, f: ActivationFormula, out: Array = None
     ) -> tuple[Array, Array]:
         Z, A = out or (np.empty((len(A_prev), len(W)), W.dtype) for _ in range(2))
         self._run(_forward, W.shape, f, A_prev=A_prev, Z=Z, A=A, W=W, b=b)
         return Z, A
 
-    def delta(self, dA: Array, Z: Array, f: Activation, out: Array = None) -> Array:
+    def delta(self, dA: Array, Z: Array, f: ActivationFormula, out: Array = None) -> Array:
         D = np.empty(Z.shape, Z.dtype) if out is None else out
         # An elementwise formula need not know where a row ends.
         width = Z.shape[1] if expression_of(f.delta_from_z, 2).uses(ROW_REDUCTIONS) else 1
@@ -92,7 +92,11 @@ class CpuBackend(ArrayBackend):
         return f"{super().device} ({self.target.cpu})"
 
     def _run(
-        self, record: "Recording", shape: tuple[int, int], f: Activation | None, **arrays: Array
+        self,
+        record: "Recording",
+        shape: tuple[int, int],
+        f: ActivationFormula | None,
+        **arrays: Array,
     ) -> None:
         """`shape` is that of W, and the arrays are contiguous and of one dtype."""
         first = next(iter(arrays.values()))
@@ -115,25 +119,25 @@ def _program(
     sharing: Sharing,
     record: Recording,
     shape: tuple[int, int],
-    f: Activation | None,
+    f: ActivationFormula | None,
 ) -> Program:
     recorder = Recorder(target, dtype, sharing)
-    record(TileOperations(recorder), *shape, *([f] if f else []))
+    record(ProgramOperations(recorder), *shape, *([f] if f else []))
     return recorder.program()
 
 
-def _source(ops: TileOperations, width: int) -> Source:
+def _source(ops: ProgramOperations, width: int) -> Source:
     itemsize = ops.recorder.itemsize
     return Source(ops.recorder.dtype, width, (width * itemsize, itemsize))
 
 
-def _store(ops: TileOperations, name: str, result: Matrix) -> None:
+def _store(ops: ProgramOperations, name: str, result: Matrix) -> None:
     out = ops.memory.argument(name, TILE_ROWS, result.columns.fixed)
     ops.recorder.prefetch(out, ops.recorder.itemsize)
     ops.recorder.copy(out, result)
 
 
-def _forward(ops: TileOperations, n_out: int, n_in: int, f: Activation) -> None:
+def _forward(ops: ProgramOperations, n_out: int, n_in: int, f: ActivationFormula) -> None:
     A_prev = ops.reader.for_product("A_prev", _source(ops, n_in), n_out, reduced=False)
     W, b = ops.memory.argument("W", Size(n_out), n_in), ops.memory.argument("b", Size(1), n_out)
     Z = ops.forward(A_prev, W, b)
@@ -141,17 +145,17 @@ def _forward(ops: TileOperations, n_out: int, n_in: int, f: Activation) -> None:
     _store(ops, "A", *ops.apply(expression_of(f.activate, 1), [Z], n_out))
 
 
-def _delta(ops: TileOperations, n_out: int, n_in: int, f: Activation) -> None:
+def _delta(ops: ProgramOperations, n_out: int, n_in: int, f: ActivationFormula) -> None:
     dA, Z, D = (ops.memory.argument(name, TILE_ROWS, n_out) for name in ("dA", "Z", "D"))
     ops.recorder.elementwise(expression_of(f.delta_from_z, 2), [dA, Z], [D])
 
 
-def _backward(ops: TileOperations, n_out: int, n_in: int) -> None:
+def _backward(ops: ProgramOperations, n_out: int, n_in: int) -> None:
     D = ops.reader.for_product("D", _source(ops, n_out), n_in, reduced=False)
     _store(ops, "dA", ops.backward(D, ops.memory.argument("W", Size(n_out), n_in)))
 
 
-def _reduce(ops: TileOperations, n_out: int, n_in: int) -> None:
+def _reduce(ops: ProgramOperations, n_out: int, n_in: int) -> None:
     D = ops.reader.load("D", _source(ops, n_out))
     A_prev = ops.reader.load("A_prev", _source(ops, n_in))
     with ops.summing_into(ops.memory.argument("sums", Size(1), n_out * (n_in + 1))):

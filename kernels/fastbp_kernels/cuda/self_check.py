@@ -12,7 +12,7 @@ from ..aliases import Array
 from ..arrays.engine import ArrayEngine, NumpyBackend
 from ..engine import Rows, coefficient_names
 from ..formulas import Namespace
-from ..formulas.losses import Loss
+from ..formulas.losses import TermwiseLoss
 from ..formulas.updates import THETA, state_vectors
 from .codegen import updates
 from .codegen.kernels import Job
@@ -89,7 +89,11 @@ def _sample(job: Job, count: int, lowest: float) -> tuple[Array, Rows]:
     rows = Rows(random.uniform(lowest, 1, (count, plan.n_in)))
     if observed is not None:
         y: Array = random.uniform(0.1, 1, (count, observed.y_width))
-        if isinstance(plan.loss, Loss) and plan.loss.takes_labels and observed.y_width < plan.n_out:
+        if (
+            isinstance(plan.loss, TermwiseLoss)
+            and plan.loss.takes_labels
+            and observed.y_width < plan.n_out
+        ):
             y = random.integers(plan.n_out, size=y.shape)
         mask = random.random(y.shape) < 0.7 if observed.masked else None
         rows = Rows(

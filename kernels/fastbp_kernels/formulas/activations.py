@@ -9,7 +9,7 @@ from .derivatives import override, pull_back
 
 
 @dataclass(frozen=True, eq=False)
-class Activation:
+class ActivationFormula:
     """A function f. Its methods are formulas, which backends run."""
 
     name: str
@@ -64,28 +64,28 @@ def softmax(xp: Namespace, z: Quantity) -> Quantity:
     return odds / total
 
 
-IDENTITY = Activation("identity", lambda xp, z: z)
-SIGMOID = Activation("sigmoid", sigmoid, lambda xp, z, a: a * (1 - a), gain=4)
-TANH = Activation("tanh", lambda xp, z: xp.tanh(z))
-RELU = Activation("relu", lambda xp, z: xp.maximum(z, 0), lambda xp, z, a: a > 0, gain=2)
-LEAKY_RELU = Activation(
+IDENTITY = ActivationFormula("identity", lambda xp, z: z)
+SIGMOID = ActivationFormula("sigmoid", sigmoid, lambda xp, z, a: a * (1 - a), gain=4)
+TANH = ActivationFormula("tanh", lambda xp, z: xp.tanh(z))
+RELU = ActivationFormula("relu", lambda xp, z: xp.maximum(z, 0), lambda xp, z, a: a > 0, gain=2)
+LEAKY_RELU = ActivationFormula(
     "leaky_relu",
     lambda xp, z: xp.maximum(z, 0.01 * z),
     lambda xp, z, a: xp.where(a > 0, 1, 0.01),
     gain=2,
 )
-ELU = Activation(
+ELU = ActivationFormula(
     "elu",
     lambda xp, z: xp.where(z > 0, z, xp.expm1(z)),
     lambda xp, z, a: xp.where(a > 0, 1, a + 1),
     gain=1.5,
 )
-SOFTPLUS = Activation("softplus", softplus, lambda xp, z, a: -xp.expm1(-a), gain=2)
-SILU = Activation("silu", lambda xp, z: z * sigmoid(xp, z), silu_derivative, gain=2)
-GELU = Activation("gelu", lambda xp, z: z * normal_cdf(xp, z), gelu_derivative, gain=2)
-SIN = Activation("sin", lambda xp, z: xp.sin(z))
-EXP = Activation("exp", lambda xp, z: xp.exp(z))
-SOFTMAX = Activation("softmax", softmax)
+SOFTPLUS = ActivationFormula("softplus", softplus, lambda xp, z, a: -xp.expm1(-a), gain=2)
+SILU = ActivationFormula("silu", lambda xp, z: z * sigmoid(xp, z), silu_derivative, gain=2)
+GELU = ActivationFormula("gelu", lambda xp, z: z * normal_cdf(xp, z), gelu_derivative, gain=2)
+SIN = ActivationFormula("sin", lambda xp, z: xp.sin(z))
+EXP = ActivationFormula("exp", lambda xp, z: xp.exp(z))
+SOFTMAX = ActivationFormula("softmax", softmax)
 
 ELEMENTWISE = {
     f.name: f

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from . import Namespace, Quantity
-from .activations import EXP, IDENTITY, SIGMOID, SOFTMAX, Activation, softmax_parts
+from .activations import EXP, IDENTITY, SIGMOID, SOFTMAX, ActivationFormula, softmax_parts
 
 
 @dataclass(frozen=True, eq=False)
-class Loss:
+class TermwiseLoss:
     """A loss with a term for each target."""
 
     name: str
     terms: Callable[..., tuple[Quantity, ...]]
     """From `xp`, x and y, each target's term of L and ∂L/∂x. x is the output layer's A."""
-    built_in: Activation | None = None
+    built_in: ActivationFormula | None = None
     """If it has an output activation of its own, x is Z, and L stays finite where f saturates."""
     largest_target: float | None = None
     """If there is one, y runs from 0 to this."""
@@ -70,32 +70,32 @@ def pinball(
 
 
 @functools.lru_cache
-def quantile(level: float) -> Loss:
-    return Loss("quantile", functools.partial(pinball, 1 - level, level))
+def quantile(level: float) -> TermwiseLoss:
+    return TermwiseLoss("quantile", functools.partial(pinball, 1 - level, level))
 
 
 @functools.lru_cache
-def huber(delta: float) -> Loss:
+def huber(delta: float) -> TermwiseLoss:
     def terms(xp: Namespace, a: Quantity, y: Quantity) -> tuple[Quantity, Quantity]:
         error = a - y
         derivative = xp.minimum(xp.maximum(error, -delta), delta)
         return derivative * (error - 0.5 * derivative), derivative
 
-    return Loss("huber", terms)
+    return TermwiseLoss("huber", terms)
 
 
 LOSSES = {
     loss.name: loss
     for loss in (
-        Loss("squared_error", squared_error),
-        Loss("absolute_error", functools.partial(pinball, 1, 1)),
+        TermwiseLoss("squared_error", squared_error),
+        TermwiseLoss("absolute_error", functools.partial(pinball, 1, 1)),
         huber(1.0),
         quantile(0.5),
-        Loss("gaussian", gaussian, IDENTITY, parts=2),
-        Loss("poisson", poisson, EXP, largest_target=math.inf),
-        Loss("logistic", logistic, SIGMOID, largest_target=1),
-        Loss("cross_entropy", cross_entropy, SOFTMAX, largest_target=1, takes_labels=True),
+        TermwiseLoss("gaussian", gaussian, IDENTITY, parts=2),
+        TermwiseLoss("poisson", poisson, EXP, largest_target=math.inf),
+        TermwiseLoss("logistic", logistic, SIGMOID, largest_target=1),
+        TermwiseLoss("cross_entropy", cross_entropy, SOFTMAX, largest_target=1, takes_labels=True),
     )
 }
-UPSTREAM = Loss("upstream", lambda xp, a, derivative: (a * derivative, derivative))
+UPSTREAM = TermwiseLoss("upstream", lambda xp, a, derivative: (a * derivative, derivative))
 """Stands for a loss further up, whose ∂L/∂A takes the place of y."""

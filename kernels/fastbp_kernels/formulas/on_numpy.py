@@ -20,7 +20,7 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Call(NamedTuple):
+class _NumpyCall(NamedTuple):
     """One instruction. The numbers are those of instructions."""
 
     result: int
@@ -50,16 +50,16 @@ _broadcast = functools.lru_cache(maxsize=256)(np.broadcast_shapes)
 @functools.lru_cache(maxsize=256)
 def _prepared(
     expression: Expression, dtype: DType, shape: tuple[int, ...]
-) -> tuple[list[Array], list[_Call]]:
+) -> tuple[list[Array], list[_NumpyCall]]:
     """Each instruction's value if it is a constant, and the calls that compute the others."""
-    instructions, calls = expression.instructions, list[_Call]()
+    instructions, calls = expression.instructions, list[_NumpyCall]()
     constants = [_constant(instruction, dtype) for instruction in instructions]
     for index in ancestors(instructions, expression.outputs, range(expression.arity)):
         op, places, _ = instructions[index]
         if op == "where" and [constants[i] for i in places[1:]] == [1, 0]:
             op, places = "from_word", places[:1]  # A cast is several times quicker than `np.where`.
         if places:
-            calls.append(_Call(index, _function(op, dtype, shape), places, spent=[]))
+            calls.append(_NumpyCall(index, _function(op, dtype, shape), places, spent=[]))
     last_readers = {i: call for call in calls for i in call.operands}
     for i in last_readers.keys() - expression.outputs:
         last_readers[i].spent.append(i)

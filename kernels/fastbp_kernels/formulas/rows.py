@@ -40,7 +40,7 @@ class RowFormula:
 
 
 @dataclass(frozen=True)
-class RowLoss:
+class RowwiseLoss:
     name: str
     formula: RowFormula | None
     """None if it depends on how many columns y has."""
@@ -85,7 +85,7 @@ class _RowTracer(Tracer):
 
 
 @dataclass(frozen=True)
-class Table:
+class RowArray:
     """Part of a row. It is indexed as an array is, and slices of it are lists."""
 
     _xp: _RowTracer = field(repr=False)
@@ -114,7 +114,7 @@ class Table:
         if len(chosen) == len(self._sides):
             ordered = (chosen[0], *sorted(chosen[1:]))  # Second derivatives are symmetric.
             return self._xp.read(Reading(self.name, ordered))
-        part = Table(self._xp, self.name, self._sides, chosen)
+        part = RowArray(self._xp, self.name, self._sides, chosen)
         return part[*rest] if rest else part
 
     def _refuse_arithmetic(self, other: object) -> NoReturn:
@@ -144,14 +144,14 @@ class Table:
 class Row(NamedTuple):
     """What a loss may read. k counts outputs, i and j inputs."""
 
-    x: Table
-    y: Table
-    a: Table
-    da: Table
+    x: RowArray
+    y: RowArray
+    a: RowArray
+    da: RowArray
     """[k, i] is ∂a_k/∂x_i."""
-    d2a: Table
+    d2a: RowArray
     """[k, i, j] is ∂²a_k/∂x_i∂x_j."""
-    laplacian: Table
+    laplacian: RowArray
     """[k] is the sum of d2a[k, i, i] over i."""
 
 
@@ -161,7 +161,7 @@ def trace_row(
     """With no `y_width`, a function that needs to know it raises `WidthNeeded`."""
     xp = _RowTracer()
     shapes = (n_in,), (y_width,), (n_out,), (n_out, n_in), (n_out, n_in, n_in), (n_out,)
-    row = Row(*(Table(xp, name, shape) for name, shape in zip(Row._fields, shapes, strict=True)))
+    row = Row(*(RowArray(xp, name, shape) for name, shape in zip(Row._fields, shapes, strict=True)))
     if not isinstance(cost := function(xp, row), Symbol | numbers.Real):
         raise TypeError(f"a RowLoss must give one number, got a {type(cost).__name__}: add them up")
     needed = set(ancestors(xp.instructions, [xp.number(cost).index]))  # type: ignore[arg-type]

@@ -7,9 +7,9 @@ from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 from ..formulas import Namespace, Quantity
-from ..formulas.activations import Activation
+from ..formulas.activations import ActivationFormula
 from ..formulas.derivatives import push_forward
-from ..formulas.losses import Loss
+from ..formulas.losses import TermwiseLoss
 from ..formulas.rows import Reading, RowFormula
 from .backprop import backpropagate
 from .builder import Builder
@@ -29,7 +29,9 @@ class Observed(NamedTuple):
     masked: bool = False
 
 
-def termwise(graph: Builder, Z: Value, loss: Loss, output: Activation, observed: Observed) -> Seeds:
+def termwise(
+    graph: Builder, Z: Value, loss: TermwiseLoss, output: ActivationFormula, observed: Observed
+) -> Seeds:
     """For a loss with a term for each target: D = ∂L/∂A ⊙ f′(Z)."""
     width = Z.width // loss.parts
     parts = graph.split(Z, [width] * loss.parts)

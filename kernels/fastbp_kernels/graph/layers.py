@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from ..formulas import Namespace, Quantity, dropout
-from ..formulas.activations import IDENTITY, SIN, Activation
+from ..formulas.activations import IDENTITY, SIN, ActivationFormula
 from .builder import Builder
 from .indexing import Indexing, Nonzeros
 from .nodes import Coefficient, Count, Forward, Lookup, Read, Value
@@ -20,7 +20,7 @@ WIDE = 4096
 by columns. A nonzero then needs one run of memory, and no call has to repack it."""
 
 
-class Block(Protocol):
+class Buildable(Protocol):
     def build(self, layer: "Layer", A: Value) -> Value:
         """Add the nodes that take A to this block's output."""
 
@@ -30,8 +30,8 @@ class Block(Protocol):
 class Entry(NamedTuple):
     """One of a network's `layers`."""
 
-    block: Block
-    activation: Activation = IDENTITY
+    block: Buildable
+    activation: ActivationFormula = IDENTITY
     is_output: bool = False
     """If so, the activation is the output's, which a loss or a prediction applies."""
 

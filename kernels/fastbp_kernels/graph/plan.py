@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..aliases import Array, DType
-from ..formulas.activations import IDENTITY, Activation
-from ..formulas.losses import Loss
-from ..formulas.rows import RowLoss
+from ..formulas.activations import IDENTITY, ActivationFormula
+from ..formulas.losses import TermwiseLoss
+from ..formulas.rows import RowwiseLoss
 from ..formulas.updates import THETA, Stage
 from .indexing import Category, Corners
 from .layers import Entry, ForwardPass
@@ -40,7 +40,7 @@ class Plan:
     n_in: int
     entries: tuple[Entry, ...]
     """One for each of the network's `layers`, the input's included."""
-    loss: Loss | RowLoss
+    loss: TermwiseLoss | RowwiseLoss
     dtype: DType
     dropout: tuple[float, ...] = ()
     """In training, the rate for each hidden layer that has an activation."""
@@ -56,7 +56,7 @@ class Plan:
         return self._hash
 
     @property
-    def output(self) -> Activation:
+    def output(self) -> ActivationFormula:
         return self.entries[-1].activation if self.entries[-1].is_output else IDENTITY
 
     @cached_property

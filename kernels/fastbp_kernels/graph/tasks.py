@@ -2,7 +2,7 @@
 
 import functools
 
-from ..formulas.rows import RowLoss
+from ..formulas.rows import RowwiseLoss
 from .backprop import Adjoints, backpropagate
 from .heads import Observed, gradient_by_inputs, rowwise, termwise
 from .jets import first, jets
@@ -48,7 +48,7 @@ def trace(plan: Plan, observed: Observed | None) -> Graph:
 
 def usual_rows(plan: Plan) -> Observed:
     """With no weights or mask, and with class labels if the loss takes them."""
-    if isinstance(loss := plan.loss, RowLoss):
+    if isinstance(loss := plan.loss, RowwiseLoss):
         return Observed(loss.formula.targets_read if loss.formula else plan.n_out)
     return Observed(1 if loss.takes_labels else plan.n_out // loss.parts)
 
@@ -68,7 +68,7 @@ def needs_only_nonzeros(plan: Plan, observed: Observed | None) -> bool:
     loss = plan.loss
     if (
         observed is not None
-        and isinstance(loss, RowLoss)
+        and isinstance(loss, RowwiseLoss)
         and loss.traced(observed.y_width).reads_inputs
     ):
         return False
@@ -89,7 +89,7 @@ def _backpropagate(
     network: ForwardPass, plan: Plan, observed: Observed, learning: set[str]
 ) -> Adjoints:
     graph, loss = network.graph, plan.loss
-    if isinstance(loss, RowLoss):
+    if isinstance(loss, RowwiseLoss):
         seeds = rowwise(
             graph, network.X, _output(network, plan), loss.traced(observed.y_width), observed
         )

@@ -42,7 +42,7 @@ class Gather(Microkernel):
         return ["to", "from", *["order"] * self.indexed]
 
     def emit(self, frame: Frame) -> Vector | None:
-        copy = _Copy(self, frame)
+        copy = _GatherLoops(self, frame)
         if self.way is Way.VECTORS:
             copy.by_vectors()
         elif self.way is Way.TRANSPOSING:
@@ -52,7 +52,7 @@ class Gather(Microkernel):
         return copy.finiteness.value if self.checks_finite else None
 
 
-class _Copy:
+class _GatherLoops:
     """A `Gather` that is being emitted, with a method for each way."""
 
     def __init__(self, kernel: Gather, frame: Frame) -> None:

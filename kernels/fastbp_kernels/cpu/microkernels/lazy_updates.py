@@ -26,7 +26,7 @@ BLOCKS_AHEAD = 4
 """How far ahead in its list a thread prefetches."""
 
 
-class Record(NamedTuple):
+class BlockState(NamedTuple):
     """What is kept for a thread's k-th block. The last two integers make up the thread's list."""
 
     stamp: int = 0
@@ -37,11 +37,11 @@ class Record(NamedTuple):
     """The stamp that this one had."""
 
 
-FIELDS = Record()
+FIELDS = BlockState()
 
 
 class LastStepTable:
-    """One thread's `Record`s, inside a kernel. Each field has an array of its own."""
+    """One thread's `BlockState`s, inside a kernel. Each field has an array of its own."""
 
     def __init__(self, memory: Operand, shares: Shares, thread: Int) -> None:
         self._start, self._stride = memory.row(thread * len(FIELDS)), memory.row_stride

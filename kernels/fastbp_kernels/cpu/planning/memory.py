@@ -23,7 +23,7 @@ class Follows(IntEnum):
     TILE_WITHIN_BATCH = 3
 
 
-class Memory:
+class Allocator:
     def __init__(self, dtype: DType, lanes: int, sharing: Sharing) -> None:
         self._dtype, self._itemsize = dtype, dtype.itemsize
         self._lanes, self._sharing = lanes, sharing

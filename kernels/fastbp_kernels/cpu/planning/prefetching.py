@@ -11,11 +11,11 @@ from ..microkernels.copies import CACHE_LINE, Prefetch
 from ..microkernels.products import OuterProducts, StreamingProducts
 from ..runtime.matrix import TILE_ROWS, Matrix
 from ..runtime.program import KernelCall
-from .memory import Memory
+from .memory import Allocator
 
 
 def attach_streams(
-    calls: list[KernelCall], streams: Sequence[Matrix], target: Target, memory: Memory
+    calls: list[KernelCall], streams: Sequence[Matrix], target: Target, memory: Allocator
 ) -> None:
     """Spread each tile of consecutive rows over one of the longest products."""
     products = []

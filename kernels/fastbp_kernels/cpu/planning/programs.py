@@ -27,7 +27,7 @@ from .lookups import lazily_updated, shared_tables
 from .recorder import Recorder, Section
 from .scheduling import is_large
 from .sources import Source
-from .tiles import TileOperations, table_in
+from .tiles import ProgramOperations, table_in
 
 
 class Sources(NamedTuple):
@@ -153,8 +153,8 @@ def steps(
 
 def _operations(
     target: Target, plan: Plan, sharing: Sharing, shuffled: bool = False
-) -> TileOperations:
-    ops = TileOperations(Recorder(target, plan.dtype, sharing), shuffled, frugal=is_large(plan))
+) -> ProgramOperations:
+    ops = ProgramOperations(Recorder(target, plan.dtype, sharing), shuffled, frugal=is_large(plan))
     ops.theta = ops.memory.argument("theta", Size(1), plan.size)
     return ops
 
@@ -171,7 +171,7 @@ def _coefficient_row(recorder: Recorder, stages: Stages) -> Matrix:
 
 
 def _record_gradient(
-    ops: TileOperations,
+    ops: ProgramOperations,
     plan: Plan,
     sources: Sources,
     out: Matrix,
@@ -183,7 +183,7 @@ def _record_gradient(
         ops.record(graph, plan.slots, sources._asdict())
 
 
-def _vectors(ops: TileOperations, count: int, prefix: str = "") -> list[Matrix]:
+def _vectors(ops: ProgramOperations, count: int, prefix: str = "") -> list[Matrix]:
     """The argument "theta", and `count` rows of "state". With none, it does not take that."""
     size = ops.theta.columns.fixed
     theta = ops.memory.argument(f"{prefix}theta", Size(1), size)
@@ -192,7 +192,11 @@ def _vectors(ops: TileOperations, count: int, prefix: str = "") -> list[Matrix]:
 
 
 def _record_stages(
-    ops: TileOperations, plan: Plan, stages: Stages, gradient: Matrix, lazy: Sequence[Scatter] = ()
+    ops: ProgramOperations,
+    plan: Plan,
+    stages: Stages,
+    gradient: Matrix,
+    lazy: Sequence[Scatter] = (),
 ) -> None:
     vectors = [gradient, *_vectors(ops, state_vectors(stages))]
     for node in lazy:

@@ -18,7 +18,7 @@ from ..runtime import tables
 from ..runtime.matrix import TILE_ROWS, Matrix, Size, round_up
 from ..runtime.program import KernelCall, Program, Sharing
 from . import prefetching
-from .memory import Memory
+from .memory import Allocator
 
 WHOLE = 1 << 30
 """A grain so large that no thread gets only part of that side."""
@@ -63,7 +63,7 @@ class Recorder:
         self._streams: list[Matrix] = []
         self._indexed: list[tuple[Matrix, Matrix]] = []
         self._last_for_each_thread: KernelCall | None = None
-        self.memory = Memory(dtype, self.lanes, sharing)
+        self.memory = Allocator(dtype, self.lanes, sharing)
 
     @contextmanager
     def during(self, section: Section) -> Iterator[None]:

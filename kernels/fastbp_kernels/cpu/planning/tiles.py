@@ -20,7 +20,7 @@ from .recorder import Recorder, Section
 from .sources import Reader, Source
 
 
-class TileOperations(Operations[Matrix]):
+class ProgramOperations(Operations[Matrix]):
     """The program sets whichever of these its graph needs."""
 
     theta: Matrix
