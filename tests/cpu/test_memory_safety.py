@@ -11,7 +11,6 @@ from .. import strategies
 from ..helpers import DTYPES, TOLERANCES, Case, assert_close, assert_same_gradients, parameters
 
 
-@pytest.mark.usefixtures("guards")
 @settings(max_examples=80)
 @given(
     case=strategies.cases(),
@@ -19,7 +18,8 @@ from ..helpers import DTYPES, TOLERANCES, Case, assert_close, assert_same_gradie
     stored=st.sampled_from(["f4", "f8", "i1"]),
     order=st.sampled_from("CF"),
 )
-def test_networks(case, dtype, stored, order):
+def test_networks(guards, case, dtype, stored, order):
+    guards.clear()
     (X, y), network, reference = case.data(), case.network("numba", dtype), case.reference()
     X, options = X.astype(stored, order=order), {"sample_weight": case.sample_weight()}
     tolerance = 100 * TOLERANCES[dtype]  # Rounding X to integers can put a row on a kink.
@@ -34,7 +34,9 @@ def test_networks(case, dtype, stored, order):
         X, y, epochs=1, batch_size=case.rows // 3 + 1, optimizer=still, l2=0.1, **options
     )
     assert_close(history.loss, [wanted.loss], tolerance)
-    assert np.isfinite(network.fit(X, y, epochs=1, dropout=0.1).loss).all()
+    history = network.fit(X, y, epochs=3, dropout=0.1, validation=(X, y), patience=5)
+    assert np.isfinite(history.loss + history.validation_loss).all()
+    assert guards >= {"forward", "gradient", "steps", "update", "series"}
 
 
 @pytest.mark.usefixtures("guards")

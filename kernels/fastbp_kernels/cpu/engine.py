@@ -237,7 +237,7 @@ class CpuEngine(ArrayEngine):
         coefficients: Array,
         out: Array,
         dX: Array,
-        run: Callable[..., float] = Program.run,
+        run: Callable[..., float] | None = None,
     ) -> float:
         rows, count, inputs = rows.map(self._readable), len(rows.X), dX is not None
         key = inputs, *self._forms(rows, count)
@@ -254,7 +254,7 @@ class CpuEngine(ArrayEngine):
         if self.plan.lookups:
             graph = tasks.gradient(self.plan, rows.observed, inputs)
             arrays |= lookups.room_for_scatters(self.plan, graph, count, count)
-        return run(program, self._spares, count, count, arrays)
+        return (run or Program.run)(program, self._spares, count, count, arrays)
 
     def _steps(
         self,
@@ -262,7 +262,7 @@ class CpuEngine(ArrayEngine):
         rows: Rows,
         order: Array,
         table: Array,
-        run: Callable[..., float] = Program.run,
+        run: Callable[..., float] | None = None,
     ) -> Array:
         batch = training.batch_size
         if batch > self._rows_at_once(rows.X):
@@ -284,7 +284,7 @@ class CpuEngine(ArrayEngine):
             graph = tasks.gradient(self.plan, rows.observed, False)
             arrays |= lookups.room_for_scatters(self.plan, graph, count, batch)
             arrays |= lookups.last_step_tables(self.plan, graph, stages, program.sharing.threads)
-        return run(program, self._spares, count, batch, arrays)
+        return (run or Program.run)(program, self._spares, count, batch, arrays)
 
     def _steps_at_once(self, batch_size: int) -> int:
         # The update costs about as much as sixteen rows.
