@@ -16,9 +16,10 @@ from ._formulas import Activation, Loss, RowLoss
 from ._model import files
 from ._model.architecture import LossLike, initial_parameters
 from ._model.description import refuse_unlike
-from ._model.files import Members, PathLike, Snapshot
+from ._model.files import PathLike
 from ._model.history import History
 from ._model.progress import Progress
+from ._model.snapshots import Members, Snapshot
 from ._network import Network, _placement
 from ._operations import Backend
 from ._ranks import ALONE

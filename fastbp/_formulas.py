@@ -181,7 +181,9 @@ class Loss(Custom):
         """The form that backends take."""
         value, derivative = self._value, self._derivative
         return losses.TermwiseLoss(
-            self.name, lambda xp, a, y: (*value(xp, a, y), *derivative(xp, a, y))
+            self.name,
+            lambda xp, a, y: (*value(xp, a, y), *derivative(xp, a, y)),
+            standardises=False,
         )
 
     def _values(self, x: Array) -> Array:

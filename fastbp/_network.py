@@ -28,12 +28,13 @@ from ._model.architecture import (
     LossLike,
     initial_parameters,
 )
-from ._model.files import PathLike, Snapshot
+from ._model.files import PathLike
 from ._model.gradients import Gradients, from_flat
 from ._model.history import History
 from ._model.model import Model
 from ._model.parameters import NamedViews, Views, by_name
 from ._model.progress import Progress
+from ._model.snapshots import Snapshot
 from ._model.trace import Trace
 from ._operations import Backend
 from ._training import inspection, objectives

@@ -131,6 +131,18 @@ class BlockOracle:
     def output(self, X):
         return FUNCTIONS[self.net.output](self.logits(X))
 
+    def standardised(self, values):
+        """Outputs or targets as a built-in loss sees them."""
+        if not isinstance(last := self.net.layers[-1], fastbp.Scaled):
+            return values
+        mean, spread = (
+            tensor(np.array(each[: values.shape[1]])) for each in (last.mean, last.spread)
+        )
+        return (values - mean) / spread
+
+    def errors(self, X, y):
+        return self.standardised(self.output(X)) - self.standardised(tensor(y))
+
     def predict(self, X):
         return self.output(tensor(X)).detach().numpy()
 

@@ -97,9 +97,7 @@ class Architecture:
 
     @cached_property
     def gradient_unit(self) -> float:
-        """What Adam and L-BFGS take a slope of 1 to be."""
-        last = self.layers[-1]
-        return gradient_unit(last, self.plan.loss) if isinstance(last, Scaled) else 1.0
+        return gradient_unit(self.plan)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.checked, self.arguments

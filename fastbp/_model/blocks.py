@@ -28,9 +28,6 @@ MAX_WIDTH = 1 << 24
 MOST_ROUNDING = 0.01
 """The share of a column's spread that a network's dtype may blur."""
 
-LEAST_TARGET_SPREAD = 1e-15
-"""In float32. Much below this, a squared error and its slopes underflow."""
-
 
 def checked_width(argument: str, given: object) -> int:
     if (width := _arguments.whole(argument, given, least=1)) > MAX_WIDTH:
@@ -124,7 +121,7 @@ class Scaled(Block):
     """A first or last layer that lets a network work on data in any units.
 
     First, it gives (X − mean) / spread. Last, it is a dense layer times the spread, plus the mean,
-    so predictions and the loss are in y's own units.
+    so predictions are in y's own units. A built-in loss is then taken on the standardised targets.
 
     Parameters
     ----------
@@ -164,13 +161,11 @@ class Scaled(Block):
 
     def build(self, layer: Layer, A: Value) -> Value:
         width = len(self.mean)
-        fill = self._fill if layer.is_first else self._fill_for_targets
-        mean = layer.graph.parameter(layer.slot("mean", (width,), Role.FIXED, fill), width)
+        mean = layer.graph.parameter(layer.slot("mean", (width,), Role.FIXED, self._fill), width)
         spread = layer.parameter("spread", width, self.spread, Role.FIXED)
         if layer.is_first:
             return layer.apply(lambda xp, x, mean, spread: (x - mean) / spread, A, mean, spread)
-        Z = layer.linear(A, width)
-        return layer.apply(lambda xp, z, mean, spread: z * spread + mean, Z, mean, spread)
+        return layer.scale_output(layer.linear(A, width), mean, spread)
 
     def _fill(self, random: np.random.Generator, mean: Array) -> None:
         """Give a new network the means, if its dtype can hold the data."""
@@ -183,14 +178,6 @@ class Scaled(Block):
                 'units, or pass dtype="float64"'
             )
         mean[:] = self.mean
-
-    def _fill_for_targets(self, random: np.random.Generator, mean: Array) -> None:
-        if (spread := min(self.spread)) < LEAST_TARGET_SPREAD and mean.dtype == np.float32:
-            raise ValueError(
-                f"float32 cannot hold the squared error of targets whose spread is {spread:.3g}: "
-                'change their units, or pass dtype="float64"'
-            )
-        self._fill(random, mean)
 
     def _with_log_variances(self) -> Self:
         """For the gaussian loss: a second output for each column, about the log of its variance."""

@@ -2,9 +2,9 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import safetensors
@@ -15,10 +15,12 @@ from fastbp_kernels.graph.plan import Plan
 
 from .architecture import Architecture
 from .description import Refusal, architecture_from, custom_formulas, describe, refuse_unlike
+from .migrations import from_version_2
 from .progress import Progress
 from .saving import refuse_special, write_atomically
+from .snapshots import Members, Run, Snapshot, refuse_inconsistent, reordered
 
-FORMAT, VERSION = "fastbp", 2
+FORMAT, VERSION = "fastbp", 3
 TENSOR_TYPES = {"float32": "F32", "float64": "F64"}
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -26,47 +28,9 @@ Documents: TypeAlias = dict[str, Any]
 Tensors: TypeAlias = dict[str, Array]
 
 
-class Run(NamedTuple):
-    """What a checkpoint holds beyond the network."""
-
-    loss: Array
-    validation_loss: Array
-    best: Array
-    """The parameters after the best epoch, or None."""
-    record: Mapping[str, Any]
-    """Plain data that says which run this is, and where it stands."""
-
-
-class Snapshot(NamedTuple):
-    """All of a network, on the host."""
-
-    architecture: Architecture
-    theta: Array
-    progress: Progress
-    run: Run | None = None
-
-
-class Members(NamedTuple):
-    """All of an ensemble, on the host."""
-
-    snapshots: list[Snapshot]
-    diverged: list[bool]
-
-
 def parameter_tensors(plan: Plan, theta: Array) -> Tensors:
     """Views of a flat vector that is `by_rows`, by the names that they have in a file."""
     return {name: theta[s.start : s.stop].reshape(s.shape) for name, s in plan.slots.items()}
-
-
-def reordered(snapshot: Snapshot, reorder: Callable[[Array], Array]) -> Snapshot:
-    """With `Plan.by_rows` or its inverse applied to each of the flat vectors."""
-    architecture, theta, progress, run = snapshot
-    if (state := progress.state) is not None:
-        state = reorder(state)
-    if run and run.best is not None:
-        run = run._replace(best=reorder(run.best))
-    progress = progress._replace(state=state, pairs=tuple(map(reorder, progress.pairs)))
-    return Snapshot(architecture, reorder(theta), progress, run)
 
 
 def write(path: PathLike, stored: Snapshot | Members, *, tidy: bool = True) -> None:
@@ -110,17 +74,6 @@ def read(
         ValueError,
     ) as error:
         raise ValueError(f"{path} is inconsistent: {error!r}") from None
-
-
-def refuse_non_finite(snapshot: Snapshot) -> None:
-    """For what has just been read, from a file or from a pickle."""
-    parts = {
-        "parameters": [snapshot.theta, snapshot.run and snapshot.run.best],
-        "optimizer's state": [snapshot.progress.state, *snapshot.progress.pairs],
-    }
-    for name, arrays in parts.items():
-        if not all(np.isfinite(array).all() for array in arrays if array is not None):
-            raise ValueError(f"the stored {name} must be finite, got NaN or infinity")
 
 
 def _encoded(snapshot: Snapshot) -> tuple[Documents, Tensors]:
@@ -201,7 +154,9 @@ def _snapshot(
     else:
         progress = Progress.restored(training, tensors)
     snapshot = Snapshot(architecture, theta, progress, _run(metadata, tensors))
-    refuse_non_finite(snapshot)
+    refuse_inconsistent(snapshot)
+    if version < 3:
+        snapshot = from_version_2(snapshot)
     return reordered(snapshot, plan.as_laid_out)
 
 

@@ -24,8 +24,8 @@ from .._data.observations import Observations, refuse_bad_rows
 from .._ranks import ALONE, Ranks
 from .architecture import LossLike, loss_for
 from .description import describe
-from .files import Snapshot
 from .progress import Progress
+from .snapshots import Snapshot
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ import numpy as np
 from fastbp_kernels.formulas.rows import OutOfRange
 
 from .._data.columns import Columns
-from .files import Snapshot
 from .progress import Progress
+from .snapshots import Snapshot
 
 
 def bounds(index: object, count: int) -> tuple[int, int]:

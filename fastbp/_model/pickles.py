@@ -6,15 +6,18 @@ import numpy as np
 
 from .._backends import Placement
 from .architecture import Architecture
-from .files import Snapshot, refuse_non_finite, reordered
+from .files import VERSION
+from .migrations import from_version_2
 from .model import Model
 from .progress import Progress
+from .snapshots import Snapshot, refuse_inconsistent, reordered
 
 
 def state_of(model: Model) -> dict[str, Any]:
     snapshot, placement = reordered(model.snapshot(), model.plan.by_rows), model.placement
     backend = "auto" if model.backend.name == "cupy" else placement.backend
     return {
+        "version": VERSION,
         "architecture": snapshot.architecture.arguments,
         "theta": snapshot.theta,
         "training": snapshot.progress.stored(),
@@ -31,7 +34,9 @@ def model_from(stored: dict[str, Any]) -> Model:
         progress = Progress.from_version_1(document, state)
     architecture = Architecture.checked(*stored["architecture"])
     snapshot = Snapshot(architecture, np.array(stored["theta"]), progress)
-    refuse_non_finite(snapshot)
+    refuse_inconsistent(snapshot)
+    if "version" not in stored:
+        snapshot = from_version_2(snapshot)
     return Model(
         reordered(snapshot, architecture.plan.as_laid_out), Placement(*stored["placement"])
     )

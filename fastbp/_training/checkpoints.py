@@ -12,9 +12,9 @@ from fastbp_kernels.aliases import Array
 
 from .._data.fingerprints import WatchedChunks
 from .._model import files
-from .._model.files import Members, Run, Snapshot
 from .._model.history import History
 from .._model.model import Model
+from .._model.snapshots import Members, Run, Snapshot
 
 EPOCHS_ALL_SAVED = 1 << 14
 """A longer history would outweigh the network, so saves then come further and further apart."""

@@ -292,7 +292,10 @@ def refuse_standstill(
 
 
 def _advice_on_units(model: Model) -> str:
-    if isinstance(last := model.architecture.layers[-1], Scaled):
+    if (
+        isinstance(last := model.architecture.layers[-1], Scaled)
+        and not model.plan.loss.standardises
+    ):
         return (
             "give y in larger units. Behind Scaled(y) the loss and its gradient are still in y's "
             f"own units, and its spread is {max(last.spread):.3g}"

@@ -29,9 +29,10 @@ def mixed(xp, row):
     return row.x[-1] * row.a[0] + sum(xp.tanh(a * y) for a, y in zip(row.a, row.y, strict=True))
 
 
-def gaussian(A, y):
-    mean, log_variance = A.chunk(2, dim=1)
-    return F.gaussian_nll_loss(mean, tensor(y), log_variance.exp(), reduction="none", eps=0).sum(1)
+def gaussian(oracle, X, y):
+    mean, log_variance = oracle.standardised(oracle.output(X)).chunk(2, dim=1)
+    y = oracle.standardised(tensor(y))
+    return F.gaussian_nll_loss(mean, y, log_variance.exp(), reduction="none", eps=0).sum(1)
 
 
 def check(net, X, y, terms, tolerance, **options):
@@ -58,14 +59,14 @@ def check_drawn(data, backend):
     known, halves = y > -0.5, y[:, : n_out // 2]
     loss, targets, mask, terms = data.draw(
         st.sampled_from([
-            (None, y, None, lambda o, X: (o.output(X) - tensor(y)).square().sum(1) / 2),
+            (None, y, None, lambda o, X: o.errors(X, y).square().sum(1) / 2),
             (
                 "absolute_error",
                 np.where(known, y, np.nan),
                 known,
-                lambda o, X: ((o.output(X) - tensor(y)).abs() * tensor(known)).sum(1),
+                lambda o, X: (o.errors(X, y).abs() * tensor(known)).sum(1),
             ),
-            ("gaussian", halves, None, lambda o, X: gaussian(o.output(X), halves)),
+            ("gaussian", halves, None, lambda o, X: gaussian(o, X, halves)),
             (RowLoss(q_learning), y, None, lambda o, X: o.row_terms(q_learning, X, y, 0)),
             (RowLoss(mixed), y, None, lambda o, X: o.row_terms(mixed, X, y, 0)),
         ])
@@ -113,10 +114,16 @@ def test_training_follows_pytorch(every_route, loss):
     options, terms = {
         "masked": (
             {"y": np.where(known, y, np.nan), "mask": known},
-            lambda A, at: ((A - tensor(y[at])).square() * tensor(known[at])).sum(1) / 2,
+            lambda X, at: (oracle.errors(X, y[at]).square() * tensor(known[at])).sum(1) / 2,
         ),
-        "gaussian": ({"y": y[:, :2], "loss": "gaussian"}, lambda A, at: gaussian(A, y[at, :2])),
-        "row": ({"loss": RowLoss(lambda xp, row: row.a[3] ** 2)}, lambda A, at: A[:, 3] ** 2),
+        "gaussian": (
+            {"y": y[:, :2], "loss": "gaussian"},
+            lambda X, at: gaussian(oracle, X, y[at, :2]),
+        ),
+        "row": (
+            {"loss": RowLoss(lambda xp, row: row.a[3] ** 2)},
+            lambda X, at: oracle.output(X)[:, 3] ** 2,
+        ),
     }[loss]
     net.fit(X, epochs=1, batch_size=32, shuffle=False, optimizer=adam, **options)
     groups = [
@@ -126,7 +133,7 @@ def test_training_follows_pytorch(every_route, loss):
     optimizer = torch.optim.AdamW(groups, 0.01)
     for at in (slice(32), slice(32, 64)):
         optimizer.zero_grad()
-        terms(oracle.output(tensor(X[at])), at).mean().backward()
+        terms(tensor(X[at]), at).mean().backward()
         optimizer.step()
     assert_close(net.predict(X), oracle.predict(X), 1e-4)
 
@@ -315,8 +322,9 @@ def test_a_target_that_is_only_compared_must_be_finite(every_route):
 def test_the_divergence_error_names_scaled():
     with pytest.raises(FloatingPointError, match=r"Scaled\(X\)"):
         Network([3, 8, 2], seed=0).fit(1e9 * X, Y, optimizer=fastbp.SGD(1))
+    own = fastbp.Loss(lambda xp, a, y: (a - y) ** 2)
     with pytest.raises(FloatingPointError, match=r"give y in larger units.* spread is .*e\+1"):
-        Network([3, 8, Scaled(1e12 * Y)], seed=0).fit(X, 1e12 * Y, optimizer=fastbp.SGD())
+        Network([3, 8, Scaled(1e12 * Y)], loss=own, seed=0).fit(X, 1e12 * Y, optimizer=fastbp.SGD())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -112,7 +112,7 @@ def architecture(**changes):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"version": "3"}, {}, "has format version 3, and this fastbp reads up to 2: upgrade"),
+        ({"version": "4"}, {}, "has format version 4, and this fastbp reads up to 3: upgrade"),
         (architecture(layers=[40_000, 40_000, 3]), {}, "inconsistent: its tensor"),
         (architecture(dtype="float64"), {}, "inconsistent: its tensor"),
         (architecture(loss="__import__('os')"), {}, "inconsistent.*loss must be one of"),

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import safetensors
+import safetensors.numpy
 
 import fastbp
 from fastbp import Network, RowLoss, Scaled
@@ -66,14 +68,55 @@ def test_each_member_of_an_ensemble_has_its_own_unit(backend):
         assert_close(member.predict(X), net.predict(X), 1e-5)
 
 
-def test_a_small_column_learns_beside_a_large_one():
-    y = Y * [1e-6, 1]
-    net = Network([3, 16, Scaled(y)], "tanh", seed=0)
-    net.fit(X, y, epochs=100, batch_size=32, optimizer=fastbp.Adam(0.01))
-    assert (np.std(host(net.predict(X)) - y, axis=0) < 0.7 * y.std(axis=0)).all()
+@pytest.mark.parametrize(
+    "optimizer",
+    [fastbp.Adam(0.01), fastbp.SGD(0.05, 0.9, clip_norm=1), fastbp.LBFGS()],
+    ids=lambda optimizer: type(optimizer).__name__,
+)
+@pytest.mark.parametrize("loss", ["squared_error", "huber", "gaussian"])
+def test_each_column_may_have_its_own_units(optimizer, loss):
+    results = []
+    for units in (1, np.array([2.0**-70, 2.0**40])):
+        net = network(units, loss="gaussian" if loss == "gaussian" else "absolute_error")
+        history = net.fit(X, units * Y, loss=loss, epochs=5, optimizer=optimizer, l2=0.01)
+        results.append([*history.loss, *(net.predict(X)[:, :2] / units).ravel()])
+    assert_close(results[1], results[0], 1e-5)
 
 
-def test_float32_refuses_targets_whose_squares_vanish():
+def test_the_loss_and_the_last_delta_are_of_the_standardised_targets(backend):
+    y = Y * [1e-3, 1e5] + 7
+    net = Network([3, 16, Scaled(y)], "tanh", seed=0, backend=backend, dtype="float64")
+    errors = (host(net.predict(X)) - y) / y.std(axis=0)
+    assert_close(net.gradients(X, y).loss, (errors**2).sum(axis=1).mean() / 2, 1e-10)
+    assert_close(net.trace(X, y).D[-1], errors / y.std(axis=0), 1e-10)
+
+
+@pytest.mark.parametrize("spread", SPREADS)
+def test_a_termwise_loss_of_ones_own_reads_the_targets_as_they_are(spread):
+    own = fastbp.Loss(lambda xp, a, y: (a - y) ** 2)
+    net, y = network(spread, loss=own), spread * Y
+    assert_close(net.gradients(X, y).loss, ((net.predict(X) - y) ** 2).sum(axis=1).mean(), 1e-5)
+    assert_same_but_for_units(fit, spread, loss=own)
+
+
+def test_float32_refuses_a_loss_of_ones_own_whose_squares_vanish():
     with pytest.raises(ValueError, match=r"spread is .*e-2.*float64"):
-        network(1e-20)
-    assert_same_but_for_units(fit, 2.0**-70, dtype="float64")
+        fit(network(1e-20, loss=SQUARES), 1e-20 * Y)
+    assert_same_but_for_units(fit, 2.0**-70, loss=SQUARES, dtype="float64")
+
+
+def test_a_checkpoint_of_version_2_goes_on_in_standardised_units(tmp_path):
+    y, path = 1000 * Y[:, 0], tmp_path / "checkpoint"
+    options = {"validation": (X, y), "patience": 3, "checkpoint": path}
+    first = Network([3, 16, Scaled(y)], seed=0).fit(X, y, epochs=4, **options)
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata() | {"version": "2"}
+    tensors = safetensors.numpy.load_file(path)
+    for name in ("history.loss", "history.validation_loss", "optimizer"):
+        tensors[name] = tensors[name] * float(y.var())
+    safetensors.numpy.save_file(tensors, path, metadata)
+
+    before, net = fastbp.load(path).weights[0], Network([3, 16, Scaled(y)], seed=0)
+    history = net.fit(X, y, epochs=5, **options)
+    assert_close(history.validation_loss[:4], first.validation_loss, 1e-6)
+    assert_close(abs(net.weights[0] - before).max(), 1e-3, 1e-3)  # Adam's first step is its rate.

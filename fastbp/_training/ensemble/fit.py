@@ -9,9 +9,9 @@ from typing import Any
 
 from ..._model import files
 from ..._model.description import describe
-from ..._model.files import Members
 from ..._model.history import History
 from ..._model.model import Model
+from ..._model.snapshots import Members
 from ..._ranks import Ranks
 from ..checkpoints import Checkpoint
 from ..monitor import ProgressBar, is_yes

@@ -22,6 +22,8 @@ class TermwiseLoss:
     """If there is one, y runs from 0 to this."""
     takes_labels: bool = False
     """Whether y may be one column of class labels."""
+    standardises: bool = True
+    """Whether, behind a last layer that scales, it is taken on the standardised targets."""
     parts: int = 1
     """How many outputs each target has. `terms` takes each part's x, and gives each one's
     derivative."""

@@ -48,7 +48,7 @@ class RowwiseLoss:
     """In that case, what traces it for so many."""
 
     built_in = largest_target = None
-    takes_labels = False
+    takes_labels = standardises = False
 
     def traced(self, y_width: int) -> RowFormula:
         if self.formula is None:

@@ -30,7 +30,12 @@ class Observed(NamedTuple):
 
 
 def termwise(
-    graph: Builder, Z: Value, loss: TermwiseLoss, output: ActivationFormula, observed: Observed
+    graph: Builder,
+    Z: Value,
+    y: Value,
+    loss: TermwiseLoss,
+    output: ActivationFormula,
+    observed: Observed,
 ) -> Seeds:
     """For a loss with a term for each target: D = ∂L/∂A ⊙ f′(Z)."""
     width = Z.width // loss.parts
@@ -47,7 +52,7 @@ def termwise(
             deltas = [*output.delta_from_z(xp, *deltas, *zs)]
         return *(delta * (weight * scale) for delta in deltas), terms * (weight * loss_scale)
 
-    y, units = graph.value(Read("y"), observed.y_width), graph.value(Count(0), width)
+    units = graph.value(Count(0), width)
     mask = graph.value(Read("mask"), width) if observed.masked else graph.number(1)
     deltas = graph.apply(head, *parts, y, units, mask, *_factors(graph, observed), summed=True)
     return list(zip(parts, deltas, strict=True))

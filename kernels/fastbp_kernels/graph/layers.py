@@ -36,6 +36,14 @@ class Entry(NamedTuple):
     """If so, the activation is the output's, which a loss or a prediction applies."""
 
 
+class Scaling(NamedTuple):
+    """A last layer whose output is Z × spread + mean."""
+
+    Z: Value
+    mean: Value
+    spread: Value
+
+
 class ForwardPass:
     """The nodes from X to the last layer's Z, and the slots that they use."""
 
@@ -51,6 +59,7 @@ class ForwardPass:
         self.dense_layers, self.hidden_units = 0, 0
         self.rates = iter(rates)
         self.X = A = self.graph.value(Read("X"), n_in)
+        self.scaling: Scaling | None = None
         self.Zs: list[Value] = []
         """For each entry, what its activation took, or with none its output."""
         self.As: list[Value] = []
@@ -111,6 +120,11 @@ class Layer:
         else:
             Z = self._product(A, width, uniform(SIREN_FREQUENCY / A.width), uniform(math.pi))
         return Z if self._is_output else self.activate(Z)
+
+    def scale_output(self, Z: Value, mean: Value, spread: Value) -> Value:
+        """Z × spread + mean. A built-in loss then compares Z with the standardised targets."""
+        self._network.scaling = Scaling(Z, mean, spread)
+        return self.apply(lambda xp, z, mean, spread: z * spread + mean, Z, mean, spread)
 
     def activate(self, Z: Value) -> Value:
         """f(Z), and then any dropout."""

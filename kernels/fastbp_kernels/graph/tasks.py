@@ -4,10 +4,11 @@ import functools
 
 from ..formulas.rows import RowwiseLoss
 from .backprop import Adjoints, backpropagate
+from .builder import Builder
 from .heads import Observed, gradient_by_inputs, rowwise, termwise
 from .jets import first, jets
-from .layers import ForwardPass
-from .nodes import Forward, Graph, Reduce, Scatter, Value
+from .layers import ForwardPass, Scaling
+from .nodes import Forward, Graph, Read, Reduce, Scatter, Value
 from .plan import Plan
 from .slots import merged_ranges
 
@@ -41,7 +42,14 @@ def trace(plan: Plan, observed: Observed | None) -> Graph:
     network = _forward_pass(plan)
     groups = {"Z": network.Zs[1:], "A": [*network.As[1:-1], _output(network, plan)]}
     if observed is not None:
-        groups["D"] = list(map(_backpropagate(network, plan, observed, set()).of, groups["Z"]))
+        adjoints = _backpropagate(network, plan, observed, set())
+        groups["D"] = list(map(adjoints.of, groups["Z"]))
+        if network.scaling and plan.loss.standardises:
+            # The loss goes round the scaling, so the last D comes from that of the Z before it.
+            Z, _, spread = network.scaling
+            (groups["D"][-1],) = network.graph.apply(
+                lambda xp, d, spread: (d / spread,), adjoints.of(Z), spread
+            )
     results = {f"{name}{i}": v for name, values in groups.items() for i, v in enumerate(values)}
     return network.graph.finish(results)
 
@@ -94,5 +102,20 @@ def _backpropagate(
             graph, network.X, _output(network, plan), loss.traced(observed.y_width), observed
         )
     else:
-        seeds = termwise(graph, network.As[-1], loss, plan.output, observed)
+        Z, y = network.As[-1], graph.value(Read("y"), observed.y_width)
+        if network.scaling and loss.standardises:
+            Z, y = network.scaling.Z, _standardised(graph, y, network.scaling)
+        seeds = termwise(graph, Z, y, loss, plan.output, observed)
     return backpropagate(graph, list(graph.nodes), seeds, learning)
+
+
+def _standardised(graph: Builder, y: Value, scaling: Scaling) -> Value:
+    """A Gaussian loss has two outputs for each target, and the first have the target's scale."""
+    parts = scaling.Z.width // y.width
+    (repeated,) = graph.apply(
+        lambda xp, y, mean, spread: ((y - mean) / spread,),
+        graph.join([y] * parts),
+        scaling.mean,
+        scaling.spread,
+    )
+    return graph.split(repeated, [y.width] * parts)[0]
