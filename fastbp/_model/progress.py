@@ -91,13 +91,13 @@ class Progress(NamedTuple):
         columns = {name: names and tuple(names) for name, names in document["columns"].items()}
         progress = cls(
             stream=document["random"],
-            seed=document["seed"],
-            epochs=_arguments.whole("epochs", document["epochs"], 0),
+            seed=document["seed"] and _arguments.whole("seed", document["seed"], 0),
+            epochs=_count("epochs", document["epochs"]),
             kind=kind,
             state=state,
-            steps=_arguments.whole("steps", document["steps"], 0),
+            steps=_count("steps", document["steps"]),
             pairs=() if pairs is None else tuple(np.array(pairs)),
-            clocks={name: _arguments.whole(name, n, 0) for name, n in document["clocks"].items()},
+            clocks={name: _count(name, n) for name, n in document["clocks"].items()},
             columns=Columns(**columns),
             frozen=_arguments.whole("frozen", document["frozen"], 0),
         )
@@ -117,3 +117,8 @@ class Progress(NamedTuple):
             "frozen": 0,
         }
         return cls.restored({**document, **added}, {"optimizer": state})
+
+
+def _count(name: str, stored: object) -> int:
+    """It must stay exact as a float, in which steps are numbered."""
+    return int(_arguments.non_negative(name, _arguments.whole(name, stored, 0), below=2**53))

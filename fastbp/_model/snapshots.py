@@ -50,11 +50,34 @@ def reordered(snapshot: Snapshot, reorder: Callable[[Array], Array]) -> Snapshot
 
 
 def refuse_inconsistent(snapshot: Snapshot) -> None:
-    """For what has just been read, from a file or from a pickle."""
-    parts = {
-        "parameters": [snapshot.theta, snapshot.run and snapshot.run.best],
-        "optimizer's state": [snapshot.progress.state, *snapshot.progress.pairs],
-    }
+    """Raise if what has just been read, from a file or a pickle, is not what training leaves."""
+    architecture, theta, progress, run = snapshot
+    plan, state, pairs = architecture.plan, progress.state, progress.pairs
+    parts = {"parameters": [theta, run and run.best], "optimizer's state": [state, *pairs]}
     for name, arrays in parts.items():
         if not all(np.isfinite(array).all() for array in arrays if array is not None):
             raise ValueError(f"the stored {name} must be finite, got NaN or infinity")
+
+    spreads = [slot.view(theta) for name, slot in plan.slots.items() if name.endswith(".spread")]
+    requirements = {
+        "spreads must be above 0": all((spread > 0).all() for spread in spreads),
+        "mean squares must not be negative": progress.kind != "adam" or (state[1] >= 0).all(),
+        "pairs must have positive curvature": all(pair[0] @ pair[1] > 0 for pair in pairs),
+        "count of frozen layers must be in range": progress.frozen < len(architecture.layers),
+        "names must be one for each column": len(progress.columns.X or ()) in (0, plan.n_in),
+    }
+    if run:
+        epochs, record = len(run.loss), run.record
+        best_epoch = record["best_epoch"]
+        requirements |= {
+            "validation losses must be one for each epoch": len(run.validation_loss) in (0, epochs),
+            "best epoch must be in range": best_epoch is None or best_epoch in range(epochs),
+            "best epoch must have parameters": best_epoch is None or run.best is not None,
+            "settings must be a mapping": isinstance(record.get("settings", {}), dict),
+            "digests must be mappings": all(
+                isinstance(each, dict) for each in record.get("digests", {}).values()
+            ),
+        }
+    for requirement, is_met in requirements.items():
+        if not is_met:
+            raise ValueError(f"the stored {requirement}")
