@@ -1,12 +1,13 @@
 """An architecture as plain data, which is how files hold it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fastbp_kernels.formulas import on_numpy, plain_data
 from fastbp_kernels.formulas.tracing import Expression
+from fastbp_kernels.graph.plan import Plan
 
 from .._formulas import POINTS, Activation, Custom, Huber, Loss, Quantile, RowLoss
 from .architecture import Architecture, LayerLike
@@ -60,7 +61,11 @@ def describe_formula(given: object, architecture: Architecture) -> object:
     return {"quantile": given.level} if isinstance(given, Quantile) else given
 
 
-def architecture_from(stored: dict[str, Any], formulas: Sequence[object]) -> Architecture:
+def architecture_from(
+    stored: dict[str, Any], formulas: Sequence[object], check: Callable[[Plan], None]
+) -> Architecture:
+    """`check` may refuse the sizes. It sees them before a `RowLoss` is traced for them."""
+
     def formula(entry: Any, kind: type) -> Any:
         if isinstance(entry, str):
             return entry
@@ -84,8 +89,15 @@ def architecture_from(stored: dict[str, Any], formulas: Sequence[object]) -> Arc
         return {kind.__name__: kind for kind in Block.__subclasses__()}[name]._from_fields(fields)
 
     hidden = [formula(entry, Activation) for entry in stored["activation"]]
-    loss, output = formula(stored["loss"], Loss), formula(stored["output"], Activation)
-    return Architecture.checked(map(layer, stored["layers"]), hidden, loss, output, stored["dtype"])
+    layers, output = list(map(layer, stored["layers"])), formula(stored["output"], Activation)
+    if isinstance(loss := stored["loss"], dict) and loss.get("rows"):
+        stand_in = RowLoss(lambda xp, row: row.a[0])
+        plan = Architecture.checked(layers, hidden, stand_in, output, stored["dtype"]).plan
+        check(plan)
+        n_in, n_out, y_width = loss["rows"][0]
+        if (n_in, n_out) != (plan.n_in, plan.n_out) or y_width not in _y_widths(n_out):
+            raise Refusal(f"is inconsistent: its loss is for the sizes {loss['rows'][0]}")
+    return Architecture.checked(layers, hidden, formula(loss, Loss), output, stored["dtype"])
 
 
 def custom_formulas(architecture: Architecture) -> list[object]:
@@ -96,13 +108,18 @@ def custom_formulas(architecture: Architecture) -> list[object]:
 def _traced_rows(loss: RowLoss, architecture: Architecture) -> list[Any]:
     """The sizes and the formula, for the fewest columns of y with which the loss can be traced."""
     sizes = architecture.plan.n_in, architecture.plan.n_out
-    for y_width in (None, sizes[1], *range(1, 1025)):
+    for y_width in _y_widths(sizes[1]):
         try:
             if formula := loss._formula(*sizes, y_width):
                 return [[*sizes, y_width], plain_data.dump_row(formula)]
         except (IndexError, ValueError):
             continue
     return []
+
+
+def _y_widths(n_out: int) -> list[int | None]:
+    """For which a `RowLoss` may be described. None stands for any width."""
+    return [None, n_out, *range(1, 1025)]
 
 
 def _is_described(candidate: Any, entry: dict[str, Any]) -> bool:

@@ -21,6 +21,9 @@ from .saving import refuse_special, write_atomically
 from .snapshots import Members, Run, Snapshot, refuse_inconsistent, reordered
 
 FORMAT, VERSION = "fastbp", 3
+HEADER_CHARACTERS = 1 << 20
+"""Longer documents go in a tensor, since safetensors limits the size of its header."""
+
 TENSOR_TYPES = {"float32": "F32", "float64": "F64"}
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -42,12 +45,17 @@ def write(path: PathLike, stored: Snapshot | Members, *, tidy: bool = True) -> N
         by_prefix = {f"members.{i}.": snapshot for i, snapshot in enumerate(stored.snapshots)}
     else:
         by_prefix = {"": stored}
+    first = next(iter(by_prefix.values()))
     for prefix, snapshot in by_prefix.items():
+        if snapshot is first or snapshot.architecture is not first.architecture:
+            documents[f"{prefix}architecture"] = describe(snapshot.architecture)
         if not np.isfinite(snapshot.theta).all():
             raise ValueError(f"the parameters must be finite to be saved: {path} is as it was")
         for everyones, own in zip((documents, tensors), _encoded(snapshot), strict=True):
             everyones.update({prefix + name: value for name, value in own.items()})
     metadata = {name: json.dumps(document) for name, document in documents.items()}
+    if sum(map(len, metadata.values())) > HEADER_CHARACTERS:
+        tensors["documents"], metadata = np.frombuffer(json.dumps(metadata).encode(), np.uint8), {}
     metadata |= {"format": FORMAT, "version": str(VERSION)}
     write_atomically(Path(path), safetensors.numpy.save(tensors, metadata), tidy=tidy)
 
@@ -79,7 +87,7 @@ def read(
 def _encoded(snapshot: Snapshot) -> tuple[Documents, Tensors]:
     architecture, theta, progress, run = reordered(snapshot, snapshot.architecture.plan.by_rows)
     training, tensors = progress.stored()
-    documents = {"architecture": describe(architecture), "training": training}
+    documents = {"training": training}
     tensors |= parameter_tensors(architecture.plan, theta)
     if run:
         documents["run"] = dict(run.record)
@@ -88,80 +96,86 @@ def _encoded(snapshot: Snapshot) -> tuple[Documents, Tensors]:
     return documents, tensors
 
 
-class _MemberFile:
-    """One member's part of an ensemble's file, which reads as a network's whole file does."""
+class _Entry:
+    """One network's tensors and documents, which in an ensemble's file have a prefix."""
 
     def __init__(self, file: Any, prefix: str) -> None:
         self._file, self._prefix = file, prefix
-        self.names: list[str] = []
-        self.metadata: dict[str, str] = {}
+        self.names: set[str] = set()
+        self.texts: dict[str, str] = {}
 
-    def keys(self) -> list[str]:
-        return self.names
+    def header(self, name: str) -> tuple[str, list[int]]:
+        """A tensor's type and shape."""
+        found = self._file.get_slice(self._prefix + name)
+        return found.get_dtype(), found.get_shape()
 
-    def get_slice(self, name: str) -> Any:
-        return self._file.get_slice(self._prefix + name)
-
-    def get_tensor(self, name: str) -> Any:
+    def tensor(self, name: str) -> Array:
         return self._file.get_tensor(self._prefix + name)
 
 
 def _contents(file: Any, formulas: list[object], like: Architecture | None) -> Snapshot | Members:
-    metadata = file.metadata() or {}
+    metadata, names = file.metadata() or {}, set(file.keys())
     if metadata.get("format") != FORMAT:
         raise Refusal("is a safetensors file, but not one that fastbp saved")
     if not 1 <= (version := int(metadata["version"])) <= VERSION:
         raise Refusal(
             f"has format version {version}, and this fastbp reads up to {VERSION}: upgrade it"
         )
+    if "documents" in names:
+        metadata |= json.loads(file.get_tensor("documents").tobytes())
+        names.remove("documents")
     if like:
         formulas = custom_formulas(like)
     if "ensemble" not in metadata:
-        return _snapshot(file, metadata, version, formulas, like)
+        entry = _Entry(file, "")
+        entry.names, entry.texts = names, metadata
+        architecture = _architecture(entry, formulas)
+        if like and describe(architecture) != describe(like):
+            raise Refusal(f"is of another architecture, {describe(architecture)}")
+        return _snapshot(entry, architecture, version)
 
     diverged = [bool(flag) for flag in json.loads(metadata["ensemble"])["diverged"]]
-    parts = {str(i): _MemberFile(file, f"members.{i}.") for i in range(len(diverged))}
-    for key in list(file.keys()):
+    entries = {str(i): _Entry(file, f"members.{i}.") for i in range(len(diverged))}
+    for key in names:
         _, number, name = key.split(".", 2)
-        parts[number].names.append(name)
+        entries[number].names.add(name)
     for key in (key for key in metadata if key.startswith("members.")):
         _, number, name = key.split(".", 2)
-        parts[number].metadata[name] = metadata[key]
-    snapshots = [_snapshot(part, part.metadata, version, formulas, None) for part in parts.values()]
+        entries[number].texts[name] = metadata[key]
+    snapshots: list[Snapshot] = []
+    for entry in entries.values():
+        has_own = "architecture" in entry.texts
+        architecture = _architecture(entry, formulas) if has_own else snapshots[0].architecture
+        snapshots.append(_snapshot(entry, architecture, version))
     refuse_unlike([snapshot.architecture for snapshot in snapshots])
     return Members(snapshots, diverged)
 
 
-def _snapshot(
-    file: Any,
-    metadata: Mapping[str, str],
-    version: int,
-    formulas: list[object],
-    like: Architecture | None,
-) -> Snapshot:
-    architecture = architecture_from(json.loads(metadata["architecture"]), formulas)
-    if like and describe(architecture) != describe(like):
-        raise Refusal(f"is of another architecture, {describe(architecture)}")
+def _architecture(entry: _Entry, formulas: list[object]) -> Architecture:
+    document = json.loads(entry.texts["architecture"])
+    return architecture_from(document, formulas, lambda plan: _check_tensors(entry, plan))
 
-    plan, training = architecture.plan, json.loads(metadata["training"])
-    parameters = _checked_tensors(file, plan)
+
+def _snapshot(entry: _Entry, architecture: Architecture, version: int) -> Snapshot:
+    plan, training = architecture.plan, json.loads(entry.texts["training"])
+    _check_tensors(entry, plan)
     theta = np.empty(plan.size, plan.dtype)
     for name, view in parameter_tensors(plan, theta).items():
-        view[...] = file.get_tensor(name)
-    tensors = {name: file.get_tensor(name) for name in set(file.keys()) - parameters}
+        view[...] = entry.tensor(name)
+    tensors = {name: entry.tensor(name) for name in entry.names - set(plan.slots)}
     if version == 1:
         progress = Progress.from_version_1(training, tensors.get("optimizer"))
     else:
         progress = Progress.restored(training, tensors)
-    snapshot = Snapshot(architecture, theta, progress, _run(metadata, tensors))
+    snapshot = Snapshot(architecture, theta, progress, _run(entry.texts, tensors))
     refuse_inconsistent(snapshot)
     if version < 3:
         snapshot = from_version_2(snapshot)
     return reordered(snapshot, plan.as_laid_out)
 
 
-def _checked_tensors(file: Any, plan: Plan) -> set[str]:
-    """The parameters' names, once every tensor is known to fit. Nothing is allocated before that.
+def _check_tensors(entry: _Entry, plan: Plan) -> None:
+    """Raise unless every tensor fits the plan. Nothing may be allocated before this.
 
     The library has checked the header against the file's length, so its shapes are real.
     """
@@ -174,18 +188,16 @@ def _checked_tensors(file: Any, plan: Plan) -> set[str]:
         "history.loss": ("F64", (any_length,)),
         "history.validation_loss": ("F64", (any_length,)),
     }
-    names = set(file.keys())
 
     def fits(name: str) -> bool:
-        (dtype, shape), found = allowed[name], file.get_slice(name)
-        lengths = zip(shape, found.get_shape(), strict=True)
-        same_kind = (found.get_dtype(), len(found.get_shape())) == (dtype, len(shape))
+        (dtype, shape), (found_dtype, found_shape) = allowed[name], entry.header(name)
+        lengths = zip(shape, found_shape, strict=True)
+        same_kind = (found_dtype, len(found_shape)) == (dtype, len(shape))
         return same_kind and all(wanted in (length, any_length) for wanted, length in lengths)
 
-    for name in sorted(names | set(required)):
-        if not (name in names and name in allowed and fits(name)):
+    for name in sorted(entry.names | set(required)):
+        if not (name in entry.names and name in allowed and fits(name)):
             raise Refusal(f"is inconsistent: its tensor {name!r} is missing or does not fit")
-    return set(required)
 
 
 def _run(metadata: Mapping[str, str], tensors: Tensors) -> Run | None:

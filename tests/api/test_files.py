@@ -236,3 +236,59 @@ def test_a_checkpoint_never_replaces_something_else(path):
         with pytest.raises(ValueError, match=message):
             CASE.network("numpy").fit(X, Y, checkpoint=path.with_name(name))
         assert path.with_name(name).read_bytes() == before
+
+
+def test_an_ensemble_whose_description_is_too_long_for_a_header(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(3, 30_000))
+    one, other = (fastbp.Network([fastbp.Scaled(x), 1], backend="numpy") for x in (rows, rows + 1))
+    ensemble = fastbp.Ensemble([one, other, *[one] * 10])
+    ensemble.save(tmp_path / "file")
+    with safetensors.safe_open(tmp_path / "file", "numpy") as file:
+        assert len(json.dumps(file.metadata())) < 100
+    assert (tmp_path / "file").stat().st_size < 2 * 12 * 3 * 30_000 * 4
+    loaded = fastbp.load(tmp_path / "file", "numpy")
+    assert np.array_equal(loaded.predict(rows, each=True), ensemble.predict(rows, each=True))
+
+
+def set_at(*keys_and_value):
+    """An edit of a file's tensors and documents."""
+    *keys, last, value = keys_and_value
+
+    def edit(parts):
+        for key in keys:
+            parts = parts[key]
+        parts[last] = value
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (set_at("architecture", "loss", "rows", 0, 1, 10**9), "its loss is for the sizes"),
+        (set_at("architecture", "loss", "rows", 0, 2, 10**9), "its loss is for the sizes"),
+        (set_at("architecture", "layers", -1, 10**7), "does not fit"),
+        (set_at("layers.0.spread", 2, 0), "spreads must be above 0"),
+        (set_at("optimizer", (1, 0), -1), "mean squares must not be negative"),
+        (set_at("training", "frozen", 3), "frozen layers must be in range"),
+        (set_at("training", "steps", 10**30), "steps must be"),
+        (set_at("training", "seed", "one"), "seed must be an integer"),
+        (set_at("training", "columns", "X", ["a", "b"]), "one for each column"),
+        (set_at("history.validation_loss", np.ones(1)), "one for each epoch"),
+        (set_at("run", "best_epoch", 2), "best epoch must be in range"),
+        (set_at("run", "best_epoch", 1), "best epoch must have parameters"),
+        (set_at("run", "settings", None), "settings must be a mapping"),
+        (set_at("run", "digests", "data", 5), "digests must be mappings"),
+    ],
+)
+def test_an_edited_checkpoint_is_refused_by_name(tmp_path, edit, message):
+    path, loss = tmp_path / "run", fastbp.RowLoss(lambda xp, row: sum(a * a for a in row.a))
+    fastbp.Network([fastbp.Scaled(X), 4, 3], loss=loss).fit(X, epochs=2, checkpoint=path)
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    documents = {name: json.loads(metadata[name]) for name in ("architecture", "training", "run")}
+    edit(parts := safetensors.numpy.load_file(path) | documents)
+    metadata |= {name: json.dumps(parts.pop(name)) for name in documents}
+    safetensors.numpy.save_file(parts, path, metadata)
+    with pytest.raises(ValueError, match=f"run is inconsistent.*{message}"):
+        fastbp.load(path, formulas=[loss])
