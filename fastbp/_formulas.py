@@ -65,27 +65,46 @@ class Quantile:
 class Custom:
     """A function and its derivative, traced once: later edits to their closures change nothing."""
 
+    _takes_result: bool
+    """Whether the derivative's last operand is the function's value."""
+
     def __init__(
-        self, name: str | None, function: object, value: Expression, derivative: Expression
+        self, name: str | None, function: object, value: Expression, derivative: Expression | None
     ) -> None:
         self.name = _name(name, function)
-        self._value, self._derivative = value, derivative
+        self._value, self._given_derivative = value, derivative
         if not np.isfinite(self._values(POINTS)).any():
             raise ValueError(f"the value of {self!r} must be finite somewhere between -6 and 6")
+        if derivative is not None:
+            self._check_derivative()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plain data, so that even a lambda pickles."""
-        return self._restored, (self.name, [*map(plain_data.dump, (self._value, self._derivative))])
+        written = filter(None, (self._value, self._given_derivative))
+        return self._restored, (self.name, list(map(plain_data.dump, written)))
 
     @classmethod
     def _restored(cls, name: str, expressions: Sequence[Any]) -> Self:
         custom = object.__new__(cls)
         custom.name = name
-        custom._value, custom._derivative = map(plain_data.load, expressions)
+        custom._value, *derivative = map(plain_data.load, expressions)
+        custom._given_derivative = derivative[0] if derivative else None
         return custom
+
+    @property
+    def _derivative(self) -> Expression:
+        """The one that was given, or else the value's derivative by its first operand."""
+        if self._given_derivative is not None:
+            return self._given_derivative
+        xp = Tracer()
+        inputs = xp.inputs(self._value.arity)
+        results = self._value(xp, *inputs)
+        (derivative,) = push_forward(xp, [(inputs[0], 1)], results)
+        operands = [*inputs, *results] if self._takes_result else inputs
+        return xp.expression(operands, [0 if derivative is None else derivative])
 
     def _values(self, x: Array) -> Array:
         raise NotImplementedError
@@ -121,6 +140,8 @@ class Activation(Custom):
         By which a file asks for it. By default, the name of `value`.
     """
 
+    _takes_result = True
+
     def __init__(
         self,
         value: Callable[..., Quantity],
@@ -128,11 +149,8 @@ class Activation(Custom):
         name: str | None = None,
     ) -> None:
         traced = _traced(value, 1, "value(xp, z)")
-        if derivative is None:
-            super().__init__(name, value, traced, _derived(traced, reads_result=True))
-        else:
-            super().__init__(name, value, traced, _traced(derivative, 2, "derivative(xp, z, a)"))
-            self._check_derivative()
+        given = None if derivative is None else _traced(derivative, 2, "derivative(xp, z, a)")
+        super().__init__(name, value, traced, given)
 
     @functools.cached_property
     def formula(self) -> activations.ActivationFormula:
@@ -163,6 +181,8 @@ class Loss(Custom):
         By which a file asks for it. By default, the name of `value`.
     """
 
+    _takes_result = False
+
     def __init__(
         self,
         value: Callable[..., Quantity],
@@ -170,11 +190,8 @@ class Loss(Custom):
         name: str | None = None,
     ) -> None:
         traced = _traced(value, 2, "value(xp, a, y)")
-        if derivative is None:
-            super().__init__(name, value, traced, _derived(traced, reads_result=False))
-        else:
-            super().__init__(name, value, traced, _traced(derivative, 2, "derivative(xp, a, y)"))
-            self._check_derivative()
+        given = None if derivative is None else _traced(derivative, 2, "derivative(xp, a, y)")
+        super().__init__(name, value, traced, given)
 
     @functools.cached_property
     def formula(self) -> losses.TermwiseLoss:
@@ -288,21 +305,12 @@ def _check_signature(function: Callable[..., Quantity], arity: int, form: str) -
 
 def _traced(function: Callable[..., Quantity], arity: int, form: str) -> Expression:
     _check_signature(function, arity, form)
-    xp = Tracer()
+    xp = Tracer(guarded=True)
     inputs = xp.inputs(arity)
     expression = xp.expression(inputs, [function(xp, *inputs)])
     if expression.uses(ROW_REDUCTIONS):
         raise TypeError(f"{form} must be elementwise: write xp.maximum for a larger of two values")
     return expression
-
-
-def _derived(value: Expression, reads_result: bool) -> Expression:
-    """The derivative by the first operand. With `reads_result`, the value is a last operand."""
-    xp = Tracer()
-    inputs = xp.inputs(value.arity)
-    results = value(xp, *inputs)
-    (slope,) = push_forward(xp, [(inputs[0], 1)], results)
-    return xp.expression([*inputs, *results * reads_result], [0 if slope is None else slope])
 
 
 @np.errstate(all="ignore")

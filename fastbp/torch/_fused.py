@@ -11,8 +11,9 @@ from torch.autograd import forward_ad
 
 from fastbp_kernels.graph.plan import Plan
 
+from ._formulas import Tensor
 from ._kernels import DeviceKernels
-from ._operations import Tensor, as_function
+from ._operations import as_function
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 

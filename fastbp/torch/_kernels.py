@@ -19,7 +19,8 @@ from fastbp_kernels.graph.plan import Plan
 from fastbp_kernels.graph.slots import Role
 
 from .._backends import BackendUnavailableError, Placement, open_backend
-from ._operations import Tensor, ordered_slots
+from ._formulas import Tensor
+from ._operations import ordered_slots
 
 T = TypeVar("T")
 

@@ -12,9 +12,10 @@ from fastbp_kernels.graph.slots import Role, Slot
 
 from .._data.inputs import refuse_out_of_range
 from .._model.architecture import ActivationLike, Architecture, LayerLike, initial_parameters
+from ._formulas import Tensor
 from ._fused import fused_passes, is_plain
 from ._kernels import DeviceKernels, fewest_rows, kernels_for
-from ._operations import Tensor, as_function, ordered_slots
+from ._operations import as_function, ordered_slots
 
 
 class MLP(nn.Module):  # type: ignore[misc]

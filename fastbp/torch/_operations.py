@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
 
 import torch
 from torch import fx, nn
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.formulas.activations import ACTIVATIONS
-from fastbp_kernels.formulas.tracing import ROW_REDUCTIONS, Expression, Instruction, expression_of
+from fastbp_kernels.formulas.tracing import Expression, expression_of
 from fastbp_kernels.graph import tasks
 from fastbp_kernels.graph.indexing import Indexing, Library, Nonzeros
 from fastbp_kernels.graph.layers import Entry, ForwardPass
@@ -19,8 +18,7 @@ from fastbp_kernels.graph.slots import Slot
 
 from .._model.blocks import LayerNorm
 from .._model.prediction import ForwardOperations
-
-Tensor: TypeAlias = Any
+from ._formulas import Tensor, evaluate
 
 
 class Sin(nn.Module):  # type: ignore[misc]
@@ -56,11 +54,6 @@ MODULES: dict[str, tuple[type, dict[str, object]]] = {
 
 _NAMES = {expression_of(ACTIVATIONS[name].activate, 1): name for name in MODULES}
 
-_SPELLINGS = {"equal": "eq", "not_equal": "ne", "subtract": "sub", "multiply": "mul"}
-_SPELLINGS |= {"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le"}
-_SPELLINGS |= {"divide": "div", "negative": "neg", "max": "amax"}
-"""Where PyTorch's name is not NumPy's, or is an alias that some of its exporters lack."""
-
 
 class TorchOperations(ForwardOperations[Tensor]):
     """On tensors whose last axis has the units. `parameters` has one for each slot's name."""
@@ -83,7 +76,7 @@ class TorchOperations(ForwardOperations[Tensor]):
             return [self.activate(kind(**settings), *operands)]
         if expression == _layer_norm(width):
             return [self.layer_norm(width, *operands)]
-        return _evaluate(expression, operands)
+        return evaluate(expression, operands)
 
     def activate(self, layer: nn.Module, Z: Tensor) -> Tensor:
         return layer.forward(Z)
@@ -149,39 +142,3 @@ def _layer_norm(width: int) -> Expression:
     node = network.graph.finish({"out": network.As[-1]}).nodes[-1]
     assert isinstance(node, Apply)
     return node.expression
-
-
-def _evaluate(expression: Expression, operands: Sequence[Tensor]) -> list[Tensor]:
-    """A formula, one instruction at a time. Each result has the shape of all the operands."""
-    whole = operands[0] if len(operands) == 1 else torch.broadcast_tensors(*operands)[0]
-
-    def compute(instruction: Instruction, arguments: list[Tensor]) -> Tensor:
-        if instruction.op == "constant":
-            return whole.new_full([], instruction.value)
-        function = getattr(torch, _SPELLINGS.get(instruction.op, instruction.op))
-        if instruction.op in ROW_REDUCTIONS:
-            return function(arguments[0].expand_as(whole), [-1], keepdim=True)
-        return function(*arguments)
-
-    def value(index: int, known: dict[int, Tensor]) -> Tensor:
-        if index not in known:
-            instruction = expression.instructions[index]
-            if instruction.op == "where" and not expression.uses(ROW_REDUCTIONS):
-                condition, if_true, if_false = instruction.operands
-                chosen = value(condition, known)
-                branches = branch(if_true, chosen, known), branch(if_false, ~chosen, known)
-                known[index] = torch.where(chosen, *branches)
-            else:
-                known[index] = compute(instruction, [value(i, known) for i in instruction.operands])
-        return known[index]
-
-    def branch(index: int, taken: Tensor, known: dict[int, Tensor]) -> Tensor:
-        """Where it is not taken its derivative may be NaN, which must not reach the operands."""
-        if not expression.instructions[index].operands:
-            return value(index, known)
-        inputs = (known[i] for i in range(expression.arity))
-        return value(index, dict(enumerate(torch.where(taken, x, x.detach()) for x in inputs)))
-
-    known = dict(enumerate(operands))
-    # Callers may write into a result, so a broadcast one needs memory of its own.
-    return [value(index, known).expand_as(whole).contiguous() for index in expression.outputs]

@@ -11,7 +11,8 @@ from fastbp_kernels.graph.nodes import Graph, Node, Read, Value
 from fastbp_kernels.graph.plan import Plan
 from fastbp_kernels.graph.slots import Role, Slot
 
-from ._operations import Tensor, TorchOperations
+from ._formulas import Tensor
+from ._operations import TorchOperations
 
 
 def as_sequential(plan: Plan, theta: Array) -> nn.Sequential:

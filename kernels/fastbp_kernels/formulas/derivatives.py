@@ -2,6 +2,10 @@
 
 Both walks add to the trace that they read, so their results can be differentiated again. None
 stands for a derivative that is zero whatever the operands are.
+
+Users guard their formulas, as in `sqrt(maximum(z, 0))` or `where(z > 0, log(z), 0)`, and there the
+chain rule multiplies zero by infinity or NaN. So in a `guarded` trace a zero factor gives zero, and
+a root has the derivative 0 at 0, as `abs` has. The built-in formulas need neither, and pay nothing.
 """
 
 import math
@@ -9,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from . import Namespace, Quantity
-from .tracing import OVERRIDE, Instruction, Symbol, Tracer, ancestors
+from .tracing import GUARDED_PRODUCT, OVERRIDE, Instruction, Symbol, Tracer, ancestors
 
 Rule: TypeAlias = Callable[..., Quantity] | None
 """`rule(xp, d, result, *operands)` is d times the result's derivative by one of the operands.
@@ -19,27 +23,51 @@ operand on its way forward or a gradient of the result on its way back.
 """
 
 
+def _times(xp: Tracer, d: Symbol, factor: Symbol) -> Quantity:
+    """One product of the chain rule.
+
+    The guard is an instruction with a rule of its own. Written with `where`, it would have the
+    wrong derivative at a factor that only passes through zero.
+    """
+    factors = [xp.instructions[x.index] for x in (d, factor)]
+    is_harmless = any(x.op == "constant" and 0 < abs(x.value) < math.inf for x in factors)
+    return xp.apply(GUARDED_PRODUCT, d, factor) if xp.guarded and not is_harmless else d * factor
+
+
+def _sqrt_derivative(xp: Tracer, root: Symbol) -> Quantity:
+    return xp.where(root == 0, 0, 0.5 / root) if xp.guarded else 0.5 / root
+
+
 def _if_above(xp: Namespace, d: Quantity, x: Quantity, y: Quantity) -> Quantity:
     """A tie is split, so that kinks that cancel, as in max(z, 0) − |z| / 2, do so at zero too."""
     return xp.where(x > y, d, xp.where(x < y, 0, 0.5 * d))
 
 
+_PRODUCT_RULES: tuple[Rule, Rule] = (
+    lambda xp, d, r, x, y: _times(xp, d, y),
+    lambda xp, d, r, x, y: _times(xp, d, x),
+)
+
 RULES: dict[str, tuple[Rule, ...]] = {
     "add": (lambda xp, d, r, x, y: d, lambda xp, d, r, x, y: d),
     "subtract": (lambda xp, d, r, x, y: d, lambda xp, d, r, x, y: -d),
-    "multiply": (lambda xp, d, r, x, y: d * y, lambda xp, d, r, x, y: d * x),
-    "divide": (lambda xp, d, r, x, y: d * (1 / y), lambda xp, d, r, x, y: d * -(r / y)),
+    "multiply": _PRODUCT_RULES,
+    GUARDED_PRODUCT: _PRODUCT_RULES,
+    "divide": (
+        lambda xp, d, r, x, y: _times(xp, d, 1 / y),
+        lambda xp, d, r, x, y: _times(xp, d, -(r / y)),
+    ),
     "negative": (lambda xp, d, r, x: -d,),
     "abs": (lambda xp, d, r, x: xp.where(x > 0, d, xp.where(x < 0, -d, 0)),),
-    "sqrt": (lambda xp, d, r, x: d * (0.5 / r),),
-    "exp": (lambda xp, d, r, x: d * r,),
-    "expm1": (lambda xp, d, r, x: d * (r + 1),),
-    "log": (lambda xp, d, r, x: d / x,),
-    "log1p": (lambda xp, d, r, x: d / (1 + x),),
-    "sin": (lambda xp, d, r, x: d * xp.cos(x),),
-    "cos": (lambda xp, d, r, x: d * -xp.sin(x),),
-    "tanh": (lambda xp, d, r, x: d * (1 - r * r),),
-    "erf": (lambda xp, d, r, x: d * (xp.exp(-(x * x)) * (2 / math.sqrt(math.pi))),),
+    "sqrt": (lambda xp, d, r, x: _times(xp, d, _sqrt_derivative(xp, r)),),
+    "exp": (lambda xp, d, r, x: _times(xp, d, r),),
+    "expm1": (lambda xp, d, r, x: _times(xp, d, r + 1),),
+    "log": (lambda xp, d, r, x: _times(xp, d, 1 / x),),
+    "log1p": (lambda xp, d, r, x: _times(xp, d, 1 / (1 + x)),),
+    "sin": (lambda xp, d, r, x: _times(xp, d, xp.cos(x)),),
+    "cos": (lambda xp, d, r, x: _times(xp, d, -xp.sin(x)),),
+    "tanh": (lambda xp, d, r, x: _times(xp, d, 1 - r * r),),
+    "erf": (lambda xp, d, r, x: _times(xp, d, xp.exp(-(x * x)) * (2 / math.sqrt(math.pi))),),
     "maximum": (
         lambda xp, d, r, x, y: _if_above(xp, d, x, y),
         lambda xp, d, r, x, y: _if_above(xp, d, y, x),
@@ -70,10 +98,7 @@ def override(xp: Tracer, a: Quantity, z: Symbol, derivative: Callable[..., Quant
 def push_forward(
     xp: Tracer, changes: Iterable[tuple[Symbol, Quantity]], results: Sequence[Symbol | None]
 ) -> list[Symbol | None]:
-    """Forward mode: how each of `results` changes, given how some inputs do.
-
-    The branch that a `where` leaves aside cannot spoil the result, even if it overflows.
-    """
+    """Forward mode: how each of `results` changes, given how some inputs do."""
     known = {symbol.index: xp.number(d) for symbol, d in changes if d is not None}
     for index in ancestors(xp.instructions, [r.index for r in results if r is not None], known):
         instruction = xp.instructions[index]
@@ -107,7 +132,7 @@ def _rules(xp: Tracer, index: int) -> list[tuple[int, Callable[[Symbol], Symbol]
     operands = [Symbol(xp, operand) for operand in instruction.operands]
     if instruction.op == OVERRIDE:
         z = operands[1]
-        return [(z.index, lambda d: d * instruction.value(xp, z, result)[0])]
+        return [(z.index, lambda d: _times(xp, d, *instruction.value(xp, z, result)))]
 
     def bound(rule: Callable[..., Symbol]) -> Callable[[Symbol], Symbol]:
         return lambda d: rule(xp, d, result, *operands)

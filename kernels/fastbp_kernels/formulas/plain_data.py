@@ -25,7 +25,7 @@ def load(stored: Any) -> Expression:
             raise ValueError(f"a formula cannot have {op!r} of {operands} as instruction {place}")
         number = float(value) if op == "constant" else int(value)
         instructions.append(Instruction(op, tuple(operands), number))
-    return Expression(arity, tuple(instructions), tuple(outputs))
+    return Expression(arity, tuple(instructions), tuple(outputs), guarded=True)
 
 
 def dump_row(formula: RowFormula) -> list[Any]:

@@ -69,7 +69,7 @@ class _RowTracer(Tracer):
     """Every value is one number, so `sum` and `max` take a sequence of them."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(guarded=True)
         self.readings: dict[Reading, Symbol] = {}
 
     def read(self, reading: Reading) -> Symbol:

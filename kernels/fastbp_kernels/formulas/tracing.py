@@ -26,6 +26,9 @@ ROW_REDUCTIONS = frozenset({"max", "sum"})
 OVERRIDE = "override"
 """An instruction on (a, z) that gives a, and holds a hand-written da/dz of (z, a)."""
 
+GUARDED_PRODUCT = "guarded_product"
+"""A product that is zero if either factor is, even if the other is infinite or NaN."""
+
 
 class Instruction(NamedTuple):
     """`input`, `constant`, or the NumPy function named `op` applied to earlier instructions."""
@@ -42,11 +45,15 @@ class Expression(NamedTuple):
     arity: int
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
+    guarded: bool = False
+    """Whether it has a user's formula in it, and so needs the guards in `derivatives`. Any trace
+    that calls it needs them too."""
 
     def __call__(self, xp: Namespace, *operands: Quantity) -> tuple[Quantity, ...]:
         def copy(instruction: Instruction, symbols: list[Symbol]) -> Quantity:
             return xp.intern(instruction._replace(operands=tuple(s.index for s in symbols)))
 
+        xp.guarded |= self.guarded
         known = dict(enumerate(map(xp.number, operands)))
         return tuple(self.evaluate(index, known, copy) for index in self.outputs)
 
@@ -58,11 +65,6 @@ class Expression(NamedTuple):
             instruction = self.instructions[i]
             known[i] = apply(instruction, [known[operand] for operand in instruction.operands])
         return known[index]
-
-    def reads(self, index: int) -> bool:
-        return index in self.outputs or any(
-            index in instruction.operands for instruction in self.instructions
-        )
 
     def uses(self, ops: frozenset[str]) -> bool:
         return any(instruction.op in ops for instruction in self.instructions)
@@ -173,7 +175,8 @@ class Tracer:
     uint32 = Word
     pi, e, inf = math.pi, math.e, math.inf
 
-    def __init__(self) -> None:
+    def __init__(self, guarded: bool = False) -> None:
+        self.guarded = guarded
         self.instructions: list[Instruction] = []
         self._indices: dict[Instruction, int] = {}
 
@@ -235,7 +238,8 @@ class Tracer:
             instruction, places[index] = self.instructions[index], len(kept)
             operands = tuple(places[operand] for operand in instruction.operands)
             kept.append(instruction._replace(operands=operands))
-        return Expression(len(inputs), tuple(kept), tuple(places[index] for index in wanted))
+        results = tuple(places[index] for index in wanted)
+        return Expression(len(inputs), tuple(kept), results, self.guarded)
 
     def _compares(self, symbol: Symbol) -> bool:
         return self.instructions[symbol.index].op in COMPARISONS
@@ -246,18 +250,21 @@ def expression_of(formula: Formula, arity: int) -> Expression:
     """The formula as backends run it."""
     xp = Tracer()
     inputs = xp.inputs(arity)
-    return without_overrides(xp.expression(inputs, formula(xp, *inputs)))
+    return lowered(xp.expression(inputs, formula(xp, *inputs)))
 
 
-def without_overrides(expression: Expression) -> Expression:
-    """Hand-written derivatives matter only until all differentiation is done."""
-    if not expression.uses(frozenset({OVERRIDE})):
+def lowered(expression: Expression) -> Expression:
+    """The formula without the two kinds of instruction that only differentiation needs."""
+    if not expression.uses(frozenset({OVERRIDE, GUARDED_PRODUCT})):
         return expression
-    xp = Tracer()
+    xp = Tracer(expression.guarded)
 
     def copy(instruction: Instruction, symbols: list[Symbol]) -> Symbol:
         if instruction.op == OVERRIDE:
             return symbols[0]
+        if instruction.op == GUARDED_PRODUCT:
+            x, y = symbols
+            return xp.where(x == 0, 0, xp.where(y == 0, 0, x * y))
         return xp.intern(instruction._replace(operands=tuple(s.index for s in symbols)))
 
     inputs = xp.inputs(expression.arity)

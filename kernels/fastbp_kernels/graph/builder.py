@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..formulas import Formula, Quantity
-from ..formulas.tracing import Symbol, Tracer, ancestors, without_overrides
+from ..formulas.tracing import Symbol, Tracer, ancestors, lowered
 from .indexing import Indexing
 from .nodes import (
     Apply,
@@ -128,7 +128,7 @@ def _only(needed: set[Value], node: Apply) -> Apply:
     """The node as backends run it, less the outputs that are not needed."""
     xp = Tracer()
     symbols = xp.inputs(len(node.inputs))
-    results = [symbol.index for symbol in without_overrides(node.expression)(xp, *symbols)]
+    results = [symbol.index for symbol in lowered(node.expression)(xp, *symbols)]
     kept = {value: i for value, i in zip(node.outputs, results, strict=False) if value in needed}
     wanted = [*kept.values(), *results[len(node.outputs) :]]
     given = list(zip(symbols, node.inputs, strict=True))

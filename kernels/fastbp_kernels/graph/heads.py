@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from ..formulas import Namespace, Quantity
 from ..formulas.activations import ActivationFormula
-from ..formulas.derivatives import push_forward
+from ..formulas.derivatives import pull_back
 from ..formulas.losses import TermwiseLoss
 from ..formulas.rows import Reading, RowFormula
 from .backprop import backpropagate
@@ -68,17 +68,15 @@ def rowwise(graph: Builder, X: Value, A: Value, formula: RowFormula, observed: O
             places[reading] = X if reading.table == "x" else A, reading.place[0]
     columns = _columns(graph, [places[reading] for reading in formula.readings])
     varied = [i for i, reading in enumerate(formula.readings) if reading.table != "y"]
+    targets = [i for i, reading in enumerate(formula.readings) if reading.table == "y"]
 
     def head(xp: Namespace, *operands: Quantity) -> tuple[Quantity, ...]:
         *numbers, weight, scale, loss_scale = operands
         (cost,) = formula.expression(xp, *numbers)
-        # In forward mode, since users guard a logarithm or a quotient with `where`.
-        derivatives = [push_forward(xp, [(numbers[i], 1)], [cost])[0] for i in varied]
-        deltas = [
-            0 if derivative is None else derivative * (weight * scale) for derivative in derivatives
-        ]
+        found = pull_back(xp, [(cost, weight * scale)], [numbers[i] for i in varied])
+        deltas = [0 if delta is None else delta for delta in found]
         # A target that is not finite must show in the cost, even if it is only compared.
-        finiteness_checks = [y - y for i, y in enumerate(numbers) if i not in varied]
+        finiteness_checks = [numbers[i] - numbers[i] for i in targets]
         return *deltas, sum(finiteness_checks, cost) * (weight * loss_scale)
 
     deltas = graph.apply(head, *columns, *_factors(graph, observed), summed=True)
