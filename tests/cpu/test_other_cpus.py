@@ -16,7 +16,7 @@ from fastbp_kernels.cpu.codegen.target import describe, host
 from fastbp_kernels.cpu.microkernels.elementwise import Elementwise
 from fastbp_kernels.cpu.microkernels.products import OuterProducts
 from fastbp_kernels.cpu.planning import scheduling
-from fastbp_kernels.cpu.runtime.native import DRIVER
+from fastbp_kernels.cpu.runtime import native
 from fastbp_kernels.cpu.runtime.program import Sharing
 from fastbp_kernels.formulas.activations import TANH
 from fastbp_kernels.formulas.tracing import expression_of
@@ -174,10 +174,18 @@ def test_the_inner_loop_is_vector_multiply_adds_with_no_spills(target, multiply_
     assert not re.search(r"%rsp|\[sp", loop)
 
 
-def test_the_driver_needs_nothing_of_numba_or_python_at_run_time():
-    module = compiler.optimised(DRIVER, host())
+@pytest.mark.parametrize("name", ["DRIVER", "RUN_IN_TEAM", "REPEAT", "COPY", "SHUFFLE"])
+def test_numbas_functions_need_no_library_at_run_time(name):
+    function = getattr(native, name)
+    module = compiler.optimised(function, host())
     undefined = [s.name for s in (*module.functions, *module.global_variables) if s.is_declaration]
     assert [name for name in undefined if not name.startswith("llvm.")] == []
+    # LLVM may turn some of its own intrinsics into calls of the C library.
+    assert not re.search("memset|memcpy|memmove", compiler.assembly(function, host()))
+
+
+def test_the_copy_runs_in_vectors():
+    assert re.search(r"store <\d+ x i32>", str(compiler.optimised(native.COPY, host())))
 
 
 PLATFORMS = [

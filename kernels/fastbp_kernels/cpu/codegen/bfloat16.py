@@ -33,6 +33,8 @@ BFLOAT = _BFloat()
 
 
 class _Rounding:
+    auto_vectorise = False
+
     def source(self, target: Target) -> tuple[str, str]:
         return ROUNDING, "rounded"
 

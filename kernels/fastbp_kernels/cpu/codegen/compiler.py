@@ -26,6 +26,10 @@ if hasattr(os, "register_at_fork"):
 class Compilable(Protocol):
     """A function to compile. Its repr names it in the cache, so it says all that the code does."""
 
+    @property
+    def auto_vectorise(self) -> bool:
+        """Whether LLVM is to vectorise and unroll its loops."""
+
     def source(self, target: Target) -> tuple[str, str]:
         """LLVM IR, and the name of its entry point."""
 
@@ -66,16 +70,16 @@ def optimised(function: Compilable, target: Target) -> Raw:
     source, entry = function.source(target)
     module, machine = llvm.parse_assembly(source, llvm.create_context()), _machine(target)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    # With one visible symbol, Numba's error paths and their calls into Python all drop out.
+    # With only the entry point visible, LLVM may inline every other function and drop it.
     for symbol in (*module.functions, *module.global_variables):
         if symbol.name == entry:
             symbol.name = _symbol(function)
         elif not symbol.is_declaration:
             symbol.linkage = "internal"
     module.verify()
-    # Kernels come unrolled and vectorised as they should be.
     options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_vectorization = function.auto_vectorise
+    options.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, options)
     manager = passes.getModulePassManager()
     manager.run(module, passes)

@@ -10,7 +10,7 @@ kernel serves every shape and every value.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 from llvmlite import ir
 
@@ -94,6 +94,8 @@ class Microkernel:
     """Says all that a kernel's code depends on, so its repr can name it in the cache."""
 
     dtype: DType
+    auto_vectorise: ClassVar[bool] = False
+    """A kernel is emitted already vectorised and unrolled."""
 
     def emit(self, frame: Frame) -> Vector | None:
         """Emit the body. The lanes of the result, if there is one, add up to the total."""

@@ -4,6 +4,7 @@ Each thread that takes part goes through the job's `phases`, and does some of th
 code is the same for every network.
 """
 
+from .lowering import native
 from .phases import await_count, take_part
 from .primitives import (
     atomic_add,
@@ -14,7 +15,6 @@ from .primitives import (
     integers_at,
     job_at,
     mailbox_at,
-    native,
     partition_at,
 )
 from .shares import partition_address

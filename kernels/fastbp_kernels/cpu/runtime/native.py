@@ -5,7 +5,6 @@ Numba is slow to import, and is imported only if the cache lacks one of them.
 
 import ctypes
 import functools
-import importlib
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,9 +15,6 @@ from ...aliases import Array
 from ..codegen import compiler
 from ..codegen.target import Target, host
 
-NUMBA_SETTINGS = {"DISABLE_JIT": 0, "JIT_COVERAGE": 0, "DEBUGINFO_DEFAULT": 0, "BOUNDSCHECK": 0}
-"""Users set these to debug their own code. They must not reach code that is cached for all."""
-
 
 @dataclass(frozen=True)
 class NumbaFunction:
@@ -26,23 +22,27 @@ class NumbaFunction:
 
     module: str
     name: str
+    auto_vectorise: bool = False
 
     def source(self, target: Target) -> tuple[str, str]:
         """LLVM IR, and the name of its entry point."""
-        import numba
+        # These are import statements so that a bundler, such as PyInstaller, finds the modules.
+        from . import driver, lowering, openmp_team, repeat, shuffle
 
-        function = getattr(importlib.import_module(f".{self.module}", __package__), self.name)
-        settings = vars(numba.config)
-        users = {name: settings[name] for name in NUMBA_SETTINGS}
-        settings.update(NUMBA_SETTINGS)
-        try:
-            compiled = numba.cfunc("float64(int64)", error_model="numpy")(function)
-        finally:
-            settings.update(users)
-        return compiled.inspect_llvm(), compiled.native_name
+        modules = {
+            "driver": driver,
+            "openmp_team": openmp_team,
+            "repeat": repeat,
+            "shuffle": shuffle,
+        }
+        return lowering.llvm_ir(getattr(modules[self.module], self.name)), lowering.ENTRY
 
 
-DRIVER, SHUFFLE = NumbaFunction("driver", "run"), NumbaFunction("shuffle", "shuffle")
+DRIVER = NumbaFunction("driver", "run")
+RUN_IN_TEAM = NumbaFunction("openmp_team", "run_in_team")
+REPEAT = NumbaFunction("repeat", "repeat")
+COPY = NumbaFunction("repeat", "copy", auto_vectorise=True)
+SHUFFLE = NumbaFunction("shuffle", "shuffle", auto_vectorise=True)
 
 
 @functools.cache

@@ -10,11 +10,8 @@ from collections.abc import Callable
 
 from ..codegen import compiler
 from ..codegen.target import host
-from .native import NumbaFunction
-
-TOTAL_AT, ARRIVED_AT, POST_AT, OVER_AT, JOB_AT = range(8, 48, 8)
-"""The team's state starts as a `Partition` does, with the job's total. It then counts the threads
-that have come, has a mailbox's post, says whether the job is over, and ends with the `Job`."""
+from .native import RUN_IN_TEAM
+from .tables import JOB_AT, TOTAL_AT
 
 
 def external_pool(library: str) -> Callable[[bytes], float] | None:
@@ -25,7 +22,7 @@ def external_pool(library: str) -> Callable[[bytes], float] | None:
         return None
     parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
     parallel.restype = None
-    run_in_team = compiler.address(NumbaFunction("openmp_team", "run_in_team"), host())
+    run_in_team = compiler.address(RUN_IN_TEAM, host())
 
     def run(job: bytes) -> float:
         team_state = ctypes.create_string_buffer(bytes(JOB_AT) + job)

@@ -3,10 +3,10 @@
 from typing import Any
 
 from .driver import run
-from .openmp import ARRIVED_AT, JOB_AT, OVER_AT, POST_AT
+from .lowering import native
 from .phases import take_part
-from .primitives import atomic_add, atomic_load, header_at, job_at, native, partition_at
-from .tables import EMPTY
+from .primitives import atomic_add, atomic_load, header_at, job_at, partition_at
+from .tables import ARRIVED_AT, EMPTY, JOB_AT, OVER_AT, POST_AT
 
 run_job = native(run)
 

@@ -6,6 +6,7 @@ a thread that is slow or has no core. Memory and sums belong to the partition, s
 same whoever does the work.
 """
 
+from .lowering import native
 from .primitives import (
     atomic_add,
     atomic_load,
@@ -14,7 +15,6 @@ from .primitives import (
     flush_subnormals,
     header_at,
     job_at,
-    native,
     step_at,
 )
 from .shares import OWN_TILES, Work, batch_rows, ceiling, partition_address, run_share

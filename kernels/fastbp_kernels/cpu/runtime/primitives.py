@@ -1,42 +1,35 @@
 """What the driver needs and Numba lacks: raw addresses, atomics and the floating-point mode."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 from llvmlite import ir
 from numba import from_dtype, types
-from numba.extending import intrinsic, register_jitable
 
 from ..codegen.simd import I8, I32, I64, POINTER, Raw, call
 from ..codegen.target import host
 from ..microkernels import microkernel
 from . import tables
+from .lowering import define
 
-F = TypeVar("F", bound=Callable[..., Any])
 R = TypeVar("R", bound=NamedTuple)
 
 FLUSH_TO_ZERO = 0x8000
 """The bit in x86's MXCSR register."""
 
 
-def native(function: F) -> F:
-    """Let compiled code call the function. Its divisions are not checked for zero."""
-    return cast(F, register_jitable(error_model="numpy")(function))
-
-
 def _primitive(result: Raw) -> Callable[[Callable[..., Raw]], Any]:
-    """Make `emit(builder, *integers)` callable from Numba code."""
+    """Let compiled code call `emit(builder, *integers)`, with the integers as its arguments."""
+
+    def signature(*argument_types: Raw) -> Raw:
+        return result(*[types.int64] * len(argument_types))
 
     def decorate(emit: Callable[..., Raw]) -> Any:
-        def generate(context: Raw, builder: Raw, signature: Raw, values: Raw) -> Raw:
+        def emit_call(builder: Raw, argument_types: Raw, values: Sequence[Raw]) -> Raw:
             return emit(builder, *values)
 
-        @functools.wraps(emit)  # Numba counts the arguments in the signature.
-        def typing(context: Raw, *arguments: Raw) -> Raw:
-            return result(*[types.int64] * len(arguments)), generate
-
-        return intrinsic(typing)
+        define(emit, signature, emit_call)
+        return emit
 
     return decorate
 
@@ -58,9 +51,18 @@ job_at = _reader(tables.Job)
 mailbox_at = _reader(tables.Mailbox)
 region_at = _reader(tables.Region)
 step_at = _reader(tables.Step)
-partition_at: Callable[[int, int], Any] = _reader(
-    tables.Partition
-)  # The driver assigns to its fields.
+# Its result is `Any` because the driver assigns to the fields, which a NamedTuple forbids.
+partition_at: Callable[[int, int], Any] = _reader(tables.Partition)
+
+
+@_primitive(types.int64)
+def minimum(builder: Raw, x: Raw, y: Raw) -> Raw:
+    return builder.select(builder.icmp_signed("<", x, y), x, y)
+
+
+@_primitive(types.int64)
+def maximum(builder: Raw, x: Raw, y: Raw) -> Raw:
+    return builder.select(builder.icmp_signed(">", x, y), x, y)
 
 
 @_primitive(types.CPointer(types.int64))

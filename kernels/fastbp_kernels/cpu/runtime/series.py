@@ -11,8 +11,6 @@ from . import native
 from .native import NumbaFunction, address_of
 from .program import Program, Workspace
 
-REPEAT, COPY = NumbaFunction("repeat", "repeat"), NumbaFunction("repeat", "copy")
-
 
 class Series:
     """Each method but `run` notes a call, to be made `times` times. Arrays are contiguous."""
@@ -35,7 +33,7 @@ class Series:
         size = min(to.nbytes, source.nbytes)
         steps = [size * (array.nbytes > size) for array in (to, source)]
         first = address_of(to), address_of(source), size
-        self._note(COPY, first + np.arange(self.times)[:, None] * (*steps, 0), to, source)
+        self._note(native.COPY, first + np.arange(self.times)[:, None] * (*steps, 0), to, source)
 
     def program(
         self,
@@ -56,7 +54,7 @@ class Series:
         functions = self._calls[::3]
         results = np.empty((self.times, len(functions)))
         header = [self.times, len(functions), address_of(results)]
-        native.loaded(REPEAT)(np.array(header + self._calls, np.int64).tobytes())
+        native.loaded(native.REPEAT)(np.array(header + self._calls, np.int64).tobytes())
         for spares, workspace in self._borrowed:
             spares.append(workspace)
         return results[:, np.equal(functions, compiler.address(native.DRIVER, host()))]

@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 from . import tables
+from .lowering import native
 from .primitives import (
     call_kernel,
     header_at,
     integers_at,
     job_at,
-    native,
+    maximum,
+    minimum,
     partition_at,
     region_at,
     step_at,
@@ -51,12 +53,12 @@ def run_share(address: int, partition: int, work: Work) -> None:
     if work.tile == OWN_TILES:
         start, stop = part(stop, 1, partition, program.partitions)
         # A partition with no rows still runs one empty tile, which zeroes its sums.
-        first_tile, last_tile = 0, max(0, ceiling(stop - start, program.tile_rows) - 1)
+        first_tile, last_tile = 0, maximum(0, ceiling(stop - start, program.tile_rows) - 1)
 
     total, earlier_rows = 0.0, work.batch * job.batch_rows
     for tile in range(first_tile, last_tile + 1):
         place = start + tile * program.tile_rows
-        rows = min(program.tile_rows, stop - place)
+        rows = minimum(program.tile_rows, stop - place)
 
         # Point each argument at this tile. After the last, the partition's next is in the next
         # batch.
@@ -67,7 +69,7 @@ def run_share(address: int, partition: int, work: Work) -> None:
                 integers_at(arrays[i] + program.data_at)[0]
                 + work.batch * region.batch_step
                 + (earlier_rows + place) * region.row_step
-                + min(following, job.rows - rows) * region.next_row_step
+                + minimum(following, job.rows - rows) * region.next_row_step
                 + place * region.place_step
             )
 
@@ -100,7 +102,7 @@ def run_step(
         if top == bottom or left == right:
             return 0.0
     depth = step.depth + step.depth_per_row * tile_rows
-    add = int(step.add == tables.ALWAYS or (step.add == tables.AFTER_FIRST_TILE and tile > 0))
+    add = step.add == tables.ALWAYS or (step.add == tables.AFTER_FIRST_TILE and tile > 0)
     total: float = call_kernel(
         step.kernel, step.operands, bases, step.constants, top, bottom, left, right, depth, add
     )
@@ -114,7 +116,8 @@ def partition_address(job: Job, program: Header, partition: int) -> int:
 
 @native
 def batch_rows(job: Job, batch: int) -> int:
-    return min(job.batch_rows, job.rows - batch * job.batch_rows)
+    rows: int = minimum(job.batch_rows, job.rows - batch * job.batch_rows)
+    return rows
 
 
 @native
@@ -130,4 +133,4 @@ def part(count: int, grain: int, partition: int, partitions: int) -> tuple[int, 
         ceiling(grains * partition, partitions),
         ceiling(grains * (partition + 1), partitions),
     )
-    return min(start * grain, count), min(stop * grain, count)
+    return minimum(start * grain, count), minimum(stop * grain, count)

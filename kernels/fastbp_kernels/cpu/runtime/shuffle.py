@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .primitives import integers_at
+from .primitives import integers_at, minimum
 
 
 def shuffle(address: int) -> float:
@@ -20,7 +20,7 @@ def shuffle(address: int) -> float:
         state += np.uint64(0x9E3779B97F4A7C15)
         bits = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
         bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        order[i] = min(i, int(np.int64(bits >> np.uint64(11)) * 2.0**-53 * (i + 1)))
+        order[i] = minimum(i, np.int64(np.int64(bits >> np.uint64(11)) * 2.0**-53 * (i + 1)))
     for i in range(count):
         j = order[i]
         order[i] = order[j]

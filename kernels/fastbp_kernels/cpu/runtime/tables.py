@@ -24,6 +24,11 @@ FINISHED_AT, DEPARTED_AT, PARTITIONS_AT = 0, APART, 2 * APART
 """Where a workspace counts finished shares and workers that have left, and has its first
 partition."""
 
+TOTAL_AT, ARRIVED_AT, POST_AT, OVER_AT, JOB_AT = range(8, 48, 8)
+"""Offsets in the state that an OpenMP team shares: the job's total (where a `Partition` has its
+own), a count of the threads that have arrived, a mailbox, a flag for the job's end, and the `Job`.
+"""
+
 EMPTY, BUSY = 0, -1
 """What a mailbox holds when it is not the address of a job."""
 
