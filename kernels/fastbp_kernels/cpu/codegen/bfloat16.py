@@ -8,7 +8,7 @@ import functools
 
 from llvmlite import ir
 
-from . import compiler
+from . import compiler, versions
 from .simd import I32, Raw, Vector, call
 from .target import Target
 
@@ -41,7 +41,9 @@ class _Rounding:
 
 @functools.cache
 def is_native(target: Target) -> bool:
-    """Whether the CPU has AVX-512 BF16, or Arm's BF16 extension."""
+    """Whether the CPU has AVX-512 BF16, or Arm's BF16 extension, and LLVM can use it."""
+    if versions.IS_LLVM_15:
+        return False
     if target.is_x86:
         return target.blocking.vector_bytes == 64 and "+avx512bf16" in target.features.split(",")
     # An Arm model's name may imply the extension, so see which instructions LLVM allows itself.

@@ -10,6 +10,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from ...cache import cached
+from . import versions
 from .simd import Raw
 from .target import Target
 
@@ -40,9 +41,10 @@ def address(function: Compilable, target: Target) -> int:
     key = function, target
     with _lock:
         if key not in _loaded:
-            versions = f"llvmlite {llvmlite.__version__} LLVM {llvm.llvm_version_info}"
-            build = functools.partial(object_code, function, target)
-            _loaded[key] = load(cached(f"{versions} {key}", build), function, target)
+            description = f"llvmlite {llvmlite.__version__} LLVM {llvm.llvm_version_info} {key}"
+            with versions.blamed_for_errors():
+                code = cached(description, lambda: object_code(function, target))
+                _loaded[key] = load(code, function, target)
         return _loaded[key]
 
 
@@ -68,7 +70,7 @@ def load(code: bytes, function: Compilable, target: Target) -> int:
 def optimised(function: Compilable, target: Target) -> Raw:
     """The function's LLVM module, ready for code generation."""
     source, entry = function.source(target)
-    module, machine = llvm.parse_assembly(source, llvm.create_context()), _machine(target)
+    module, machine = llvm.parse_assembly(source, versions.create_context()), _machine(target)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     # With only the entry point visible, LLVM may inline every other function and drop it.
     for symbol in (*module.functions, *module.global_variables):
@@ -83,9 +85,7 @@ def optimised(function: Compilable, target: Target) -> Raw:
     passes = llvm.create_pass_builder(machine, options)
     manager = passes.getModulePassManager()
     manager.run(module, passes)
-    # llvmlite's own `close` misses this, and would leak half a megabyte for each kernel.
-    llvm.NewPassManager._dispose(manager)
-    manager.detach()
+    versions.dispose(manager)
     return module
 
 

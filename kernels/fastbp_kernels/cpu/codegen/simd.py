@@ -275,6 +275,8 @@ class Variable(Generic[V]):
         self._wrap: type[V] = type(initial)
         with self.builder.goto_entry_block():
             self.slot = self.builder.alloca(initial.raw.type)
+        # llvmlite before 0.46 would call a pointer to a pointer `ptr*`, which LLVM refuses.
+        self.slot.type = POINTER
         self.value = initial
 
     @property
