@@ -106,16 +106,22 @@ class RowArray:
         if len(self._chosen) + len(rest) >= len(self._sides):
             raise OutOfRange(f"row.{self.name} takes at most {len(self._sides)} indices")
         if isinstance(first, slice):
-            # A slice with both ends needs no length, and so suits a y of any width.
-            ends = first.start or 0, first.stop
-            is_open = self._sides[0] is None and all(end is not None and end >= 0 for end in ends)
-            return [self[i, *rest] for i in range(first.stop if is_open else len(self))[first]]
+            return [self[i, *rest] for i in self._selected(first)]
         chosen = (*self._chosen, self._checked(first))
         if len(chosen) == len(self._sides):
             ordered = (chosen[0], *sorted(chosen[1:]))  # Second derivatives are symmetric.
             return self._xp.read(Reading(self.name, ordered))
         part = RowArray(self._xp, self.name, self._sides, chosen)
         return part[*rest] if rest else part
+
+    def _selected(self, part: slice) -> range:
+        """A slice whose ends both count from the front suits a y of any width."""
+        step = 1 if part.step is None else part.step
+        start = 0 if part.start is None and step > 0 else part.start
+        has_both_ends = all(end is not None and end >= 0 for end in (start, part.stop))
+        if self._sides[0] is None and has_both_ends:
+            return range(start, part.stop, step)
+        return range(len(self))[part]
 
     def _refuse_arithmetic(self, other: object) -> NoReturn:
         raise TypeError(
