@@ -1,11 +1,11 @@
 """Adds nodes to a list, and in the end keeps those that a result or the gradient needs."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..formulas import Formula, Quantity
-from ..formulas.tracing import Symbol, Tracer, ancestors, lowered
+from ..formulas.tracing import COMPARISONS, Symbol, Tracer, ancestors, lowered
 from .indexing import Indexing
 from .nodes import (
     Apply,
@@ -21,6 +21,10 @@ from .nodes import (
     Split,
     Value,
 )
+
+LONGEST_FORMULA, PIECE = 1000, 240
+"""In instructions. A compiler's time grows faster than a formula does, so a longer one is cut into
+pieces. Their length has many divisors, so that the pieces of a sum over outputs are often alike."""
 
 
 class Builder:
@@ -71,6 +75,16 @@ class Builder:
         given = list(zip(symbols, operands, strict=True))
         return self.apply_traced(xp, given, formula(xp, *symbols), summed)
 
+    def apply_in_pieces(self, formula: Formula, *operands: Value) -> list[Value]:
+        """As `apply` with `summed`, for an elementwise formula that may be very long."""
+        xp = Tracer()
+        symbols = xp.inputs(len(operands))
+        given = list(zip(symbols, operands, strict=True))
+        results = [xp.number(result) for result in formula(xp, *symbols)]
+        for piece in _cuts(xp, len(operands), [result.index for result in results]):
+            given += zip(piece, self.apply_traced(xp, given, piece), strict=True)
+        return self.apply_traced(xp, given, results, summed=True)
+
     def apply_traced(
         self,
         xp: Tracer,
@@ -107,6 +121,23 @@ class Builder:
 
 def _fills(value: Value, width: int) -> bool:
     return value.varies and value.width == width
+
+
+def _cuts(xp: Tracer, arity: int, results: list[int]) -> Iterator[list[Symbol]]:
+    """For each piece of a long formula but the last, the values that it hands to later pieces."""
+    order = ancestors(xp.instructions, results, range(arity))
+    if len(order) <= LONGEST_FORMULA:
+        return
+    # Constants and comparisons are not stored. Each piece that reads one computes it again.
+    repeated = {i for i in order if xp.instructions[i].op in {"constant", *COMPARISONS}}
+    last_reader = dict.fromkeys(results, len(xp.instructions))
+    for index in reversed(order):
+        reader = last_reader[index] if index in repeated else index
+        for operand in xp.instructions[index].operands:
+            last_reader[operand] = max(reader, last_reader.get(operand, 0))
+    for stop in range(PIECE, len(order), PIECE):
+        piece = order[stop - PIECE : stop]
+        yield [Symbol(xp, i) for i in piece if last_reader[i] > piece[-1] and i not in repeated]
 
 
 def _formula_node(

@@ -79,7 +79,7 @@ def rowwise(graph: Builder, X: Value, A: Value, formula: RowFormula, observed: O
         finiteness_checks = [numbers[i] - numbers[i] for i in targets]
         return *deltas, sum(finiteness_checks, cost) * (weight * loss_scale)
 
-    deltas = graph.apply(head, *columns, *_factors(graph, observed), summed=True)
+    deltas = graph.apply_in_pieces(head, *columns, *_factors(graph, observed))
     return [(columns[i], delta) for i, delta in zip(varied, deltas, strict=True)]
 
 

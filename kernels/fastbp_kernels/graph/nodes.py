@@ -175,4 +175,12 @@ class Graph:
         return {node.name: node.outputs[0] for node in self.nodes if isinstance(node, Read)}
 
     def readers(self, value: Value) -> list[Node]:
-        return [node for node in self.nodes if value in node.inputs]
+        return self._readers.get(value, [])
+
+    @cached_property
+    def _readers(self) -> dict[Value, list[Node]]:
+        readers: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in set(node.inputs):
+                readers.setdefault(value, []).append(node)
+        return readers
