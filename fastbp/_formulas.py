@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,6 +16,7 @@ from fastbp_kernels.formulas.derivatives import push_forward
 from fastbp_kernels.formulas.tracing import ROW_REDUCTIONS, Expression, Tracer
 
 from . import _arguments
+from ._closures import with_present_values
 
 POINTS = np.sqrt([0.013, 0.11, 0.3, 0.7, 1.7, 5.3, 11.0, 41.0]) * [[1], [-1]]
 """Where derivatives are checked. They are not round numbers, which is where kinks lie."""
@@ -214,7 +216,7 @@ class RowLoss:
     """A loss on a whole row: its inputs, targets and outputs, and the outputs' derivatives.
 
     It is traced once for each size of network that uses it, so `len(row.a)`, loops and `sum` work.
-    Only what it reads is computed.
+    Only what it reads is computed. Its variables keep the values that they have now.
 
     Parameters
     ----------
@@ -233,7 +235,8 @@ class RowLoss:
     def __init__(self, value: Callable[..., Quantity], name: str | None = None) -> None:
         _check_signature(value, 1, "value(xp, row)")
         self.name = _name(name, value)
-        self._function: Callable[..., Quantity] | None = value
+        self._given = value
+        self._function: Callable[..., Quantity] | None = with_present_values(value)
         # By n_in, n_out and the columns of y. With None for those, it serves any number of them.
         self._traced: dict[tuple[int, int, int | None], rows.RowFormula | None] = {}
 
@@ -243,7 +246,13 @@ class RowLoss:
     def __reduce__(self) -> tuple[Any, ...]:
         """Once it has been traced it is plain data, so that even a lambda pickles."""
         if not self._traced:
-            return RowLoss, (self._function, self.name)
+            try:
+                pickle.dumps(self._given)
+            except (pickle.PicklingError, AttributeError):
+                # It has no name to be found by. Those who can pickle it, as joblib can, do so by
+                # value, and must take the values that were kept.
+                return RowLoss, (self._function, self.name)
+            return RowLoss, (self._given, self.name)
         stored = {sizes: f and plain_data.dump_row(f) for sizes, f in self._traced.items()}
         return self._restored, (self.name, stored)
 
