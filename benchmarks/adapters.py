@@ -1,6 +1,7 @@
 """The estimators against scikit-learn's, `MLP` against `nn.Sequential`, and a custom formula."""
 
 import argparse
+import contextlib
 import functools
 import importlib
 import statistics
@@ -18,7 +19,7 @@ from threadpoolctl import threadpool_limits
 import fastbp
 from fastbp_kernels.aliases import Array
 
-from .isolation import in_turns, processes
+from .harness import Arena, processes
 from .limits import ratio
 from .report import markdown_header, markdown_row, milliseconds
 from .workloads import LEARNING_RATE, NARROW, STANDARD, Workload
@@ -38,7 +39,7 @@ DRAWN_SHAPES = 20
 TABULAR, FIELD, WIDE = STANDARD[2], STANDARD[3], STANDARD[5]
 
 
-class Job(NamedTuple):
+class Classification(NamedTuple):
     settings: dict[str, Any]
     """The estimator's."""
     X: Array
@@ -47,7 +48,7 @@ class Job(NamedTuple):
     test_y: Array
 
 
-def job(name: str, folder: Path) -> Job:
+def classification(name: str, folder: Path) -> Classification:
     from sklearn.datasets import load_digits, load_iris
     from sklearn.preprocessing import StandardScaler
 
@@ -56,11 +57,13 @@ def job(name: str, folder: Path) -> Job:
         X, y = stored["X"], stored["y"]
         X = X / 255 if name == "mnist" else StandardScaler().fit(X[:rows]).transform(X)
         settings = {"hidden_layer_sizes": hidden, "max_iter": epochs, "batch_size": 128, "alpha": 0}
-        return Job(settings | {"n_iter_no_change": epochs}, X[:rows], y[:rows], X[rows:], y[rows:])
+        return Classification(
+            settings | {"n_iter_no_change": epochs}, X[:rows], y[:rows], X[rows:], y[rows:]
+        )
     X, y = (load_iris if name == "iris" else load_digits)(return_X_y=True)
     X = StandardScaler().fit_transform(X)
     settings = {"solver": "lbfgs", "max_iter": 20, "tol": 0} if name.endswith("lbfgs") else {}
-    return Job(settings, X, y, X, y)
+    return Classification(settings, X, y, X, y)
 
 
 def classifier(library: str, **settings: Any) -> Any:
@@ -70,7 +73,7 @@ def classifier(library: str, **settings: Any) -> Any:
 
 def fit(library: str, name: str, folder: Path) -> tuple[float, float]:
     """The median time and accuracy over three seeds, once compiled."""
-    (settings, X, y, test_X, test_y), times, scores = job(name, folder), [], []
+    (settings, X, y, test_X, test_y), times, scores = classification(name, folder), [], []
     classifier(library, **settings | {"max_iter": 1}).fit(X[:5000], y[:5000])
     for seed in range(3):
         start = time.perf_counter()
@@ -137,9 +140,9 @@ def print_races(
 ) -> None:
     """A row for each case, of the time of what `build(side, *case)` returns."""
     print(markdown_header(title, *(f"`{side}`, ms" for side in sides), "ratio"))
-    with processes(sides) as running:
+    with contextlib.closing(Arena(sides)) as arena:
         for label, case in cases.items():
-            ours, theirs = in_turns(running, build, *case)
+            ours, theirs = arena.time_calls(build, *case)
             print_row(label, ours, theirs)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import fastbp
 from fastbp_kernels.aliases import Array
 
-from .isolation import apart
+from .harness import in_new_process
 from .jobs.derivatives import PROBLEMS, forward_by_hand, output
 from .report import markdown_header, markdown_row
 
@@ -100,7 +100,7 @@ def main() -> None:
         markdown_header("median", f"s to {GOAL:g}", f"s for {STEPS:,} steps", "relative L2 error")
     )
     for library in ("fastbp", "PyTorch"):
-        runs = [apart(solve, library, seed) for seed in seeds]
+        runs = [in_new_process(solve, library, seed) for seed in seeds]
         reached, seconds, error = map(statistics.median, zip(*runs, strict=True))
         errors = ", ".join(f"{run[2]:.1e}" for run in runs)
         print(markdown_row(library, f"{reached:.1f}", f"{seconds:.1f}", f"{error:.1e} ({errors})"))

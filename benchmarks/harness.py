@@ -1,14 +1,16 @@
 """Times each library in a process of its own, since idle thread pools spin and slow the next."""
 
+import contextlib
 import functools
 import importlib
+import math
 import multiprocessing
 import statistics
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,6 +19,8 @@ from fastbp_kernels.aliases import Array
 from .contenders import Forms, ours
 from .workloads import Workload
 
+T = TypeVar("T")
+
 ROUNDS = 5
 TURN_SECONDS = 0.05
 """A turn repeats a form for this long, or runs it once."""
@@ -24,9 +28,15 @@ SETTLING_SECONDS = 0.12
 """Long enough for the last library's threads to stop spinning."""
 HOPELESS = 3
 """A peer's form so many times slower than that library's best gets no further rounds."""
+ENOUGH_SECONDS = 3
+"""In `Arena.time_calls`, calls that have taken this long in all get no further rounds."""
 
 TOLERANCES = {"full": 2e-3, "tf32": 5e-2, "bf16": 2e-1, "epoch": 0.25}
 """Enough to tell that the work is the same: a ReLU may flip, and each shuffles its own way."""
+
+
+Samples: TypeAlias = dict[str, dict[str, list[float]]]
+"""The seconds that each library's forms have taken in each round."""
 
 
 class Timing(NamedTuple):
@@ -37,6 +47,23 @@ class Timing(NamedTuple):
 
 
 _forms: Forms = {}
+"""In a library's process, the calls that are being timed."""
+
+
+def new_process(set_up: Callable[[], object] | None = None) -> ProcessPoolExecutor:
+    """No other measurement's threads or memory limits reach it."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_up)
+
+
+@contextlib.contextmanager
+def processes(names: Iterable[str]) -> Iterator[dict[str, ProcessPoolExecutor]]:
+    with contextlib.closing(Arena(names)) as arena:
+        yield arena.processes
+
+
+def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    with new_process() as process:
+        return process.submit(function, *arguments).result()
 
 
 def _library_forms(workload: Workload, task: str, device: str, library: str) -> Forms:
@@ -57,6 +84,13 @@ def _prepare(make_forms: Callable[[str], Forms], library: str) -> dict[str, Arra
             traceback.print_exc()
             results[name] = repr(error)
     return results
+
+
+def _prepare_call(make_call: Callable[..., Callable[[], object]], *arguments: Any) -> None:
+    """In the library's process: make its one form, and warm that up."""
+    _forms.clear()
+    _forms["call"] = make_call(*arguments)
+    _forms["call"]()
 
 
 def flat(result: Any, transposed: bool = False) -> Array:
@@ -91,6 +125,8 @@ def _reference(workload: Workload, task: str, device: str) -> Array:
 
 
 class Arena:
+    """A process for each library. They are timed in turns, so that drift affects all alike."""
+
     def __init__(
         self,
         libraries: Iterable[str],
@@ -98,7 +134,7 @@ class Arena:
         set_up: Callable[[], object] | None = None,
     ) -> None:
         self.device, self._set_up = device, set_up
-        self.processes = {library: self._start() for library in libraries}
+        self.processes = {library: new_process(set_up) for library in libraries}
 
     def race(self, workload: Workload, task: str) -> list[Timing]:
         return self.contest(
@@ -112,13 +148,13 @@ class Arena:
     ) -> list[Timing]:
         """Check that each form of each library computes the same thing, then time them in turns."""
         failures: list[Timing] = []
-        times: dict[str, dict[str, list[float]]] = {library: {} for library in self.processes}
+        times: Samples = {library: {} for library in self.processes}
         for library, prepared in self._preparations(make_forms):
             try:
                 results = prepared.result()
             except Exception as error:
                 traceback.print_exc()
-                self.processes[library], results = self._start(), {library: repr(error)}
+                self.processes[library], results = new_process(self._set_up), {library: repr(error)}
             for form, result in results.items():
                 if isinstance(result, str):
                     failures.append(Timing(library, form, None, result))
@@ -127,17 +163,26 @@ class Arena:
                 else:
                     failures.append(Timing(library, form, None, "a different result"))
 
-        for _ in range(ROUNDS):
-            for library, forms in times.items():
-                if forms:
-                    turn = self.processes[library].submit(_turn, _worth_timing(forms), self.device)
-                    for form, seconds in turn.result().items():
-                        forms[form].append(seconds)
+        self._time_in_turns(times)
         return failures + [
             Timing(library, form, statistics.median(samples))
             for library, forms in times.items()
             for form, samples in forms.items()
         ]
+
+    def time_calls(
+        self, make_call: Callable[..., Callable[[], object]], *arguments: Any
+    ) -> list[float]:
+        """For each library, the time of the call that `make_call(library, *arguments)` returns."""
+        preparations = [
+            process.submit(_prepare_call, make_call, library, *arguments)
+            for library, process in self.processes.items()
+        ]
+        for prepared in preparations:
+            prepared.result()
+        times: Samples = {library: {"call": []} for library in self.processes}
+        self._time_in_turns(times, ENOUGH_SECONDS)
+        return [statistics.median(forms["call"]) for forms in times.values()]
 
     def close(self) -> None:
         for process in self.processes.values():
@@ -150,8 +195,17 @@ class Arena:
         each = ((name, p.submit(_prepare, make_forms, name)) for name, p in self.processes.items())
         return each if self.device == "cpu" else list(each)
 
-    def _start(self) -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), self._set_up)
+    def _time_in_turns(self, times: Samples, enough_seconds: float = math.inf) -> None:
+        total = 0.0
+        for _ in range(ROUNDS):
+            for library, forms in times.items():
+                if forms:
+                    turn = self.processes[library].submit(_turn, _worth_timing(forms), self.device)
+                    for form, seconds in turn.result().items():
+                        forms[form].append(seconds)
+                        total += seconds
+            if total >= enough_seconds:
+                return
 
 
 def _worth_timing(forms: dict[str, list[float]]) -> list[str]:

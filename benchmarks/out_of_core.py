@@ -19,7 +19,7 @@ import psutil
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import spans
 
-from .isolation import apart
+from .harness import in_new_process
 from .report import markdown_header, markdown_row
 from .workloads import Workload
 
@@ -43,7 +43,7 @@ HDF5_OPTIONS: dict[str, dict[str, object]] = {
 }
 
 
-class Result(NamedTuple):
+class Outcome(NamedTuple):
     seconds: float
     """For the whole of `fit`, with any copy that it makes."""
     accuracy: float
@@ -81,7 +81,7 @@ def opened(folder: Path, store: str) -> Array:
     return np.load(path, mmap_mode=None if store == "memory" else "r")
 
 
-def train(folder: Path, store: str, epochs: int) -> Result:
+def train(folder: Path, store: str, epochs: int) -> Outcome:
     random = np.random.default_rng(2)
     test_y = random.integers(CLASSES, size=TEST_ROWS)
     test_X = draw(test_y, random)
@@ -96,7 +96,7 @@ def train(folder: Path, store: str, epochs: int) -> Result:
     network.fit(X, y, epochs=epochs, batch_size=WORKLOAD.batch)
     seconds = time.perf_counter() - start
     resource.setrlimit(resource.RLIMIT_DATA, limits)
-    return Result(seconds, float(np.mean(network.predict(test_X).argmax(axis=1) == test_y)))
+    return Outcome(seconds, float(np.mean(network.predict(test_X).argmax(axis=1) == test_y)))
 
 
 def main() -> None:
@@ -116,7 +116,7 @@ def main() -> None:
         write_rows(Path(name), count)
         times = []
         for store in options.stores:
-            seconds, accuracy = apart(train, Path(name), store, options.epochs)
+            seconds, accuracy = in_new_process(train, Path(name), store, options.epochs)
             times.append(seconds)
             cells = f"{accuracy:.1%}", f"{seconds:.2f}", f"{times[0] / seconds:.0%}"
             print(markdown_row(STORES[store], *cells), flush=True)

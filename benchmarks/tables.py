@@ -14,7 +14,7 @@ import numpy as np
 
 from fastbp_kernels.cpu.threads import default_count
 
-from .isolation import processes
+from .harness import processes
 from .report import markdown_header, markdown_row
 
 

@@ -20,7 +20,7 @@ LARGEST_COPY = 1 << 16
 def with_present_values(function: Callable[..., Any]) -> Callable[..., Any]:
     """The copy reaches through containers, and through functions and objects of the same module."""
     defined = function.func if isinstance(function, functools.partial) else function
-    copied: Callable[..., Any] = _Snapshot(getattr(defined, "__module__", None)).of(function)
+    copied: Callable[..., Any] = _Copier(getattr(defined, "__module__", None)).of(function)
     return copied
 
 
@@ -35,7 +35,7 @@ class _Globals(dict[str, Any]):
         return self._live[name]
 
 
-class _Snapshot:
+class _Copier:
     """Unlike `copy.deepcopy`, it copies functions, and leaves other libraries' objects alone."""
 
     def __init__(self, module: str | None) -> None:

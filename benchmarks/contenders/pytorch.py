@@ -25,7 +25,7 @@ OUTPUTS = {
 }
 
 
-class Model:
+class TorchNetwork:
     def __init__(self, workload: Workload, device: str) -> None:
         X, y, weights, biases = workload.problem()
         self.workload, self.activation = workload, getattr(functional, workload.activation)
@@ -110,7 +110,7 @@ def awaited(function: Callable[[], Any]) -> Callable[[], Any]:
 
 def epochs(workload: Workload, device: str) -> Forms:
     def form(wrap: Callable[[Any], Any]) -> Callable[[], float]:
-        model, on_gpu = Model(workload, device), device == "cuda"
+        model, on_gpu = TorchNetwork(workload, device), device == "cuda"
         optimizer = torch.optim.Adam(model.parameters, LEARNING_RATE, fused=True, capturable=on_gpu)
         return functools.partial(model.epoch, wrap(functools.partial(model.step, optimizer)))
 
@@ -121,7 +121,7 @@ def epochs(workload: Workload, device: str) -> Forms:
 def forms(workload: Workload, task: str, device: str) -> Forms:
     if task == "epoch":
         return epochs(workload, device)
-    model = Model(workload, device)
+    model = TorchNetwork(workload, device)
     run, eager = (
         (model.predict, model.output) if task == "predict" else (model.gradients, model.loss)
     )

@@ -10,10 +10,10 @@ import fastbp
 from fastbp_kernels.aliases import Array
 
 from ..contenders import Forms
-from . import Job
+from . import Race
 
 
-class Problem(NamedTuple):
+class DerivativeLoss(NamedTuple):
     layers: tuple[int, ...]
     rows: int
     residual: Callable[[Any, Any, Any, Any], Any]
@@ -29,19 +29,19 @@ class Problem(NamedTuple):
 
 
 PROBLEMS = {
-    "poisson": Problem(
+    "poisson": DerivativeLoss(
         (2, 64, 64, 64, 1), 16_384, lambda a, da, bend, y: (bend - y[0]) ** 2, (0, 1)
     ),
-    "burgers": Problem(
+    "burgers": DerivativeLoss(
         (2, *[20] * 8, 1),
         10_240,
         lambda a, da, bend, y: (da[1] + a * da[0] - 0.01 / np.pi * bend) ** 2,
         curved=(0,),
     ),
-    "eikonal": Problem(
+    "eikonal": DerivativeLoss(
         (3, 128, 128, 128, 1), 16_384, lambda a, da, bend, y: (sum(d * d for d in da) - 1) ** 2
     ),
-    "slopes": Problem(
+    "slopes": DerivativeLoss(
         (20, 64, 64, 64, 1),
         16_384,
         lambda a, da, bend, y: sum((d - t) ** 2 for d, t in zip(da, y, strict=True)),
@@ -50,7 +50,7 @@ PROBLEMS = {
 }
 
 
-def ours(problem: Problem) -> Forms:
+def ours(problem: DerivativeLoss) -> Forms:
     def value(xp: Any, row: Any) -> Any:
         is_whole = len(problem.curved) == len(row.x)
         bend = row.laplacian[0] if is_whole else sum(row.d2a[0, i, i] for i in problem.curved)
@@ -73,7 +73,7 @@ def output(xp: Any, parameters: list[Any], A: Any) -> Any:
     return A[..., 0]
 
 
-def forward_by_hand(xp: Any, problem: Problem, parameters: list[Any], X: Any, y: Any) -> Any:
+def forward_by_hand(xp: Any, problem: DerivativeLoss, parameters: list[Any], X: Any, y: Any) -> Any:
     """The sum of L, with a stream for each slope and one for all the second derivatives."""
     depth = len(parameters) // 2
     Z, dZs, bend = X @ parameters[0].T + parameters[depth], list(parameters[0].T), 0
@@ -87,7 +87,7 @@ def forward_by_hand(xp: Any, problem: Problem, parameters: list[Any], X: Any, y:
     return problem.residual(Z[:, 0], [dZ[:, 0] for dZ in dZs], bends, y.T).sum()
 
 
-def reverse_by_hand(xp: Any, problem: Problem, parameters: list[Any], X: Any, y: Any) -> Any:
+def reverse_by_hand(xp: Any, problem: DerivativeLoss, parameters: list[Any], X: Any, y: Any) -> Any:
     """The same for a loss with no second derivative, with one pass back for all the slopes."""
     depth, As = len(parameters) // 2, [X]
     for W, b in zip(parameters[: depth - 1], parameters[depth:], strict=False):
@@ -99,13 +99,13 @@ def reverse_by_hand(xp: Any, problem: Problem, parameters: list[Any], X: Any, y:
     return problem.residual(a, slopes.T, 0, y.T).sum()
 
 
-def pytorch(problem: Problem) -> Forms:
+def pytorch(problem: DerivativeLoss) -> Forms:
     import torch
 
     network, *rows = problem.data()
     parameters = [torch.tensor(p, requires_grad=True) for p in network.weights + network.biases]
 
-    def autograd(xp: Any, problem: Problem, parameters: list[Any], X: Any, y: Any) -> Any:
+    def autograd(xp: Any, problem: DerivativeLoss, parameters: list[Any], X: Any, y: Any) -> Any:
         def slopes(a: Any) -> Any:
             return torch.autograd.grad(a.sum(), X, create_graph=True)[0].T
 
@@ -128,7 +128,7 @@ def pytorch(problem: Problem) -> Forms:
     }
 
 
-def jax_forms(problem: Problem) -> Forms:
+def jax_forms(problem: DerivativeLoss) -> Forms:
     import jax
     import jax.numpy as jnp
 
@@ -137,7 +137,7 @@ def jax_forms(problem: Problem) -> Forms:
     network, *rows = problem.data()
     arrays = jax.device_put([network.weights + network.biases, *rows])
 
-    def autograd(xp: Any, problem: Problem, parameters: list[Any], X: Any, y: Any) -> Any:
+    def autograd(xp: Any, problem: DerivativeLoss, parameters: list[Any], X: Any, y: Any) -> Any:
         def one_row(x: Any, y: Any) -> Any:
             both, axes = jax.value_and_grad(lambda x: output(xp, parameters, x)), jnp.eye(len(x))
             a, da = both(x)
@@ -174,7 +174,7 @@ def forms(name: str, library: str) -> Forms:
 
 
 JOBS = [
-    Job(
+    Race(
         name,
         f"{name}, {'-'.join(map(str, problem.layers))}, {problem.rows:,} rows",
         functools.partial(forms, name),

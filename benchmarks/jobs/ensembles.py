@@ -11,10 +11,10 @@ from fastbp_kernels.aliases import Array
 
 from ..contenders import Forms
 from ..workloads import Workload
-from . import Job
+from . import Race
 
 
-class Problem(NamedTuple):
+class EnsembleWorkload(NamedTuple):
     workload: Workload
     members: int
     epochs: int
@@ -29,7 +29,7 @@ class Problem(NamedTuple):
         return fastbp.Ensemble(network, self.members), X, y
 
 
-def ours(problem: Problem) -> Forms:
+def ours(problem: EnsembleWorkload) -> Forms:
     """Each form gives every member's loss in each epoch."""
     ensemble, X, y = problem.make()
 
@@ -40,7 +40,7 @@ def ours(problem: Problem) -> Forms:
     return {"fastbp": fit}
 
 
-def jax_forms(problem: Problem) -> Forms:
+def jax_forms(problem: EnsembleWorkload) -> Forms:
     import jax
     import jax.numpy as jnp
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -83,24 +83,28 @@ def jax_forms(problem: Problem) -> Forms:
     return forms
 
 
-def forms(problem: Problem, library: str) -> Forms:
+def forms(problem: EnsembleWorkload, library: str) -> Forms:
     return {"fastbp": ours, "jax": jax_forms}[library](problem)
 
 
-def job(name: str, description: str, problem: Problem) -> Job:
+def job(name: str, description: str, problem: EnsembleWorkload) -> Race:
     # Each library shuffles in its own way.
-    return Job(name, description, functools.partial(forms, problem), ("jax",), tolerance=0.05)
+    return Race(name, description, functools.partial(forms, problem), ("jax",), tolerance=0.05)
 
 
 JOBS = [
     job(
         "ensemble-tiny",
         "64 networks 8-32-32-1, 2,048 rows, batch 32, 5 epochs",
-        Problem(Workload("tiny", (8, 32, 32, 1), "relu", "squared_error", 2048, 32), 64, 5),
+        EnsembleWorkload(
+            Workload("tiny", (8, 32, 32, 1), "relu", "squared_error", 2048, 32), 64, 5
+        ),
     ),
     job(
         "ensemble-tabular",
         "16 networks 54-64-64-7, 16,384 rows, batch 256, 1 epoch",
-        Problem(Workload("tabular", (54, 64, 64, 7), "relu", "cross_entropy", 16_384, 256), 16, 1),
+        EnsembleWorkload(
+            Workload("tabular", (54, 64, 64, 7), "relu", "cross_entropy", 16_384, 256), 16, 1
+        ),
     ),
 ]

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.formulas.activations import ACTIVATIONS
 from fastbp_kernels.formulas.tracing import Expression, Instruction, expression_of
-from fastbp_kernels.graph.indexing import Corners, Indexing, Library, Nonzeros
+from fastbp_kernels.graph.indexing import ArrayLibrary, Corners, Indexing, Nonzeros
 from fastbp_kernels.graph.slots import Slot
 
 from .._model.prediction import ForwardOperations
@@ -76,7 +76,7 @@ class OnnxOperations(ForwardOperations[Tensor]):
         source = self._add("Cast", source, to=TensorProto.DOUBLE)
         columns = (self._constant([column], np.int64) for column in indexing.columns)
         point = [Term(xp, self._add("Gather", source, i, axis=1), np.float64) for i in columns]
-        library = Library(xp, xp.to_integers, lambda grid: grid.levels.map(xp.constant))
+        library = ArrayLibrary(xp, xp.to_integers, lambda grid: grid.levels.map(xp.constant))
         terms = []
         for rows, weights in indexing.weighted_indices(library, point):
             factors = self._add("Unsqueeze", weights.tensor, self._constant([2], np.int64))

@@ -10,7 +10,7 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.formulas.activations import ACTIVATIONS
 from fastbp_kernels.formulas.tracing import Expression, expression_of
 from fastbp_kernels.graph import tasks
-from fastbp_kernels.graph.indexing import Indexing, Library, Nonzeros
+from fastbp_kernels.graph.indexing import ArrayLibrary, Indexing, Nonzeros
 from fastbp_kernels.graph.layers import Entry, ForwardPass
 from fastbp_kernels.graph.nodes import Apply
 from fastbp_kernels.graph.plan import Plan
@@ -93,7 +93,7 @@ class TorchOperations(ForwardOperations[Tensor]):
             node = X.tracer.create_proxy("call_function", torch.tensor, (values.tolist(),), options)
             return node.to(X.device)
 
-        library = Library(torch, lambda x: x.long(), lambda grid: grid.levels.map(constant))
+        library = ArrayLibrary(torch, lambda x: x.long(), lambda grid: grid.levels.map(constant))
         point = [X.narrow(-1, column, 1).double() for column in indexing.columns]
         first, *others = (
             nn.functional.embedding(rows, table) * weights.unsqueeze(-1).to(table.dtype)

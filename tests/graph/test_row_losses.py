@@ -52,11 +52,11 @@ for settings["k"][0][0] in ks:
     losses.append(RowLoss(lambda xp, row: settings["k"][0][0] * row.a[0]))
 """,
     "a method": """
-class Problem:
+class Equation:
     def loss(self, xp, row): return self.settings.k * row.a[0]
-problem = Problem()
-problem.settings = SimpleNamespace(owner=problem)
-for problem.settings.k in ks: losses.append(RowLoss(problem.loss))
+equation = Equation()
+equation.settings = SimpleNamespace(owner=equation)
+for equation.settings.k in ks: losses.append(RowLoss(equation.loss))
 """,
     "a module": """
 settings = ModuleType("settings")

@@ -17,12 +17,12 @@ from ..engine import (
 from ..formulas import Formula
 from ..formulas.tracing import Expression
 from ..graph.indexing import (
+    ArrayLibrary,
     Category,
     Corners,
     Grid,
     Indexing,
     Levels,
-    Library,
     Nonzeros,
     WeightedIndices,
 )
@@ -113,7 +113,9 @@ class ArrayOperations(Operations[Array]):
         gradient[...] = gradient + sums if adds else sums
 
     def _weighted_indices(self, X: Array, indexing: Category | Corners) -> list[WeightedIndices]:
-        library = Library(self.xp, lambda array: array.astype(np.int64), self._levels.__getitem__)
+        library = ArrayLibrary(
+            self.xp, lambda array: array.astype(np.int64), self._levels.__getitem__
+        )
         source = self._exact_X if isinstance(indexing, Category) else X
         point = [source[:, i : i + 1].astype(np.float64) for i in indexing.columns]
         return [

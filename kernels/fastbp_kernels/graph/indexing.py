@@ -23,7 +23,7 @@ WeightedIndices: TypeAlias = tuple[Quantity, Quantity]
 for each run of the output's units. A weight is NaN where X is out of range."""
 
 
-class Library(NamedTuple):
+class ArrayLibrary(NamedTuple):
     """What the arithmetic needs of an array library, beside its arrays' operators."""
 
     xp: Namespace
@@ -58,7 +58,7 @@ class Category:
         return (x >= 0) & (x < self.count) & (x == xp.floor(x))
 
     def weighted_indices(
-        self, library: Library, point: Sequence[Quantity]
+        self, library: ArrayLibrary, point: Sequence[Quantity]
     ) -> list[WeightedIndices]:
         """From the one column, in float64."""
         (xp, to_integers, _), (x,) = library, point
@@ -138,7 +138,7 @@ class Corners:
         return (x >= 0) & (x <= 1)
 
     def weighted_indices(
-        self, library: Library, point: Sequence[Quantity]
+        self, library: ArrayLibrary, point: Sequence[Quantity]
     ) -> list[WeightedIndices]:
         """One for each corner, from the columns in float64, where x times a resolution is exact."""
         xp, levels, ends_of_axes = library.xp, library.levels(self.grid), []
