@@ -12,8 +12,8 @@ from mpi4py import MPI
 
 import fastbp
 
-from .data.test_out_of_core import Recorded
 from .helpers import Case, assert_close, assert_same_gradients, parameters
+from .on_disk import Recorded
 from .simulator import simulated_gpu
 
 COMM = MPI.COMM_WORLD

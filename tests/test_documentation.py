@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .training.test_mpi import ISOLATED, MPIEXEC
+from .mpi_launcher import ISOLATED, MPIEXEC
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -16,21 +16,10 @@ import fastbp
 from fastbp import sklearn as ours
 from fastbp.sklearn import MLPClassifier, MLPRegressor
 
+from ..estimators import LABELS, TARGETS, WEIGHTS, X
 from ..helpers import assert_close, flat
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-
-RANDOM = np.random.default_rng(0)
-X, WEIGHTS = RANDOM.standard_normal((230, 6)), RANDOM.uniform(0.1, 3, 230)
-TARGETS = {
-    "binary": ("MLPClassifier", np.where(X[:, 0] > X[:, 1], "yes", "no"), {}),
-    "multiclass": ("MLPClassifier", 10 * X[:, :4].argmax(1), {}),
-    "multilabel": ("MLPClassifier", (X[:, :3] > 0).astype(int), {}),
-    "regression": ("MLPRegressor", np.sin(X[:, 0]), {}),
-    "multioutput": ("MLPRegressor", np.sin(X[:, :3]), {}),
-    "counts": ("MLPRegressor", RANDOM.poisson(np.exp(X[:, :2])), {"loss": "poisson"}),
-}
-LABELS = TARGETS["multiclass"][1]
 
 
 def check_the_same(target, backend="numba", rows=X, sample_weight=None, fits=1, **settings):

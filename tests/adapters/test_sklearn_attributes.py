@@ -15,7 +15,7 @@ from sklearn.preprocessing import LabelBinarizer, StandardScaler
 import fastbp
 from fastbp import sklearn as ours
 
-from ..adapters.test_sklearn import LABELS, TARGETS, X
+from ..estimators import LABELS, TARGETS, X
 from ..helpers import assert_close, flat
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

@@ -6,10 +6,9 @@ import pytest
 
 import fastbp
 
+from ..custom_formulas import SQUARED, TANH
 from ..helpers import Case, assert_close, assert_same_gradients
 
-TANH = fastbp.Activation(lambda xp, z: xp.tanh(z), lambda xp, z, a: 1 - a**2, "my tanh")
-SQUARED = fastbp.Loss(lambda xp, a, y: (a - y) ** 2 / 2, lambda xp, a, y: a - y, "my squared")
 X, Y = Case().data()
 
 

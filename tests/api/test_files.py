@@ -13,7 +13,7 @@ import safetensors.numpy
 
 import fastbp
 
-from ..api.test_custom_formulas import SQUARED, TANH
+from ..custom_formulas import SQUARED, TANH
 from ..helpers import Case, assert_close, parameters
 
 CASE = Case(loss=fastbp.Huber(2))

@@ -10,20 +10,20 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from threadpoolctl import threadpool_limits
 
 import fastbp
 from fastbp_kernels.backend import ArrayBackend
-from fastbp_kernels.cpu import backend, threads
+from fastbp_kernels.cpu import backend
 from fastbp_kernels.cpu.codegen import bfloat16, compiler
 from fastbp_kernels.cpu.codegen.target import describe, host
 from fastbp_kernels.cpu.microkernels.copies import Pack, Round
 from fastbp_kernels.cpu.microkernels.products import OuterProducts
-from fastbp_kernels.cpu.planning import scheduling
 from fastbp_kernels.cpu.runtime.program import Sharing
 from fastbp_kernels.formulas.activations import IDENTITY
 
 from .. import blocks
-from ..cpu.test_scratch_memory import late_packing, little_room  # noqa: F401 (They are fixtures.)
+from ..cpu_checks import packs_within_tiles, shared_as
 from ..helpers import Case, assert_close, assert_same_gradients, flat, parameters
 from ..targets import TARGETS
 
@@ -40,6 +40,13 @@ def rounded(array):
     return np.ldexp(np.rint(256 * fraction), exponent - 8)
 
 
+def round_on(monkeypatch, target):
+    """Networks then round as if this were the CPU. No setting asks for that where it is slow."""
+    monkeypatch.setattr(backend, "host", lambda: target._replace(rounds=True))
+    case = Case((40, 40), rows=101)
+    assert "Round(" in case.network("numba").source("predict", rows=case.rows)
+
+
 @pytest.fixture
 def rounding(monkeypatch):
     """Both the CPU's kernels and the NumPy reference round. Batches must have over 64 rows."""
@@ -48,12 +55,12 @@ def rounding(monkeypatch):
         is_large = min(*a.shape, *b.shape) >= 32
         return np.matmul(*(map(rounded, (a, b)) if is_large else (a, b)), out=out)
 
-    monkeypatch.setattr(backend, "host", lambda: host()._replace(rounds=True))
+    round_on(monkeypatch, host())
     monkeypatch.setattr(ArrayBackend, "matmul", matmul)
 
 
-def check(case, order="C"):
-    (X, y), network, reference = case.data(), case.network("numba"), case.reference()
+def check(case, order="C", **options):
+    (X, y), network, reference = case.data(), case.network("numba", **options), case.reference()
     X, weights = np.asarray(X, order=order), case.sample_weight()
     got, wanted = (
         each.gradients(X, y, sample_weight=weights, inputs=True) for each in (network, reference)
@@ -95,9 +102,7 @@ def test_each_product(name, m, n_in, n_out):
 @example(layers=[131, 257, 33], rows=193, order="F", count=2, splits_steps=True, partitions=1)
 @example(layers=[131, 33, 3], rows=65, order="C", count=3, splits_steps=True, partitions=3)
 @example(layers=[33, 64, 131], rows=300, order="F", count=3, splits_steps=False, partitions=3)
-def test_threads_sharing_either_way(
-    monkeypatch, layers, rows, order, count, splits_steps, partitions
-):
+def test_threads_sharing_either_way(layers, rows, order, count, splits_steps, partitions):
     sharing = Sharing(
         48,
         count,
@@ -105,26 +110,27 @@ def test_threads_sharing_either_way(
         partitions_per_thread=partitions,
         shares_packing=splits_steps or partitions == 1,
     )
-    monkeypatch.setattr(scheduling, "sharing", lambda *_: sharing)
     # With no workers the caller does each share in turn, so a clash shows every time.
-    monkeypatch.setattr(threads, "limit", 1)
-    check(Case(tuple(layers), rows=rows), order)
+    with shared_as(lambda rows: sharing), threadpool_limits(1, "fastbp"):
+        check(Case(tuple(layers), rows=rows), order)
 
 
 @pytest.mark.usefixtures("rounding", "guards")
-@pytest.mark.parametrize("why", ["little_room", "late_packing"])
-def test_a_program_that_packs_a_block_at_a_time(request, monkeypatch, why):
-    # With little room a tile has so few rows that it would be neither packed nor rounded.
-    monkeypatch.setattr(scheduling, "_most_unpacked", lambda demand: scheduling.FEW_ROWS)
-    request.getfixturevalue(why)
-    check(Case((71, 133, 35), rows=101))
+@pytest.mark.parametrize(
+    "layers", [(71, 533, 531), pytest.param((35, 2051, 2053), marks=pytest.mark.slow)]
+)
+def test_a_program_that_packs_a_block_at_a_time(layers):
+    """The first is read by a single tile, and the second is too large for a copy."""
+    case = Case(layers, rows=101)
+    assert packs_within_tiles(case.network("numba", threads=1), "predict", case.rows)
+    check(case, threads=1)
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("rounding", "guards")
 @pytest.mark.parametrize("name", TARGETS)
 def test_each_blocking(monkeypatch, name):
-    monkeypatch.setattr(backend, "host", lambda: TARGETS[name]._replace(rounds=True))
+    round_on(monkeypatch, TARGETS[name])
     check(Case((71, 133, 35), rows=301))
 
 

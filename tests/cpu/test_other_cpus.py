@@ -9,7 +9,6 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-import fastbp
 from fastbp_kernels.cpu import backend, threads
 from fastbp_kernels.cpu.codegen import compiler
 from fastbp_kernels.cpu.codegen.target import describe, host
@@ -22,44 +21,16 @@ from fastbp_kernels.formulas.activations import TANH
 from fastbp_kernels.formulas.tracing import expression_of
 
 from .. import strategies
+from ..cpu_checks import check
 from ..helpers import (
     DTYPES,
     TOLERANCES,
     Case,
-    assert_close,
     assert_same_gradients,
     flat,
     parameters,
 )
-from ..targets import TARGETS
-
-
-def check(case, dtype, **options):
-    (X, y), network, reference = (
-        case.data(),
-        case.network("numba", dtype, **options),
-        case.reference(),
-    )
-    tolerance, weights = TOLERANCES[dtype], case.sample_weight()
-    got, wanted = (
-        each.gradients(X, y, sample_weight=weights, inputs=True) for each in (network, reference)
-    )
-    assert_same_gradients(got, wanted, tolerance)
-    assert_close(got.inputs, wanted.inputs, tolerance)
-    assert_close(network.predict(X), reference.predict(X), tolerance)
-    for each in (network, reference):
-        optimizer = fastbp.SGD(0.01, 0.5, clip_norm=1)
-        each.fit(
-            X,
-            y,
-            epochs=1,
-            batch_size=case.rows // 2 + 1,
-            optimizer=optimizer,
-            l2=0.1,
-            shuffle=False,
-            dropout=0.1,
-        )
-    assert_close(parameters(network), parameters(reference), tolerance)
+from ..targets import PLATFORMS, TARGETS
 
 
 @pytest.mark.slow
@@ -186,16 +157,6 @@ def test_numbas_functions_need_no_library_at_run_time(name):
 
 def test_the_copy_runs_in_vectors():
     assert re.search(r"store <\d+ x i32>", str(compiler.optimised(native.COPY, host())))
-
-
-PLATFORMS = [
-    ("x86_64-unknown-linux-gnu", "haswell", "+avx"),
-    ("x86_64-pc-windows-msvc", "haswell", "+avx"),
-    ("x86_64-apple-darwin", "haswell", "+avx"),
-    ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
-    ("aarch64-pc-windows-msvc", "generic", "+neon"),
-    ("arm64-apple-darwin", "apple-m1", "+neon"),
-]
 
 
 def load_for_each_platform():

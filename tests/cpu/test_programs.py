@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 from fastbp_kernels.cpu import threads
 from fastbp_kernels.cpu.codegen.target import host
@@ -42,7 +43,7 @@ def test_any_number_of_arguments():
 
 
 @pytest.mark.parametrize("limit", [1, 2])
-def test_steps_that_share_a_phase(monkeypatch, limit):
+def test_steps_that_share_a_phase(limit):
     def call(formula, source, to, rows, split, waits):
         kernel = Elementwise(np.dtype(float), expression_of(formula, 1), (False,), False, False)
         sizes = rows, Size(100), Size()
@@ -64,9 +65,11 @@ def test_steps_that_share_a_phase(monkeypatch, limit):
     ]
     sharing = Sharing(tile_rows=2, threads=2, splits_steps=False, partitions_per_thread=3)
     regions = {"theta": (0, 0, 0, 0), "out": (0, 800, 0, 0)}
-    monkeypatch.setattr(threads, "limit", limit)
+
     arrays = {"theta": np.zeros(100), "out": np.zeros((90, 100))}
-    Program(host(), sharing, sections, regions, (0, PAGE), [], False).run([], 90, 30, arrays)
+    with threadpool_limits(limit, "fastbp"):
+        assert threads.allowed() <= limit
+        Program(host(), sharing, sections, regions, (0, PAGE), [], False).run([], 90, 30, arrays)
     assert (np.repeat([1, 3, 7], 30) == arrays["out"].T).all()
     assert (arrays["theta"] == 14).all()
 

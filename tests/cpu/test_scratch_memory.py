@@ -1,16 +1,19 @@
 """The CPU's scratch memory stays within its bound, for any widths and threads."""
 
+import re
+
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import fastbp
-from fastbp_kernels.cpu import backend, threads
 from fastbp_kernels.cpu.codegen.target import host
-from fastbp_kernels.cpu.planning import multiplication, programs, scheduling
-from fastbp_kernels.cpu.runtime.program import Sharing
+from fastbp_kernels.cpu.planning import programs, scheduling
+from fastbp_kernels.cpu.planning.sources import Source
+from fastbp_kernels.graph import tasks
 
 from .. import strategies
-from ..cpu.test_other_cpus import check
+from ..cpu_checks import check, packs_within_tiles
 from ..helpers import Case
 
 
@@ -19,51 +22,51 @@ from ..helpers import Case
 @pytest.mark.parametrize(
     "layers", [[64, 256, 50_000], [4, 10**6, 1], [10**6, 2, 2], [3000, 3000, 9], [784, 1024, 10]]
 )
-def test_the_bound(monkeypatch, layers, count, rounds):
-    monkeypatch.setattr(backend, "host", lambda: host()._replace(rounds=rounds))
-    monkeypatch.setattr(threads, "cores", lambda: count)
-    model = fastbp.Network(layers, backend="numba", threads=count)._model
+def test_the_bound(layers, count, rounds):
+    plan, target = (
+        fastbp.Network(layers, backend="numpy")._model.plan,
+        host()._replace(rounds=rounds),
+    )
+    X, y = (Source(plan.dtype, n, (4 * n, 4)) for n in (plan.n_in, plan.n_out))
+    sources, stages = programs.Sources(X, y), fastbp.Adam().stages()
+    graph = tasks.gradient(plan, sources.observed)
+    demand = scheduling.with_rounding(scheduling.demand(plan, graph), target)
     for rows in (5, 256, 100_000):
-        program = model.engine.usual_program("fit", fastbp.Adam().stages(), False, rows)
-        gradient = model.theta.nbytes
-        assert program._workspace_bytes <= gradient + 100e6 + count * 4e6
+        sharing = scheduling.sharing(demand, rows, count, steps=100)
+        program = programs.steps(target, plan, sharing, sources, stages, True)
+        assert program._workspace_bytes <= 4 * plan.size + 100e6 + count * 4e6
 
 
-@pytest.fixture
-def late_packing(monkeypatch):
-    """Small networks then pack their weights as large ones do for a single tile."""
-    late = Sharing(144, 2, splits_steps=False, shares_packing=False, packs_late=True)
-    monkeypatch.setattr(scheduling, "sharing", lambda *_, **__: late)
-    monkeypatch.setattr(multiplication, "PANEL_BYTES", 1 << 12)
+def with_a_square_layer(case, width):
+    """The layer goes before the last, so the first and the last keep their drawn widths."""
+    *others, n_out = case.layers
+    activation = [*case.activation, "tanh", "tanh"]
+    return case._replace(layers=(*others, width, width + 2, n_out), activation=activation)
 
 
-@pytest.fixture
-def little_room(monkeypatch):
-    """Small networks are then planned as large ones are."""
-
-    def forget():
-        for cached in (scheduling.sharing, programs.prediction, programs.gradient, programs.steps):
-            cached.cache_clear()
-
-    monkeypatch.setattr(programs, "is_large", lambda plan: True)
-    monkeypatch.setattr(scheduling, "SCRATCH_BYTES", 1 << 15)
-    monkeypatch.setattr(multiplication, "PANEL_BYTES", 1 << 12)
-    monkeypatch.setattr(multiplication, "BLOCK_BYTES", 1 << 12)
-    forget()
-    yield
-    forget()
+@pytest.mark.usefixtures("guards")
+@settings(max_examples=12)
+@given(strategies.cases(rows=strategies.around(96, 144), depth=3), strategies.around(384, 520))
+def test_a_program_that_packs_late(case, width):
+    case = with_a_square_layer(case, width)
+    assert packs_within_tiles(case.network("numba", "float64", threads=1), "predict", case.rows)
+    check(case, "float64", threads=1)
 
 
-@pytest.mark.usefixtures("little_room", "guards")
-@settings(max_examples=25)
-@given(case=strategies.cases())
-def test_a_program_with_no_room_for_copies(case):
+@pytest.mark.slow
+@pytest.mark.usefixtures("guards")
+@settings(max_examples=8)
+@given(strategies.cases(rows=st.sampled_from([5, 67, 193]), depth=3), strategies.around(1536))
+def test_a_program_with_no_room_for_copies(case, width):
+    case = with_a_square_layer(case, width)
+    # So many rows would otherwise repay a copy of the weights.
+    assert packs_within_tiles(case.network("numba", "float64"), "predict", 100_000)
     check(case, "float64")
 
 
-@pytest.mark.usefixtures("late_packing", "guards")
-@settings(max_examples=25)
-@given(case=strategies.cases())
-@example(case=Case((150, 3, 400, 70, 2, 300), rows=211))
-def test_a_program_that_packs_late(case):
+@pytest.mark.usefixtures("guards")
+def test_a_layer_so_wide_that_a_tile_has_few_rows():
+    case = Case((2, 100_001, 3), rows=50)
+    source = case.network("numba", "float64").source("gradients", rows=case.rows)
+    assert int(re.search(r"tiles of m <= (\d+)", source)[1]) < case.rows
     check(case, "float64")

@@ -16,24 +16,11 @@ from fastbp._data.observations import observe
 from fastbp_kernels import engine
 
 from ..helpers import Case, assert_close, assert_same_gradients, parameters
+from ..on_disk import Recorded
 
 CASE = Case(loss="cross_entropy", rows=3000)
 X, Y = CASE.data()
 X, WEIGHTS = np.round(3 * X), CASE.sample_weight()
-
-
-class Recorded:
-    """The least that an array on disk offers."""
-
-    def __init__(self, array):
-        self.array, self.shape, self.dtype, self.reads = array, array.shape, array.dtype, []
-
-    def __getitem__(self, rows):
-        self.reads.append(range(len(self.array))[rows])
-        return self.array[rows]
-
-    def __setitem__(self, rows, values):
-        self.array[rows] = values
 
 
 @pytest.fixture(autouse=True)

@@ -19,11 +19,10 @@ from fastbp_kernels.cpu.runtime.program import Sharing
 
 from .. import blocks
 from ..blocks import BlockOracle, everything, rows
-from ..cpu.test_other_cpus import PLATFORMS
-from ..graph.test_encodings import MIXED, OPTIMIZERS, check_first_layer
+from ..first_layers import MIXED, OPTIMIZERS, check_first_layer
 from ..helpers import TOLERANCES, assert_close, host
 from ..oracle import tensor
-from ..targets import TARGETS
+from ..targets import PLATFORMS, TARGETS
 
 WIDE = 4200
 """A first layer's W is then column-major."""

@@ -10,12 +10,18 @@ from fastbp import Embedding, Fourier, HashGrid, Network, RowLoss
 from fastbp_kernels.cpu.runtime.native import permutation
 
 from .. import blocks
-from ..blocks import BlockOracle, everything, rows, scaled
+from ..blocks import BlockOracle, everything, rows
+from ..first_layers import (
+    MIXED,
+    OPTIMIZERS,
+    SMALL_GRID,
+    check_against_oracle,
+    check_first_layer,
+    features,
+)
 from ..helpers import TOLERANCES, assert_close, host
 from ..oracle import tensor, torch
 
-SMALL_GRID = HashGrid(2, levels=4, table_size=64, coarsest=2, finest=30)
-MIXED = [Embedding(7, 3), scaled(2), SMALL_GRID, Embedding(40, 20), 1, Fourier(2, 5, 0.5)]
 FIRST_LAYERS = {
     "embedding": Embedding(11, 70),
     "shared embedding": Embedding(3000, 3),
@@ -26,34 +32,6 @@ FIRST_LAYERS = {
     "waves": Fourier(3, 9, 0.7),
     "list": MIXED,
 }
-
-
-def features(first, count, seed=0):
-    """Rows that suit a first layer. The first two are at the ends of each range."""
-    if isinstance(first, list):
-        return np.hstack([features(part, count, seed + i) for i, part in enumerate(first)])
-    X = np.random.default_rng(seed).random((count, blocks.columns(first)), np.float32)
-    X[:2] = np.array([[0], [1]])[:count]
-    if isinstance(first, Embedding):
-        return np.minimum(np.floor(X * first.categories), first.categories - 1)
-    return X
-
-
-def check(net, X, y, terms, tolerance, **options):
-    oracle = BlockOracle(net)
-    got = net.gradients(X, y, l2=0.1, inputs=True, **options)
-    wanted = oracle.gradients(X, lambda X: terms(oracle, X), l2=0.1)
-    assert_close(got.loss, wanted.loss, tolerance)
-    for name, slope in wanted.parameters.items():
-        assert_close(got.parameters[name], slope, tolerance)
-    assert_close(got.inputs, wanted.inputs, tolerance)
-    assert_close(net.predict(X), oracle.predict(X), tolerance)
-
-
-def check_first_layer(first, backend, dtype, count):
-    net = blocks.network([first, 12, 3], "tanh", backend=backend, dtype=dtype)
-    X, y = features(first, count), rows(count, 3)
-    check(net, X, y, lambda o, X: (o.output(X) - tensor(y)).square().sum(1) / 2, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
@@ -84,7 +62,7 @@ def test_losses_on_derivatives(backend, function, order):
         [MIXED, 12, 2], "tanh", RowLoss(function), backend=backend, dtype="float64"
     )
     terms = lambda oracle, X: oracle.row_terms(function, X, None, order)  # noqa: E731
-    check(net, features(MIXED, 60), None, terms, 1e-11)
+    check_against_oracle(net, features(MIXED, 60), None, terms, 1e-11)
 
 
 @pytest.mark.parametrize("n_out", [2, 4])
@@ -95,16 +73,6 @@ def test_jacobian_and_hessian(backend, n_out):
     _, jacobian, hessian = BlockOracle(net).derivatives(tensor(X, requires_grad=True), 2)
     assert_close(net.jacobian(X), np.moveaxis(jacobian.detach().numpy(), -1, 0), 1e-12)
     assert_close(net.hessian(X), np.moveaxis(hessian.detach().numpy(), -1, 0), 1e-12)
-
-
-OPTIMIZERS = {
-    "descent": (fastbp.SGD(0.1), 0),
-    "descent, l2": (fastbp.SGD(0.1), 0.01),
-    "nesterov": (fastbp.SGD(fastbp.schedules.Cosine(0.05, 2), 0.9, nesterov=True), 0),
-    "adam": (fastbp.Adam(0.01), 0),
-    "adamw, l2": (fastbp.AdamW(0.01, weight_decay=0.1), 0.01),
-    "clipped": (fastbp.Adam(0.01, clip_norm=0.1), 0.01),
-}
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -13,8 +13,8 @@ from fastbp._model import files
 from fastbp._training import checkpoints
 from fastbp.schedules import Cosine
 
-from ..data.test_out_of_core import Recorded
 from ..helpers import Case, parameters
+from ..on_disk import Recorded
 
 CASE = Case()
 X, Y = CASE.data()

@@ -1,25 +1,13 @@
 """Real jobs on this host. The checks are in `ranks`."""
 
 import importlib.util
-import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
 
-MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts"))
-# The launcher listens on every interface, so a job gets a network with only a loopback.
-ISOLATED = [
-    "unshare",
-    "--map-root-user",
-    "--net",
-    "sh",
-    "-c",
-    'ip link set lo up && exec "$@"',
-    "sh",
-]
+from ..mpi_launcher import ISOLATED, MPIEXEC
 
 pytestmark = pytest.mark.skipif(
     not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and the mpich wheel"
