@@ -1,9 +1,13 @@
 """How many threads this process may use."""
 
+# joblib needs this module, which cannot be imported once the main thread has ended.
+import concurrent.futures.process  # noqa: F401
 import functools
 import os
 
 import threadpoolctl
+
+from . import topology
 
 limit: int | None = None
 """What threadpoolctl has set, if that is fewer than the cores."""
@@ -15,17 +19,17 @@ def allowed() -> int:
 
 
 def default_count(processes: int = 1) -> int:
-    """A share of the cores that this process may use, or fewer if `OMP_NUM_THREADS` says so."""
-    limit, share = (
-        os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip(),
-        max(1, cores() // processes),
-    )
-    return min(share, int(limit)) if limit.isdecimal() and int(limit) > 0 else share
+    """One process's share of the fast physical cores, or fewer if `OMP_NUM_THREADS` says so."""
+    usable = min(cores(), topology.fast_cores() or cores())
+    share = max(1, usable // processes)
+    setting = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(share, int(setting)) if setting.isdecimal() and int(setting) > 0 else share
 
 
 @functools.cache
 def cores() -> int:
-    import joblib  # Knows of affinity and container quotas, but is slow to import.
+    """The logical CPUs that this process may use, of every kind."""
+    import joblib  # It knows of affinity and container quotas, but is slow to import.
 
     return int(joblib.cpu_count())
 
@@ -33,8 +37,8 @@ def cores() -> int:
 class Controller(threadpoolctl.LibController):  # type: ignore[misc]
     """Shows the pool to threadpoolctl.
 
-    That knows a pool only by a loaded library. One of NumPy's stands in, as it is there from the
-    start, so that a limit also holds if it is set before the first kernel is loaded.
+    threadpoolctl finds a pool by the name of a loaded library, and ours has none. So it goes by one
+    of NumPy's, which is always loaded: a limit then holds even if it is set before the first call.
     """
 
     user_api = internal_api = "fastbp"

@@ -1,0 +1,49 @@
+"""The count of fast physical cores, from what each system reports of real chips."""
+
+import struct
+
+import psutil
+import pytest
+
+from fastbp_kernels.cpu import topology
+
+HYBRID_INTEL = ["0-1", "0-1", "2-3", "2-3", "4", "5", "6", "7"]
+"""Each logical CPU's siblings: two performance cores with hyperthreads, and four others."""
+
+
+def sysfs(root, siblings, capacities=(), performance=None):
+    for number, text in enumerate(siblings):
+        (root / f"system/cpu/cpu{number}/topology").mkdir(parents=True)
+        (root / f"system/cpu/cpu{number}/topology/thread_siblings_list").write_text(f"{text}\n")
+    for number, capacity in enumerate(capacities):
+        (root / f"system/cpu/cpu{number}/cpu_capacity").write_text(f"{capacity}\n")
+    if performance:
+        (root / "cpu_core").mkdir()
+        (root / "cpu_core/cpus").write_text(f"{performance}\n")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("chip", "allowed", "wanted"),
+    [
+        ({"siblings": ["0,2", "1,3", "0,2", "1,3"]}, range(4), 2),
+        ({"siblings": ["0,2", "1,3", "0,2", "1,3"]}, [0, 2], 1),
+        ({"siblings": HYBRID_INTEL, "performance": "0-3"}, range(8), 2),
+        ({"siblings": HYBRID_INTEL, "performance": "0,1-3"}, [3, 4, 5], 1),
+        ({"siblings": HYBRID_INTEL, "performance": "0-3"}, [4, 5, 6], 3),
+        ({"siblings": range(8), "capacities": [380] * 4 + [870] * 3 + [1024]}, range(8), 4),
+        ({"siblings": []}, range(4), None),
+    ],
+)
+def test_linux(tmp_path, chip, allowed, wanted):
+    assert topology.on_linux(sysfs(tmp_path, **chip), set(allowed)) == wanted
+
+
+@pytest.mark.parametrize(("classes", "wanted"), [([0] * 4, 4), ([1] * 6 + [0] * 8, 6), ([], None)])
+def test_windows(classes, wanted):
+    records = b"".join(struct.pack("<IIBB38x", 0, 48, 1, each) for each in classes)
+    assert topology.on_windows(records) == wanted
+
+
+def test_this_machine():
+    assert 1 <= topology.fast_cores() <= psutil.cpu_count()
