@@ -15,7 +15,7 @@ import pytest
 import threadpoolctl
 
 import fastbp
-from fastbp_kernels.cpu import threads
+from fastbp_kernels.cpu import threads, topology
 from fastbp_kernels.cpu.runtime import workers
 
 from ..helpers import Case, flat, parameters
@@ -74,18 +74,55 @@ def test_joblib():
     assert np.array_equal(results, [work(network)] * 2)
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
-def test_a_fork_while_another_thread_compiles(tmp_path):
-    program = """
-import os, threading, time, warnings, fastbp, fastbp_kernels.cpu.backend
+FORK_DURING = """
+import functools, os, signal, sys, threading, time, warnings, fastbp
 warnings.simplefilter("ignore")
-use = lambda: fastbp.Network([2, 2], backend="numba", threads=2).predict([[1, 2]])
-threading.Thread(target=use).start()
-time.sleep(0.3)
+reached = threading.Event()
+
+def linger(frame, event, argument):
+    if event == "call" and not reached.is_set() and ({condition}):
+        reached.set()
+        time.sleep(0.3)
+
+def use():
+    network = fastbp.Network([2, 2, 1], backend="numba", threads=2)
+    return network.predict([[1, 2], [3, 4]]).size
+
+def use_slowly():
+    sys.setprofile(linger)
+    use()
+
+threading.Thread(target=use_slowly).start()
+assert reached.wait(60)
 if os.fork() == 0:
-    os._exit(use().size)
+    signal.alarm(150)
+    os._exit(use())
 print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
+
+
+def in_module(name):
+    return f"frame.f_code.co_name == '<module>' and frame.f_globals['__name__'] == '{name}'"
+
+
+MOMENTS = {
+    "our own late import": in_module("fastbp_kernels.cpu.backend"),
+    "the import of a dependency": in_module("joblib"),
+    "the import of a part of NumPy": in_module("numpy.polynomial"),
+    "a cached property": "frame.f_back.f_code is functools.cached_property.__get__.__code__",
+    "a call of LLVM": "frame.f_code.co_name == 'finalize_object'",
+}
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_a_fork_while_another_thread_is_in(moment):
+    assert run(FORK_DURING.format(condition=MOMENTS[moment])) == "2"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
+def test_a_fork_while_another_thread_compiles(tmp_path):
+    program = FORK_DURING.format(condition="frame.f_code.co_name == 'type_inference_stage'")
     assert run(program, FASTBP_CACHE_DIR=str(tmp_path)) == "2"
 
 
@@ -119,6 +156,17 @@ atexit.register(lambda: print(len(network.predict(X))))
     assert run(program) == "20000"
 
 
+def test_the_first_call_after_the_main_thread_has_ended():
+    program = """
+import threading, fastbp
+def later():
+    threading.main_thread().join()
+    print(fastbp.Network([2, 2], backend="numba").predict([[1, 2]]).size)
+threading.Thread(target=later).start()
+"""
+    assert run(program) == "2"
+
+
 def test_threads_never_outnumber_cores():
     assert CASE.network("numba", threads=999)._backend.threads == threads.cores()
 
@@ -127,7 +175,7 @@ def test_all_callers_share_one_bounded_pool():
     program = """
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from fastbp_kernels.cpu import threads
+from fastbp_kernels.cpu import threads, topology
 from tests.api.test_processes import CASE, work
 threads.cores = lambda: 3
 with ThreadPoolExecutor(8) as callers:
@@ -173,7 +221,8 @@ def test_a_process_that_can_start_no_threads(monkeypatch):
 
 
 def test_the_default_thread_count(monkeypatch):
-    monkeypatch.setattr(threads, "cores", lambda: 8)
+    monkeypatch.setattr(threads, "cores", lambda: 16)
+    monkeypatch.setattr(topology, "fast_cores", lambda: 8)
     for setting, wanted in [("", 8), ("3", 3), ("2,4", 2), ("99", 8), ("0", 8), ("many", 8)]:
         monkeypatch.setenv("OMP_NUM_THREADS", setting)
         assert fastbp.backends()["numba"].threads == wanted

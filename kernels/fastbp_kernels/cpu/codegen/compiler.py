@@ -2,26 +2,18 @@
 
 import functools
 import hashlib
-import os
-import threading
 from typing import Protocol
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from ...cache import cached
+from ...forks import compiler_lock
 from . import versions
 from .simd import Raw
 from .target import Target
 
-_lock = threading.RLock()
 _loaded: dict[tuple["Compilable", Target], int] = {}
-
-if hasattr(os, "register_at_fork"):
-    # A child forked during a compilation would inherit LLVM's and Numba's locks, held.
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 
 class Compilable(Protocol):
@@ -39,7 +31,7 @@ def address(function: Compilable, target: Target) -> int:
     """Where the compiled function is. It stays there, on a few pages, while the process lives."""
     target = target._replace(rounds=False)  # That chooses among kernels, and changes none.
     key = function, target
-    with _lock:
+    with compiler_lock:
         if key not in _loaded:
             description = f"llvmlite {llvmlite.__version__} LLVM {llvm.llvm_version_info} {key}"
             with versions.blamed_for_errors():
@@ -50,7 +42,7 @@ def address(function: Compilable, target: Target) -> int:
 
 def assembly(function: Compilable, target: Target) -> str:
     """The function's machine code, as text."""
-    with _lock:
+    with compiler_lock:
         return str(_machine(target).emit_assembly(optimised(function, target)))
 
 
