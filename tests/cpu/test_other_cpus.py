@@ -155,6 +155,11 @@ def test_numbas_functions_need_no_library_at_run_time(name):
     assert not re.search("memset|memcpy|memmove", compiler.assembly(function, host()))
 
 
+@pytest.mark.parametrize("name", ["DRIVER", "RUN_IN_TEAM"])
+def test_spin_loops_pause(name):
+    assert re.search(r"\b(pause|isb)\b", compiler.assembly(getattr(native, name), host()))
+
+
 def test_the_copy_runs_in_vectors():
     assert re.search(r"store <\d+ x i32>", str(compiler.optimised(native.COPY, host())))
 

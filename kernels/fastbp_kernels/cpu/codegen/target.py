@@ -7,6 +7,10 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from ...aliases import DType
+from ...forks import compiler_lock
+
+ARM = "aarch64", "arm64"
+"""How the triple of a 64-bit Arm CPU starts. Apple uses the second."""
 
 NARROWEST_ROUNDED = 32
 """With fewer inputs or outputs, rounding a layer's factors costs about as much as it saves."""
@@ -47,6 +51,10 @@ class Target(NamedTuple):
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(ARM)
+
     def lanes(self, dtype: DType) -> int:
         return self.blocking.vector_bytes // dtype.itemsize
 
@@ -61,7 +69,7 @@ class Target(NamedTuple):
 
 def describe(triple: str, cpu: str, features: str) -> Target:
     flags = features.split(",")
-    if triple.startswith(("aarch64", "arm64")):
+    if triple.startswith(ARM):
         name = "neon"
     else:
         name = "avx512" if "+avx512f" in flags else "avx2" if "+avx" in flags else "sse2"
@@ -71,8 +79,9 @@ def describe(triple: str, cpu: str, features: str) -> Target:
 @functools.cache
 def host() -> Target:
     """This CPU, or the one that Numba's own settings name."""
-    cpu = os.environ.get("NUMBA_CPU_NAME", llvm.get_host_cpu_name())
-    features = os.environ.get("NUMBA_CPU_FEATURES")
-    if features is None:
-        features = "" if cpu == "generic" else llvm.get_host_cpu_features().flatten()
-    return describe(llvm.get_process_triple(), cpu, features)
+    with compiler_lock:
+        cpu = os.environ.get("NUMBA_CPU_NAME", llvm.get_host_cpu_name())
+        features = os.environ.get("NUMBA_CPU_FEATURES")
+        if features is None:
+            features = "" if cpu == "generic" else llvm.get_host_cpu_features().flatten()
+        return describe(llvm.get_process_triple(), cpu, features)

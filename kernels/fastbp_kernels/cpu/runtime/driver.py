@@ -16,11 +16,12 @@ from .primitives import (
     job_at,
     mailbox_at,
     partition_at,
+    pause,
 )
 from .shares import partition_address
 from .tables import APART, BUSY, DEPARTED_AT, EMPTY, FINISHED_AT
 
-SPINS_BETWEEN_JOBS, YIELDS_BETWEEN_JOBS = 2000, 400
+SPINS_BETWEEN_JOBS, YIELDS_BETWEEN_JOBS = 50, 400
 """A tenth of a millisecond or so in all, in which a loop of calls finds its workers awake."""
 
 
@@ -73,3 +74,5 @@ def serve(post: int) -> None:
             idle = 0
         elif idle > SPINS_BETWEEN_JOBS:
             call_function(mailbox.give_way)
+        else:
+            pause()

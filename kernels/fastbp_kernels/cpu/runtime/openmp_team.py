@@ -5,7 +5,7 @@ from typing import Any
 from .driver import run
 from .lowering import native
 from .phases import take_part
-from .primitives import atomic_add, atomic_load, header_at, job_at, partition_at
+from .primitives import atomic_add, atomic_load, header_at, job_at, partition_at, pause
 from .tables import ARRIVED_AT, EMPTY, JOB_AT, OVER_AT, POST_AT
 
 run_job = native(run)
@@ -25,4 +25,5 @@ def run_in_team(team_state: int) -> float:
             if atomic_load(team_state + POST_AT) != EMPTY:
                 take_part(team_state + JOB_AT, thread)
                 break
+            pause()
     return 0.0

@@ -15,14 +15,15 @@ from .primitives import (
     flush_subnormals,
     header_at,
     job_at,
+    pause,
     step_at,
 )
 from .shares import OWN_TILES, Work, batch_rows, ceiling, partition_address, run_share
 from .tables import FINISHED_AT, Header
 
-SPINS_BEFORE_HELPING = 2000
+SPINS_BEFORE_HELPING = 25
 """Under a microsecond, in which a thread that has a core claims its own share."""
-SPINS_BEFORE_YIELDING = 400_000
+SPINS_BEFORE_YIELDING = 5000
 """A tenth of a millisecond or so: on a busy core, a yield costs a whole time slice."""
 
 
@@ -88,6 +89,7 @@ def run_phase(address: int, thread: int, phase: int, work: Work) -> int:
     for _ in range(SPINS_BEFORE_HELPING):
         if atomic_load(counter) >= over:
             return phase + 1
+        pause()
 
     # Help from the far end of the others' partitions, which they would come to last.
     for back in range(1, program.partitions - own + 1):
@@ -114,3 +116,5 @@ def await_count(counter: int, count: int, program: Header) -> None:
         spins += 1
         if spins > SPINS_BEFORE_YIELDING:
             call_function(program.give_way)
+        else:
+            pause()

@@ -129,6 +129,17 @@ def atomic_load(builder: Raw, address: Raw) -> Raw:
 
 
 @_primitive(types.int64)
+def pause(builder: Raw) -> Raw:
+    """Idle for some 20 ns in a spin loop, which saves power and frees the core's other thread."""
+    if host().is_x86:
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif host().is_arm:
+        # Arm's own hint, `yield`, does nothing on most cores, where this barrier does stall.
+        call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
+    return I64(0)
+
+
+@_primitive(types.int64)
 def flush_subnormals(builder: Raw, wanted: Raw) -> Raw:
     """Set this thread's flush-to-zero mode, and return what it was. Only x86 slows without it."""
     if not host().is_x86:
