@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import llvmlite
@@ -110,7 +111,7 @@ def test_each_version_and_cpu_has_its_own_entry(folder, monkeypatch):
 def test_nothing_is_stored_after_an_upgrade_under_a_running_process(folder, monkeypatch):
     monkeypatch.setattr(cache, "_source_digest", lambda: "a later fastbp")
     assert cache.cached("a", lambda: b"mixed") == b"mixed"
-    assert not folder.exists()
+    assert list(folder.iterdir()) == []
 
 
 def test_installations_without_source_share_nothing(folder, monkeypatch, tmp_path):
@@ -129,6 +130,63 @@ def test_it_is_the_users_own(folder, monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     assert cache.folder().is_relative_to(Path.home())
     assert cache.folder().parent != Path(tempfile.gettempdir())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs modes")
+@pytest.mark.parametrize("mode", [0o777, 0o770, 0o1777])
+def test_nothing_is_loaded_from_a_folder_that_others_can_write_to(folder, mode):
+    cache.cached("a", lambda: b"planted")
+    (entry,) = folder.iterdir()
+    folder.chmod(mode)
+    with pytest.warns(UserWarning, match="other users may be able to write"):
+        assert cache.cached("a", lambda: b"right") == b"right"
+    assert entry.read_bytes().endswith(b"planted")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs modes")
+def test_an_entry_that_others_can_write_to_is_replaced(folder):
+    cache.cached("a", lambda: b"planted")
+    (entry,) = folder.iterdir()
+    entry.chmod(0o666)
+    usual = os.umask(0)
+    try:
+        assert cache.cached("a", lambda: b"right") == cache.cached("a", pytest.fail) == b"right"
+    finally:
+        os.umask(usual)
+
+
+def test_nothing_is_loaded_from_another_users_folder(folder, monkeypatch, tmp_path):
+    cache.cached("a", lambda: b"planted")
+    if sys.platform == "win32":
+        monkeypatch.setattr(Path, "home", lambda: tmp_path / "my home")
+        monkeypatch.setattr("platformdirs.user_cache_path", lambda: tmp_path / "my caches")
+    elif os.geteuid() == 0:
+        os.chown(folder, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    with pytest.warns(UserWarning, match="other users may be able to write"):
+        assert cache.cached("a", lambda: b"right") == b"right"
+
+
+def test_entries_that_are_long_unused_are_deleted_and_nothing_else(folder):
+    def entry(description):
+        before = set(folder.glob("*"))
+        cache.cached(description, description.encode)
+        (new,) = set(folder.iterdir()) - before
+        return new
+
+    unused, used, recent = entry("unused"), entry("used"), entry("recent")
+    unfinished, users = unused.with_suffix("." + "0" * 32), [folder / "notes", folder / ("0" * 64)]
+    for file in (unfinished, *users):
+        file.write_text("text")
+    last_month = time.time() - 31 * 24 * 3600
+    for file in (unused, used, unfinished, *users):
+        os.utime(file, (last_month, last_month))
+    cache.cached("used", pytest.fail)
+
+    before = set(folder.iterdir())
+    assert output(python(ENTRY)) == "9999"
+    assert before & set(folder.iterdir()) == {used, recent, *users}
 
 
 def test_a_sweep_over_a_constant_compiles_nothing_new(folder):
