@@ -20,12 +20,12 @@ def describe(graph: Graph) -> str:
         outputs = [f"{names[value]}[{value.width}]" for value in node.outputs]
         match node:
             case Forward(W, b):
-                lines.append(f"forward   {outputs[0]} = {inputs[0]} {W}ᵀ{f' + {b}' if b else ''}")
+                lines.append(f"forward   {outputs[0]} = {inputs[0]} {W}^T{f' + {b}' if b else ''}")
             case Backward(W):
                 lines.append(f"backward  {outputs[0]} = {inputs[0]} {W}")
             case Reduce(slot, adds):
                 D, A = (*inputs, "1")[:2]
-                lines.append(f"reduce    d {slot} {'+=' if adds else '='} {D}ᵀ {A}")
+                lines.append(f"reduce    d {slot} {'+=' if adds else '='} {D}^T {A}")
             case Apply(expression, _, summed):
                 first, *rest = assignments(expression, inputs, outputs + ["cost"] * summed)
                 lines += [f"apply     {first}", *(f"          {line}" for line in rest)]
