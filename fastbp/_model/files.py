@@ -17,7 +17,7 @@ from .architecture import Architecture
 from .description import Refusal, architecture_from, custom_formulas, describe, refuse_unlike
 from .migrations import from_version_2
 from .progress import Progress
-from .saving import refuse_special, write_atomically
+from .saving import open_for_reading, write_atomically
 from .snapshots import Members, Run, Snapshot, refuse_inconsistent, reordered
 
 FORMAT, VERSION = "fastbp", 3
@@ -64,10 +64,10 @@ def read(
     path: PathLike, formulas: Iterable[object] = (), like: Architecture | None = None
 ) -> Snapshot | Members:
     """With `like`, a file of one network must have that architecture."""
-    refuse_special(Path(path))
-    Path(path).open("rb").close()  # For Python's own errors, which name the path.
+    # This gives Python's own errors, which name the path, and on Windows it keeps writers out.
+    opened = open_for_reading(Path(path))
     try:
-        with safetensors.safe_open(os.fspath(path), "numpy") as file:
+        with opened, safetensors.safe_open(os.fspath(path), "numpy") as file:
             return _contents(file, list(formulas), like)
     except Refusal as refusal:
         raise ValueError(f"{path} {refusal}") from None
