@@ -32,7 +32,8 @@ from ..runtime.matrix import TILE_ROWS, Matrix, Size, round_up
 from .layouts import Layouts
 from .memory import Follows
 from .multiplication import Multiplication
-from .recorder import Recorder, Section
+from .recorder import Recorder
+from .sections import WHOLE, Section
 from .sources import INDEX_BYTES, Reader, Source
 
 SMALL_ELEMENTS = 1 << 13
@@ -72,12 +73,16 @@ class Lookups:
             )
             operands = [to, table, points, self._levels(indexing.grid)]
             kernel, levels = self._grid(GridLookup, indexing, table), len(indexing.grid.resolutions)
-            recorder.along_rows(kernel, operands, Size(levels), ROWS)
+            recorder.sections.add(
+                kernel, operands, TILE_ROWS, Size(1), Size(levels), row_grain=ROWS
+            )
         else:
             entries, sources = self._entries(indexing)
             if not self._has_whole_rows(table):
                 table = self.products.packed_copy(table, in_panels=False)
-            recorder.look_up(RowLookup(recorder.dtype, entries), to, table, b, sources)
+            operands, add = [to, table, b or to, *sources], tables.ALWAYS if b else tables.NEVER
+            step = RowLookup(recorder.dtype, entries), operands, to.rows, to.columns, table.rows
+            recorder.sections.add(*step, add, column_grain=WHOLE)
         return to
 
     def scatter_in_tile(self, D: Matrix, indexing: Indexing, into: Matrix, adds: bool) -> None:
@@ -85,9 +90,11 @@ class Lookups:
         if not self._has_whole_rows(D):
             D = self.layouts.assign(self.memory.scratch(TILE_ROWS, D.columns), D)
         entries, sources = self._entries(indexing)
-        kernel, add = TileScatter(self.recorder.dtype, entries), tables.AFTER_FIRST_TILE
+        kernel = TileScatter(self.recorder.dtype, entries)
+        add = tables.ALWAYS if adds else tables.AFTER_FIRST_TILE
         operands = [into, D, self._shares(into), *sources]
-        self.recorder.in_one_piece(kernel, operands, tables.ALWAYS if adds else add)
+        # With a result of one element, the step is never divided among partitions.
+        self.recorder.sections.add(kernel, operands, Size(1), Size(1), TILE_ROWS, add)
 
     def scatter(self, X: Matrix, D: Matrix, indexing: Indexing, into: Matrix, zeroes: bool) -> None:
         """Add to a shared table's gradient, which it first `zeroes` if told to."""
@@ -100,7 +107,7 @@ class Lookups:
             sums = self.memory.scratch(into.rows, into.columns, shared=True)
         if zeroes:
             with recorder.during(Section.PREPARE):
-                recorder.fill(sums, self.memory.constant([0]).element(0))
+                recorder.zero(sums)
 
         if isinstance(indexing, Corners):
             strides = recorder.itemsize, KEPT_ROWS * recorder.itemsize
@@ -109,11 +116,13 @@ class Lookups:
             threads = self.memory.integers([[recorder.sharing.threads]])
             operands = [sums, points, kept, self._levels(indexing.grid), self._batch, threads]
             kernel, levels = self._grid(GridScatter, indexing, into), len(indexing.grid.resolutions)
-            recorder.for_each_thread(Section.FINISH, kernel, operands, Size(levels))
+            recorder.sections.add_for_each_thread(Section.FINISH, kernel, operands, Size(levels))
             return
         entries, sources = self._entries(indexing)
         operands = [sums, kept, self._batch, self._shares(into), *sources]
-        recorder.for_each_thread(Section.FINISH, RowScatter(recorder.dtype, entries), operands)
+        recorder.sections.add_for_each_thread(
+            Section.FINISH, RowScatter(recorder.dtype, entries), operands
+        )
         if sums != into:
             with recorder.during(Section.FINISH):
                 self.layouts.assign(into, sums)
@@ -131,8 +140,10 @@ class Lookups:
         rests = not any(stage.weights_only for stage in stages)
         kernel = functools.partial(LazyUpdate, recorder.dtype, _as_one_formula(stages), rests)
         entries, sources = self._entries(node.indexing)
-        recorder.for_each_thread(Section.PREPARE, kernel(entries), [*operands, *sources])
-        recorder.for_each_thread(Section.FINISH, kernel(None), operands)
+        recorder.sections.add_for_each_thread(
+            Section.PREPARE, kernel(entries), [*operands, *sources]
+        )
+        recorder.sections.add_for_each_thread(Section.FINISH, kernel(None), operands)
 
     @functools.cached_property
     def _batch(self) -> Matrix:

@@ -13,7 +13,8 @@ from ..runtime import tables
 from ..runtime.matrix import TILE_ROWS, Matrix, Size, round_up
 from . import panels
 from .layouts import Layouts
-from .recorder import Recorder, Section
+from .recorder import Recorder
+from .sections import Section
 
 PANEL_BYTES = 1 << 17
 """How much of a packed panel one call may stream, so that it stays in the level-2 cache."""
@@ -171,7 +172,7 @@ class Multiplication:
             span = start, min(start + size, depth)
             recorder.outer_products(C, A.column_span(*span), B.row_span(*span), bias, add)
             if start and depth > WIDE:
-                recorder.go_straight_on()
+                recorder.sections.skip_barrier()
             bias, add = None, tables.ALWAYS
 
     def _accumulate(self, result: Matrix, A: Matrix, B: Matrix, adds: bool) -> None:

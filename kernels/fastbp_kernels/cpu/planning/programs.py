@@ -24,8 +24,9 @@ from ..codegen.target import Target
 from ..runtime.matrix import Matrix, Size
 from ..runtime.program import Program, Sharing
 from .lookups import lazily_updated, shared_tables
-from .recorder import Recorder, Section
+from .recorder import Recorder
 from .scheduling import is_large
+from .sections import Section
 from .sources import Source
 from .tiles import ProgramOperations, table_in
 

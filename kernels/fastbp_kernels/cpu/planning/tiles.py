@@ -12,11 +12,13 @@ from ...graph.nodes import Forward, Graph, Join, Lookup, Reduce, Scatter
 from ...graph.operations import Operations
 from ...graph.slots import Slot, outside
 from ..runtime.matrix import TILE_ROWS, Matrix, Size
+from . import fusion
 from .layouts import Layouts
 from .lookups import Lookups
 from .memory import Follows
 from .multiplication import Multiplication
-from .recorder import Recorder, Section
+from .recorder import Recorder
+from .sections import Section
 from .sources import Reader, Source
 
 
@@ -89,8 +91,9 @@ class ProgramOperations(Operations[Matrix]):
         whole = [m for m in dict.fromkeys(inputs) if m.row_stride and m.column_stride]
         # Results go over operands that are at their last use: first over a product's, which may
         # then never leave its registers.
-        spare = [m for m in whole if m in self.spent and layouts.owns(m)]
-        spare.sort(key=recorder.has_just_multiplied)
+        spent, calls = set(self.spent), recorder.sections.current
+        spare = [m for m in whole if m in spent and layouts.owns(m)]
+        spare.sort(key=lambda matrix: matrix == fusion.last_product(calls))
         count = len(expression.outputs) - summed
         outputs = [layouts.hold(spare.pop()) if spare else layouts.new(width) for _ in range(count)]
 
@@ -103,7 +106,7 @@ class ProgramOperations(Operations[Matrix]):
             inputs = [transposed if matrix == whole[0] else matrix for matrix in inputs]
             recorder.elementwise(expression, inputs, [transposed], summed)
             layouts.assign(outputs[0], transposed)
-        elif summed or not recorder.fuse(expression, inputs, outputs):
+        elif summed or not fusion.fuse_epilogue(calls, expression, inputs, outputs):
             recorder.elementwise(expression, inputs, outputs, summed)
         return outputs
 
@@ -185,11 +188,11 @@ class ProgramOperations(Operations[Matrix]):
         yield
         with recorder.during(Section.SETTLE):
             for span in outside(unreached, tables):
-                self._zero(self.sums, self._place_in_sums(span.start), len(span))
+                recorder.zero(self.sums.reshaped(self._place_in_sums(span.start), 1, len(span)))
         with recorder.during(Section.PREPARE):
             for slot in tables:
                 if slot.name not in left_alone and any(slot.start in run for run in unreached):
-                    self._zero(out, slot.start, slot.size)
+                    recorder.zero(out.reshaped(slot.start, 1, slot.size))
         for span in () if is_one_sum else summed:
             place = self._place_in_sums(span.start)
             own = self.sums.column_span(place, place + len(span))
@@ -197,9 +200,6 @@ class ProgramOperations(Operations[Matrix]):
 
     def _place_in_sums(self, place: int) -> int:
         return place - sum(slot.size for slot in self._not_in_sums if slot.start < place)
-
-    def _zero(self, flat: Matrix, start: int, count: int) -> None:
-        self.recorder.fill(flat.reshaped(start, 1, count), self.memory.constant([0]).element(0))
 
 
 def table_in(flat: Matrix, slot: Slot, indexing: Indexing) -> Matrix:
