@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from fastbp_kernels.aliases import Array
-from fastbp_kernels.cpu.codegen.target import host
 from fastbp_kernels.cpu.runtime import openmp, workers
 from fastbp_kernels.engine import Engine, Rows
 from fastbp_kernels.formulas.losses import UPSTREAM
@@ -74,12 +73,10 @@ class CpuKernels(DeviceKernels):
         super().__init__(plan, Placement("numba", threads))
         self._lone_engine = _engine(plan, Placement("numba", threads=1))
         self._external_pool = openmp.external_pool(torch._C.__file__)
-        is_narrow = sum(W.size for W in plan.matrices) <= NARROW * _units(plan)
-        # MKL leaves half of a Zen 5's vector width unused, so there four passes beat its three.
-        self._pays = is_narrow or (host().cpu == "znver5" and torch.backends.mkl.is_available())
+        self._is_narrow = sum(W.size for W in plan.matrices) <= NARROW * _units(plan)
 
     def pays(self, trains: bool) -> bool:
-        return self._pays or not trains
+        return self._is_narrow or not trains
 
     def predict(self, theta: Tensor, X: Tensor) -> Tensor:
         flat, rows = theta.numpy(), X.numpy(force=True)
