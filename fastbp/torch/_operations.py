@@ -135,7 +135,6 @@ def as_function(plan: Plan) -> Callable[..., Tensor]:
     return fx.GraphModule(nn.Module(), graph).forward  # type: ignore[no-any-return]
 
 
-@functools.lru_cache(maxsize=64)
 def _layer_norm(width: int) -> Expression:
     """The formula by which a `LayerNorm` of this width is known, in whatever block it is."""
     network = ForwardPass(width, [Entry(LayerNorm())])

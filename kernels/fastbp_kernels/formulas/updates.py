@@ -1,6 +1,5 @@
 """What happens to the parameters once the gradient sums are in: a list of stages."""
 
-import functools
 from typing import NamedTuple
 
 from . import Formula, Namespace, Quantity
@@ -23,7 +22,6 @@ class Stage(NamedTuple):
     summed: bool = False
 
 
-@functools.cache
 def state_vectors(stages: tuple[Stage, ...]) -> int:
     return max((i + 1 - STATE for stage in stages for i in stage.reads if i >= STATE), default=0)
 

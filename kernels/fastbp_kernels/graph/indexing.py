@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -93,12 +92,12 @@ class Grid:
     table_size: int
     """The most rows that a level has."""
 
-    @cached_property
+    @property
     def sizes(self) -> list[int]:
         """Each level's rows."""
         return [min((cells + 1) ** self.n_in, self.table_size) for cells in self.resolutions]
 
-    @cached_property
+    @property
     def levels(self) -> Levels:
         sides = np.array(self.resolutions, np.int64) + 1
         hashed = sides.astype(np.float64) ** self.n_in > self.table_size

@@ -170,7 +170,7 @@ class Graph:
             live.difference_update(spent)
         return most
 
-    @cached_property
+    @property
     def reads(self) -> dict[str, Value]:
         return {node.name: node.outputs[0] for node in self.nodes if isinstance(node, Read)}
 

@@ -59,7 +59,7 @@ class Plan:
     def output(self) -> ActivationFormula:
         return self.entries[-1].activation if self.entries[-1].is_output else IDENTITY
 
-    @cached_property
+    @property
     def widths(self) -> tuple[int, ...]:
         """Of each entry's output."""
         return self._outline.widths
@@ -68,12 +68,12 @@ class Plan:
     def n_out(self) -> int:
         return self.widths[-1]
 
-    @cached_property
+    @property
     def prediction_width(self) -> int:
         _, reverse, forward = self.query
         return (len(reverse) * self.n_in or self.n_out) * max(1, len(forward))
 
-    @cached_property
+    @property
     def slots(self) -> dict[str, Slot]:
         """In the order of use. The flat vector has them by role, so every W before every b."""
         return self._outline.slots
@@ -93,17 +93,17 @@ class Plan:
         """The dense layers' W."""
         return [slot for name, slot in self.slots.items() if name.startswith("weights.")]
 
-    @cached_property
+    @property
     def lookups(self) -> list[Lookup]:
         """Those of the forward pass."""
         return self._outline.lookups
 
-    @cached_property
+    @property
     def tables(self) -> list[Slot]:
         """The slots that lookups read."""
         return [self.slots[node.table] for node in self.lookups]
 
-    @cached_property
+    @property
     def looked_up(self) -> int:
         """About how many numbers a row takes from tables."""
         return sum(_rows_looked_up(node) * node.outputs[0].width for node in self.lookups)
@@ -117,17 +117,15 @@ class Plan:
         return np.dtype(np.float64) if max(counts, default=0) > EXACT_IN_FLOAT32 else self.dtype
 
     def weights(self, flat: Array) -> list[Array]:
-        return [
-            flat[part].reshape(shape[::-1]).T if transposed else flat[part].reshape(shape)
-            for part, shape, transposed in self._weight_parts
-        ]
+        return [W.view(flat) for W in self.matrices]
 
     def biases(self, flat: Array) -> list[Array]:
-        return [flat[part] for part in self._bias_parts]
+        return [b.view(flat) for name, b in self.slots.items() if name.startswith("biases.")]
 
     def others(self, flat: Array) -> dict[str, Array]:
         """Views of all that can learn, beside the dense layers' W and b."""
-        return {slot.name: slot.view(flat) for slot in self._other_slots}
+        slots = [slot for slot in self.slots.values() if slot.role != Role.FIXED]
+        return {slot.name: slot.view(flat) for slot in slots if slot.name.startswith("layers.")}
 
     def by_rows(self, flat: Array) -> Array:
         """Flat vectors, along the last axis, with every matrix by rows, as they are stored."""
@@ -146,32 +144,10 @@ class Plan:
 
     def ranges(self, stage: Stage) -> tuple[range, ...]:
         """The parts of the flat vectors that a stage of the update works on."""
-        if stage.weights_only:
-            return self._penalised_ranges
-        return self._learning_ranges if THETA in stage.writes else (range(self.size),)
-
-    @cached_property
-    def _penalised_ranges(self) -> tuple[range, ...]:
-        return merged_ranges(slot for slot in self.learning.values() if slot.role == Role.PENALISED)
-
-    @cached_property
-    def _learning_ranges(self) -> tuple[range, ...]:
-        return merged_ranges(self.learning.values())
-
-    @cached_property
-    def _weight_parts(self) -> list[tuple[slice, tuple[int, ...], bool]]:
-        return [(slice(W.start, W.stop), W.shape, W.transposed) for W in self.matrices]
-
-    @cached_property
-    def _bias_parts(self) -> list[slice]:
-        return [slice(b.start, b.stop) for b in self.slots.values() if b.name.startswith("biases.")]
-
-    @cached_property
-    def _other_slots(self) -> list[Slot]:
-        slots = self.slots.values()
-        return [
-            slot for slot in slots if slot.name.startswith("layers.") and slot.role != Role.FIXED
-        ]
+        if not (stage.weights_only or THETA in stage.writes):
+            return (range(self.size),)
+        slots = self.learning.values()
+        return merged_ranges(s for s in slots if s.role == Role.PENALISED or not stage.weights_only)
 
     @cached_property
     def _outline(self) -> "Outline":

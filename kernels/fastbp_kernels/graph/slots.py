@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,11 +35,11 @@ class Slot:
     transposed: bool = False
     """Whether the flat vector has this matrix by columns. Its `view` has the same shape."""
 
-    @cached_property
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @cached_property
+    @property
     def stop(self) -> int:
         return self.start + self.size
 

@@ -67,7 +67,6 @@ def unreached(plan: Plan, graph: Graph) -> tuple[range, ...]:
     return merged_ranges(slot for name, slot in plan.slots.items() if name not in written)
 
 
-@functools.lru_cache(maxsize=256)
 def needs_only_nonzeros(plan: Plan, observed: Observed | None) -> bool:
     """Whether a prediction, or with `observed` a gradient, uses X only in a dense layer's
     product."""

@@ -145,7 +145,7 @@ class Lookups:
         )
         recorder.sections.add_for_each_thread(Section.FINISH, kernel(None), operands)
 
-    @functools.cached_property
+    @property
     def _batch(self) -> Matrix:
         return self.memory.argument("batches", Size(1), 3, batch_step=3 * INDEX_BYTES)
 
@@ -182,7 +182,6 @@ class Lookups:
         return kind(self.recorder.dtype, table.columns.fixed, differentiated, masks)
 
 
-@functools.lru_cache(maxsize=256)
 def shared_tables(plan: Plan) -> list[Slot]:
     """Those of which the partitions share one gradient, as all but the small embeddings do."""
     return [
@@ -192,14 +191,12 @@ def shared_tables(plan: Plan) -> list[Slot]:
     ]
 
 
-@functools.lru_cache(maxsize=256)
 def scatters(plan: Plan, graph: Graph) -> list[Scatter]:
     """Those into shared tables."""
     names = {slot.name for slot in shared_tables(plan)}
     return [node for node in graph.nodes if isinstance(node, Scatter) and node.slot in names]
 
 
-@functools.lru_cache(maxsize=256)
 def lazily_updated(plan: Plan, graph: Graph, stages: Stages) -> list[Scatter]:
     """The scatters into tables whose rows wait for their updates until they are needed.
 

@@ -133,7 +133,6 @@ def demand(plan: Plan, graph: Graph) -> Demand:
     )
 
 
-@functools.lru_cache(maxsize=256)
 def with_rounding(demand: Demand, target: Target) -> Demand:
     """A product that rounds its factors also needs a copy of each, of half the size."""
     copies = [
