@@ -65,7 +65,8 @@ class Quantile:
 
 
 class Custom:
-    """A function and its derivative, traced once: later edits to their closures change nothing."""
+    """A user's function and its derivative. They are traced at once, so later changes to the
+    variables that they read have no effect."""
 
     _takes_result: bool
     """Whether the derivative's last operand is the function's value."""
@@ -84,7 +85,7 @@ class Custom:
         return f"{type(self).__name__}({self.name!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Plain data, so that even a lambda pickles."""
+        """It is pickled as plain data, so that even a lambda pickles."""
         written = filter(None, (self._value, self._given_derivative))
         return self._restored, (self.name, list(map(plain_data.dump, written)))
 
@@ -237,7 +238,8 @@ class RowLoss:
         self.name = _name(name, value)
         self._given = value
         self._function: Callable[..., Quantity] | None = with_present_values(value)
-        # By n_in, n_out and the columns of y. With None for those, it serves any number of them.
+        # The keys are n_in, n_out and the columns of y, or None for any columns. A value of None
+        # says that the loss needs to know them.
         self._traced: dict[tuple[int, int, int | None], rows.RowFormula | None] = {}
 
     def __repr__(self) -> str:
@@ -283,7 +285,8 @@ class RowLoss:
                 self._traced[sizes] = rows.trace_row(self._function, *sizes)
             except rows.WidthNeeded:
                 self._traced[sizes] = None
-                # Most often y is like the output. A pickle made before any training then has that.
+                # y usually has the output's width. Tracing for that now lets a pickle that is made
+                # before any training still train.
                 with contextlib.suppress(IndexError, ValueError):
                     self._formula(n_in, n_out, n_out)
         return self._traced[sizes]

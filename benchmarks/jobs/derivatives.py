@@ -17,7 +17,7 @@ class DerivativeLoss(NamedTuple):
     layers: tuple[int, ...]
     rows: int
     residual: Callable[[Any, Any, Any, Any], Any]
-    """One row's L, from a, the list of its slopes, the sum of its `curved` derivatives, and y."""
+    """One row's L, from a, its first derivatives, the sum of its `curved` second ones, and y."""
     curved: tuple[int, ...] = ()
     """The inputs by which the loss needs a second derivative."""
     targets: int = 1
@@ -74,29 +74,29 @@ def output(xp: Any, parameters: list[Any], A: Any) -> Any:
 
 
 def forward_by_hand(xp: Any, problem: DerivativeLoss, parameters: list[Any], X: Any, y: Any) -> Any:
-    """The sum of L, with a stream for each slope and one for all the second derivatives."""
+    """The sum of L, with a stream for each first derivative and one for all the second."""
     depth = len(parameters) // 2
     Z, dZs, bend = X @ parameters[0].T + parameters[depth], list(parameters[0].T), 0
     for W, b in zip(parameters[1:depth], parameters[depth + 1 :], strict=True):
         A = xp.tanh(Z)
-        slope = 1 - A * A
+        derivative = 1 - A * A
         if problem.curved:
-            bend = (slope * (bend - 2 * A * sum(dZs[i] ** 2 for i in problem.curved))) @ W.T
-        Z, dZs = A @ W.T + b, [(slope * dZ) @ W.T for dZ in dZs]
+            bend = (derivative * (bend - 2 * A * sum(dZs[i] ** 2 for i in problem.curved))) @ W.T
+        Z, dZs = A @ W.T + b, [(derivative * dZ) @ W.T for dZ in dZs]
     bends = xp.squeeze(bend) if problem.curved else 0
     return problem.residual(Z[:, 0], [dZ[:, 0] for dZ in dZs], bends, y.T).sum()
 
 
 def reverse_by_hand(xp: Any, problem: DerivativeLoss, parameters: list[Any], X: Any, y: Any) -> Any:
-    """The same for a loss with no second derivative, with one pass back for all the slopes."""
+    """The same for a loss with no second derivative, with one pass back for all the first."""
     depth, As = len(parameters) // 2, [X]
     for W, b in zip(parameters[: depth - 1], parameters[depth:], strict=False):
         As.append(xp.tanh(As[-1] @ W.T + b))
-    slopes = parameters[depth - 1]
+    gradients = parameters[depth - 1]
     for i in reversed(range(1, depth)):
-        slopes = (slopes * (1 - As[i] * As[i])) @ parameters[i - 1]
+        gradients = (gradients * (1 - As[i] * As[i])) @ parameters[i - 1]
     a = As[-1] @ parameters[depth - 1][0] + parameters[-1][0]
-    return problem.residual(a, slopes.T, 0, y.T).sum()
+    return problem.residual(a, gradients.T, 0, y.T).sum()
 
 
 def pytorch(problem: DerivativeLoss) -> Forms:
@@ -106,11 +106,11 @@ def pytorch(problem: DerivativeLoss) -> Forms:
     parameters = [torch.tensor(p, requires_grad=True) for p in network.weights + network.biases]
 
     def autograd(xp: Any, problem: DerivativeLoss, parameters: list[Any], X: Any, y: Any) -> Any:
-        def slopes(a: Any) -> Any:
+        def gradients(a: Any) -> Any:
             return torch.autograd.grad(a.sum(), X, create_graph=True)[0].T
 
-        da = slopes(a := output(xp, parameters, X.requires_grad_()))
-        return problem.residual(a, da, sum(slopes(da[i])[i] for i in problem.curved), y.T).sum()
+        da = gradients(a := output(xp, parameters, X.requires_grad_()))
+        return problem.residual(a, da, sum(gradients(da[i])[i] for i in problem.curved), y.T).sum()
 
     def gradients(cost: Callable[..., Any], chunk: int) -> list[Any]:
         for parameter in parameters:

@@ -89,11 +89,11 @@ def jax_grid() -> Forms:
     def step(chunk: int, state: Any, X: Any, y: Any) -> Any:
         parameters, mean, square, count = state
         parts = [(X[i : i + chunk], y[i : i + chunk]) for i in range(0, POINTS, chunk)]
-        loss, slope = jax.value_and_grad(lambda p: sum(cost(p, *part) for part in parts))(
+        loss, gradient = jax.value_and_grad(lambda p: sum(cost(p, *part) for part in parts))(
             parameters
         )
-        mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, slope)
-        square = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, square, slope)
+        mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, gradient)
+        square = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, square, gradient)
         first, second = 1 - 0.9 ** (count + 1), 1 - 0.999 ** (count + 1)
 
         def moved(p: Any, m: Any, v: Any) -> Any:

@@ -1,5 +1,4 @@
-"""Operators that add ONNX's nodes, so that the arithmetic of `graph.indexing` can be written
-out."""
+"""Python operators that add ONNX nodes, so that `graph.indexing` can export its own arithmetic."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[["Term", Any], Any
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A tensor of the ONNX graph. Plain numbers that meet it take its `dtype`."""
+    """A tensor of the ONNX graph. A Python number in an operation with it takes its `dtype`."""
 
     xp: "Arithmetic"
     tensor: Any

@@ -41,14 +41,14 @@ class Tensor(NamedTuple):
     name: str
     width: int
     varies: bool
-    """Whether it has a row for each observation. If not, it has one for all."""
+    """Whether it has a row for each observation. If not, it is broadcast along the rows."""
 
 
 class OnnxOperations(ForwardOperations[Tensor]):
     """Collects `nodes` and `constants`. The input is called "X"."""
 
     def __init__(self, theta: Array, converts_X: bool = False) -> None:
-        """It `converts_X` if that comes in another dtype than the parameters'."""
+        """`converts_X` says that X comes in another dtype than the parameters'."""
         self._theta, self._converts_X = theta, converts_X
         self._element = helper.np_dtype_to_tensor_dtype(theta.dtype)
         self.nodes: list[Any] = []
@@ -80,11 +80,11 @@ class OnnxOperations(ForwardOperations[Tensor]):
         terms = []
         for rows, weights in indexing.weighted_indices(library, point):
             factors = self._add("Unsqueeze", weights.tensor, self._constant([2], np.int64))
-            picked = self._add("Gather", table, rows.tensor)
-            terms.append(self._add("Mul", picked, self._add("Cast", factors, to=own)))
+            selected = self._add("Gather", table, rows.tensor)
+            terms.append(self._add("Mul", selected, self._add("Cast", factors, to=own)))
         total = functools.reduce(functools.partial(self._add, "Add"), terms)
-        runs = len(indexing.grid.resolutions) if isinstance(indexing, Corners) else 1
-        width = runs * self.constants[table.name].dims[1]
+        levels = len(indexing.grid.resolutions) if isinstance(indexing, Corners) else 1
+        width = levels * self.constants[table.name].dims[1]
         return self._add("Flatten", total, axis=1)._replace(width=width)
 
     def split(self, whole: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
@@ -107,7 +107,7 @@ class OnnxOperations(ForwardOperations[Tensor]):
         return self._constant(first + np.arange(width))._replace(width=width)
 
     def parameter(self, slot: Slot) -> Tensor:
-        """A matrix's `width` is that of its product."""
+        """For a matrix W, the `width` is that of A Wᵀ."""
         self.constants[slot.name] = numpy_helper.from_array(slot.view(self._theta), slot.name)
         return Tensor(slot.name, slot.shape[0], varies=False)
 
@@ -147,9 +147,7 @@ class OnnxOperations(ForwardOperations[Tensor]):
         return Tensor(name, max(each.width for each in inputs), any(each.varies for each in inputs))
 
     def _constant(self, value: Array, dtype: type | None = None) -> Tensor:
-        name, array = (
-            f"constant{len(self.constants)}",
-            np.asarray(value, dtype or self._theta.dtype),
-        )
+        name = f"constant{len(self.constants)}"
+        array = np.asarray(value, dtype or self._theta.dtype)
         self.constants[name] = numpy_helper.from_array(array, name)
         return Tensor(name, 1, varies=False)

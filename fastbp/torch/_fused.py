@@ -1,4 +1,4 @@
-"""The fused passes as one step of autograd, and the calls that such a step can serve."""
+"""fastbp's fused passes as one step of autograd, and the test of whether a call can use them."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ def is_plain(*tensors: Tensor) -> bool:
 
 
 class FusedPasses(torch.autograd.Function):  # type: ignore[misc]
-    """It keeps no activations: the backward pass goes forward again, a tile at a time."""
+    """It keeps no activations. Its backward pass repeats the forward pass, a tile at a time."""
 
     @staticmethod
     def forward(

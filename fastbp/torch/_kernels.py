@@ -29,17 +29,17 @@ DTYPES: dict[Any, np.dtype[Any]] = {
 }
 
 SHARED_WORK = 1 << 20
-"""Rows times parameters. A smaller call is over before other cores have fetched the weights."""
+"""Below this many rows times parameters, a call ends before other cores have the weights."""
 
 FEWEST_ROWS, FEWEST_ACTIVATIONS = 32, 8192
 """A smaller call does not repay the copy of the parameters, or its own steps in Python."""
 
 NARROW = 96
-"""Weights for each unit. Up to here, keeping activations in cache repays a second forward pass."""
+"""Up to this many weights for each unit, staying in cache repays a second forward pass."""
 
 
 def fewest_rows(plan: Plan) -> int:
-    """With fewer, PyTorch's own operations are quicker."""
+    """The fewest rows for which the fused passes are quicker than PyTorch's own operations."""
     return max(FEWEST_ROWS, math.ceil(FEWEST_ACTIVATIONS / _units(plan)))
 
 
@@ -64,7 +64,7 @@ class DeviceKernels:
     def gradients(
         self, theta: Tensor, X: Tensor, dA: Tensor, inputs: bool
     ) -> tuple[Tensor, Tensor]:
-        """By `theta`, and by X or else None."""
+        """The gradients by `theta` and by X. The second is None without `inputs`."""
         raise NotImplementedError
 
 
@@ -93,7 +93,7 @@ class CpuKernels(DeviceKernels):
         return torch.from_numpy(gradient), torch.from_numpy(dX) if inputs else None
 
     def _run(self, rows: int, compute: Callable[[Engine], T]) -> T:
-        """On this thread alone, or else on PyTorch's threads."""
+        """Run a small call on this thread alone, and a large one on PyTorch's threads."""
         if rows * self.plan.size < SHARED_WORK:
             return compute(self._lone_engine)
         token = workers.external_pool.set(self._external_pool)
@@ -144,7 +144,7 @@ class CardKernels(DeviceKernels):
 
 @functools.lru_cache(maxsize=64)
 def kernels_for(plan: Plan, dtype: Any, device: Any, threads: int) -> DeviceKernels | None:
-    """None if fastbp has none for that dtype or device."""
+    """The fused passes for that dtype and device, or None if fastbp has none."""
     if dtype not in DTYPES:
         return None
     plan = dataclasses.replace(plan, dtype=DTYPES[dtype], transposes=False)

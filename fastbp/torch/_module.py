@@ -80,7 +80,8 @@ class MLP(nn.Module):  # type: ignore[misc]
         -------
         Tensor of shape (..., n_out)
         """
-        # Pruning hooks itself to the module that holds a weight, and lists are never called.
+        # Pruning puts a hook on the module that holds a weight. Those are lists here, which are
+        # never called, so their hooks must be run by hand.
         for holder in self._modules.values():
             for hook in holder._forward_pre_hooks.values():
                 hook(holder, (X,))
@@ -90,9 +91,9 @@ class MLP(nn.Module):  # type: ignore[misc]
         if X.shape[-1:] != (self._n_in,):
             raise ValueError(f"X must have shape (..., {self._n_in}), got {tuple(X.shape)}")
         if self._has_lookups and is_plain(X) and X.is_cpu and X.layout is torch.strided:
-            # Where nothing can raise, as on a card or in a traced graph, such a row gives NaN.
+            # On a card or in a traced graph there is no such check, and a bad row gives NaN.
             refuse_out_of_range(self._plan, X.detach().reshape(-1, self._n_in).double().numpy())
-        # The compiler is asked about first, lest it specialise on the number of rows.
+        # The compiler is tested first, or it would specialise on the number of rows.
         if torch.compiler.is_compiling() or X.numel() < self._fewest_elements:
             return self._function(X, *tensors)
         if (kernels := self._kernels(X, tensors)) is None:
@@ -134,7 +135,7 @@ class MLP(nn.Module):  # type: ignore[misc]
         self._has_higher_order = False
 
     def _register(self, slot: Slot, tensor: Tensor) -> None:
-        """Under the slot's own name, in modules that are added as they are needed."""
+        """Register a tensor under its slot's dotted name, adding modules as they are needed."""
         holder, (*path, name) = self, slot.name.split(".")
         for step in path:
             if not hasattr(holder, step):
@@ -148,7 +149,7 @@ class MLP(nn.Module):  # type: ignore[misc]
             holder.register_parameter(name, nn.Parameter(tensor))
 
     def _tensors(self) -> list[Tensor]:
-        """One for each slot, looked up anew, since PyTorch's tools swap them."""
+        """A tensor for each slot. They are not kept, since PyTorch's tools swap them."""
         tensors = []
         for path, name in self._paths:
             holder = self

@@ -65,7 +65,7 @@ class TorchOperations(ForwardOperations[Tensor]):
         return nn.functional.linear(A, W, b)
 
     def exact_forward(self, A: Tensor, W: Tensor) -> Tensor:
-        """Autocast leaves float64 alone."""
+        """It is computed in float64, which autocast does not round."""
         return nn.functional.linear(A.double(), W.double()).type_as(W)
 
     def apply(
@@ -119,7 +119,7 @@ class TorchOperations(ForwardOperations[Tensor]):
 
 
 def ordered_slots(plan: Plan) -> list[Slot]:
-    """As the flat vector has them."""
+    """The slots in the order of the flat vector."""
     return sorted(plan.slots.values(), key=lambda slot: slot.start)
 
 
@@ -136,7 +136,7 @@ def as_function(plan: Plan) -> Callable[..., Tensor]:
 
 
 def _layer_norm(width: int) -> Expression:
-    """The formula by which a `LayerNorm` of this width is known, in whatever block it is."""
+    """The expression of a `LayerNorm` of this width, for recognising one inside any block."""
     network = ForwardPass(width, [Entry(LayerNorm())])
     node = network.graph.finish({"out": network.As[-1]}).nodes[-1]
     assert isinstance(node, Apply)

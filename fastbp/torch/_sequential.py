@@ -16,7 +16,7 @@ from ._operations import TorchOperations
 
 
 def as_sequential(plan: Plan, theta: Array) -> nn.Sequential:
-    """With copies of the parameters."""
+    """The prediction as a sequence of modules, which have copies of the parameters."""
     layers = []
     for stage in _stages(tasks.prediction(plan)):
         operations = ModuleOperations(theta)
@@ -34,7 +34,7 @@ class ModuleOperations(TorchOperations):
         super().__init__(fx.Proxy(self._graph.placeholder("X"), self._tracer), {})
 
     def module(self, result: Tensor) -> nn.Module:
-        """What takes X to `result`: one of PyTorch's layers, or else a `GraphModule`."""
+        """The module that takes X to `result`: one of PyTorch's layers, or else a `GraphModule`."""
         output = self._graph.output(result.node)
         for node in self._graph.find_nodes(op="get_attr"):
             if not node.users:  # A layer has taken this parameter for its own.

@@ -12,7 +12,7 @@ from .formulas import Namespace
 
 @dataclass(frozen=True, eq=False)
 class SparseRows:
-    """CSR with a start and a stop for each row, so that picking rows copies no nonzeros.
+    """CSR with a start and a stop for each row, so that selecting rows copies no nonzeros.
 
     A row's columns may be in any order, and repeated ones add up. They are not checked here:
     engines check each as they read it. Whatever needs dense rows gets them from `numpy.asarray`.
@@ -20,9 +20,9 @@ class SparseRows:
 
     values: Array
     columns: Array
-    """Of each value, in int32 or int64. Both arrays are contiguous."""
+    """The column of each value, in int32 or int64. Both arrays are contiguous."""
     starts: Array
-    """Where each row begins in those, in int64 and on the host."""
+    """Where each row begins in `values` and `columns`. This and `stops` are int64, on the host."""
     stops: Array
     width: int
     array_module: Namespace = np
@@ -66,7 +66,7 @@ class SparseRows:
             return np.asarray(dense, dtype)
 
     def entries(self) -> tuple[Array, Array, Array]:
-        """Each nonzero's row, column and value, in their `array_module`."""
+        """The row, column and value of each nonzero, as arrays of the `array_module`."""
         counts = self.stops - self.starts
         rows = np.repeat(np.arange(len(counts)), counts)
         places = self.array_module.asarray(

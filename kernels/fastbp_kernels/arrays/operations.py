@@ -9,11 +9,7 @@ import numpy as np
 
 from ..aliases import Array
 from ..backend import ArrayBackend
-from ..engine import (
-    GRADIENT_COEFFICIENTS,
-    Rows,
-    nan_unless_finite,
-)
+from ..engine import GRADIENT_COEFFICIENTS, Rows, nan_unless_finite
 from ..formulas import Formula
 from ..formulas.tracing import Expression
 from ..graph.indexing import (
@@ -90,9 +86,9 @@ class ArrayOperations(Operations[Array]):
             rows, columns, values = self._nonzeros
             self.cost = self.cost + nan_unless_finite(self.xp, values)
             return self.backend.sparse_product(rows, columns, values, table.T, len(X)) + b
-        picked = self._weighted_indices(X, indexing)
-        self.cost = self.cost + nan_unless_finite(self.xp, picked[0][1])
-        total: Array = sum(table[rows] * weights[:, :, None] for rows, weights in picked)
+        selected = self._weighted_indices(X, indexing)
+        self.cost = self.cost + nan_unless_finite(self.xp, selected[0][1])
+        total: Array = sum(table[rows] * weights[:, :, None] for rows, weights in selected)
         return total.reshape(len(X), -1)
 
     def scatter(self, X: Array, D: Array, indexing: Indexing, into: Slot, adds: bool) -> None:
@@ -101,14 +97,14 @@ class ArrayOperations(Operations[Array]):
             (rows, columns, values), gradient = self._nonzeros, gradient.T
             sums = product(columns, rows, values, D, len(gradient))
         else:
-            # A run of D's units is a row here, and the corners follow one another.
-            picked, runs = self._weighted_indices(X, indexing), D.reshape(-1, into.shape[1])
+            # Each level's part of D becomes a row, and the corners are listed one after another.
+            selected, deltas = self._weighted_indices(X, indexing), D.reshape(-1, into.shape[1])
             rows, weights = (
                 self.xp.concatenate([array.ravel() for array in arrays])
-                for arrays in zip(*picked, strict=True)
+                for arrays in zip(*selected, strict=True)
             )
             sums = product(
-                rows, self.xp.arange(len(rows)) % len(runs), weights, runs, len(gradient)
+                rows, self.xp.arange(len(rows)) % len(deltas), weights, deltas, len(gradient)
             )
         gradient[...] = gradient + sums if adds else sums
 
@@ -125,7 +121,7 @@ class ArrayOperations(Operations[Array]):
 
     @cached_property
     def _nonzeros(self) -> tuple[Array, Array, Array]:
-        """Their rows, columns and values. One whose column is out of range is NaN in column 0."""
+        """The nonzeros' rows, columns and values. One out of range becomes a NaN in column 0."""
         X, xp, asarray = self.rows.X, self.xp, self.backend.asarray
         *places, values = X.entries()
         rows, columns = (asarray(array, np.dtype(np.int64)) for array in places)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 Namespace: TypeAlias = Any
-"""For a formula a `tracing.Tracer`, which has NumPy's elementwise functions. Else NumPy or CuPy."""
+"""A `tracing.Tracer`, which has NumPy's elementwise functions, or NumPy or CuPy itself."""
 
 Quantity: TypeAlias = Any
 """Whatever the namespace computes on."""

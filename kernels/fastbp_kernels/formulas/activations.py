@@ -10,14 +10,14 @@ from .derivatives import override, pull_back
 
 @dataclass(frozen=True, eq=False)
 class ActivationFormula:
-    """A function f. Its methods are formulas, which backends run."""
+    """An activation f, in the form that backends take. Its methods are formulas."""
 
     name: str
     value: Callable[[Namespace, Quantity], Quantity]
     """f(z), from `xp` and z."""
     derivative: Callable[[Namespace, Quantity, Quantity], Quantity] | None = None
-    """f′(z), from `xp`, z and a = f(z), in place of what the rules would derive. One that needs
-    only a spares the fused paths from keeping Z."""
+    """f′(z), from `xp`, z and a = f(z). Without it, f′ is derived from `value`. If it reads only a,
+    the fused paths need not keep Z."""
     gain: float = 1.0
     """Initial weights have variance 2 gain / (n_in + n_out)."""
 
@@ -53,7 +53,7 @@ def gelu_derivative(xp: Namespace, z: Quantity, a: Quantity) -> Quantity:
 
 
 def softmax_parts(xp: Namespace, z: Quantity) -> tuple[Quantity, Quantity, Quantity]:
-    """z less its row's maximum, the exponential of that, and the row's sum of those."""
+    """z minus its row's maximum, the exponential of that, and its sum along each row."""
     shifted = z - xp.max(z, axis=1, keepdims=True)
     odds = xp.exp(shifted)
     return shifted, odds, xp.sum(odds, axis=1, keepdims=True)

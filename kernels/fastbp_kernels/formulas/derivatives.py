@@ -39,7 +39,8 @@ def _sqrt_derivative(xp: Tracer, root: Symbol) -> Quantity:
 
 
 def _if_above(xp: Namespace, d: Quantity, x: Quantity, y: Quantity) -> Quantity:
-    """A tie is split, so that kinks that cancel, as in max(z, 0) − |z| / 2, do so at zero too."""
+    """d where x > y, and half of it at a tie. Kinks that cancel, as in max(z, 0) − |z| / 2, then
+    cancel at zero too."""
     return xp.where(x > y, d, xp.where(x < y, 0, 0.5 * d))
 
 
@@ -83,12 +84,12 @@ RULES: dict[str, tuple[Rule, ...]] = {
     ),
     "sum": (lambda xp, d, r, x: xp.sum(d),),
 }
-"""A rule for each operand. Comparisons and words have none, and nor has a row's `max`, which
-serves only as a shift that changes no result."""
+"""Each operation has a rule for each operand. Comparisons and integer operations have none. Nor has
+a row's `max`, which only shifts a softmax's logits and so changes no result."""
 
 
 def override(xp: Tracer, a: Quantity, z: Symbol, derivative: Callable[..., Quantity]) -> Symbol:
-    """a, a function of z, whose derivative is to be `derivative(xp, z, a)`."""
+    """Mark a, which is a function of z, as having the derivative `derivative(xp, z, a)`."""
     own = Tracer()
     inputs = own.inputs(2)
     expression = own.expression(inputs, [derivative(own, *inputs)])

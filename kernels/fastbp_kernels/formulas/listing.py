@@ -17,7 +17,7 @@ LONGEST_TERM = 40
 def assignments(
     expression: Expression, inputs: Sequence[str], outputs: Sequence[str]
 ) -> Iterator[str]:
-    """One for each output, and before them one for each value that is used twice."""
+    """An assignment for each output, after one for each value that is long or is used twice."""
     uses = use_counts(expression)
     terms = dict(enumerate(inputs))
     needs_brackets: set[int] = set()

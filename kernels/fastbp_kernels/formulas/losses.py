@@ -1,4 +1,4 @@
-"""Losses, and the output δ that each gives behind an output activation."""
+"""The built-in losses. Each gives its terms together with their derivatives."""
 
 import functools
 import math
@@ -15,18 +15,18 @@ class TermwiseLoss:
 
     name: str
     terms: Callable[..., tuple[Quantity, ...]]
-    """From `xp`, x and y, each target's term of L and ∂L/∂x. x is the output layer's A."""
+    """`terms(xp, x, y)` gives each target's term of L, and ∂L/∂x. x is the output layer's A."""
     built_in: ActivationFormula | None = None
-    """If it has an output activation of its own, x is Z, and L stays finite where f saturates."""
+    """An output activation that is part of the loss. x is then Z, so that L stays finite where the
+    activation saturates."""
     largest_target: float | None = None
-    """If there is one, y runs from 0 to this."""
+    """If this is set, every target must be between 0 and this."""
     takes_labels: bool = False
     """Whether y may be one column of class labels."""
     standardises: bool = True
     """Whether, behind a last layer that scales, it is taken on the standardised targets."""
     parts: int = 1
-    """How many outputs each target has. `terms` takes each part's x, and gives each one's
-    derivative."""
+    """How many outputs each target has. `terms` takes an x and gives a derivative for each."""
 
 
 def squared_error(xp: Namespace, a: Quantity, y: Quantity) -> tuple[Quantity, Quantity]:
@@ -35,7 +35,7 @@ def squared_error(xp: Namespace, a: Quantity, y: Quantity) -> tuple[Quantity, Qu
 
 
 def logistic(xp: Namespace, z: Quantity, y: Quantity) -> tuple[Quantity, Quantity]:
-    # With both tails in hand, neither L nor δ cancels on a confident, correct row.
+    # Each sign of z has its own form, so that nothing cancels on a confident, correct row.
     odds = xp.exp(-xp.abs(z))
     tail, positive = odds / (1 + odds), z > 0
     terms = z * xp.where(positive, 1 - y, -y) + xp.log1p(odds)
@@ -100,4 +100,4 @@ LOSSES = {
     )
 }
 UPSTREAM = TermwiseLoss("upstream", lambda xp, a, derivative: (a * derivative, derivative))
-"""Stands for a loss further up, whose ∂L/∂A takes the place of y."""
+"""The loss for a backward pass from a given ∂L/∂A, which is passed in place of y."""

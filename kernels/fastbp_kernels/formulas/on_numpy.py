@@ -21,13 +21,13 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
 
 
 class _NumpyCall(NamedTuple):
-    """One instruction. The numbers are those of instructions."""
+    """One instruction as a call. Values are known by the indices of their instructions."""
 
     result: int
     function: Callable[..., Array]
     operands: tuple[int, ...]
     spent: list[int]
-    """What no later call reads. Its memory can serve the next result while it is in cache."""
+    """The values that no later call reads. NumPy can reuse their memory while it is in cache."""
 
 
 def evaluate(expression: Expression, *operands: Array) -> tuple[Array, ...]:

@@ -6,7 +6,7 @@ from .rows import Reading, RowFormula
 from .tracing import ARITHMETIC, COMPARISONS, FUNCTIONS, Expression, Instruction
 
 OPS = ARITHMETIC | COMPARISONS | FUNCTIONS | {"input", "constant"}
-"""All that a user's formula can have. Nothing else is let in, as ops get into generated source."""
+"""The operations of users' formulas. Any other is refused, since names go into generated source."""
 
 
 def dump(expression: Expression) -> list[Any]:

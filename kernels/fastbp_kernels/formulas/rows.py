@@ -43,9 +43,9 @@ class RowFormula:
 class RowwiseLoss:
     name: str
     formula: RowFormula | None
-    """None if it depends on how many columns y has."""
+    """The traced loss, or None if it depends on how many columns y has."""
     for_width: Callable[[int], RowFormula] | None = field(default=None, repr=False)
-    """In that case, what traces it for so many."""
+    """If `formula` is None, this traces the loss for a given number of columns."""
 
     built_in = largest_target = None
     takes_labels = standardises = False
@@ -58,11 +58,11 @@ class RowwiseLoss:
 
 
 class OutOfRange(IndexError, ValueError):
-    """An index that names nothing. Like all bad input, it is also a `ValueError`."""
+    """An index beyond the end of a row's array. Like all bad input, it is also a `ValueError`."""
 
 
 class WidthNeeded(BaseException):
-    """The loss has asked how long `row.y` is. A loss's own `except Exception` must not hide it."""
+    """The loss needs the length of `row.y`. A user's `except Exception` must not catch this."""
 
 
 class _RowTracer(Tracer):
@@ -86,7 +86,8 @@ class _RowTracer(Tracer):
 
 @dataclass(frozen=True)
 class RowArray:
-    """Part of a row. It is indexed as an array is, and slices of it are lists."""
+    """An array such as `row.da`, or one that the indices in `_chosen` select from it. Its slices
+    are lists, and a side of None is y's unknown width."""
 
     _xp: _RowTracer = field(repr=False)
     name: str

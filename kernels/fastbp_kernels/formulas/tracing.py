@@ -21,10 +21,10 @@ FUNCTIONS = frozenset({
 ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide", "negative"})
 COMPARISONS = frozenset({"greater", "greater_equal", "less", "less_equal", "equal", "not_equal"})
 ROW_REDUCTIONS = frozenset({"max", "sum"})
-"""Each takes its operand as a whole row, even one that is the same all along the row."""
+"""These reduce over the whole row, even if their operand is one number broadcast along it."""
 
 OVERRIDE = "override"
-"""An instruction on (a, z) that gives a, and holds a hand-written da/dz of (z, a)."""
+"""An instruction on (a, z) whose result is a. It holds an expression for da/dz, of z and a."""
 
 GUARDED_PRODUCT = "guarded_product"
 """A product that is zero if either factor is, even if the other is infinite or NaN."""
@@ -40,7 +40,7 @@ class Instruction(NamedTuple):
 
 
 class Expression(NamedTuple):
-    """A traced formula, and a formula again. Its first `arity` instructions are the inputs."""
+    """A traced formula, which can itself be called as one. It starts with its inputs."""
 
     arity: int
     instructions: tuple[Instruction, ...]
@@ -73,7 +73,7 @@ class Expression(NamedTuple):
 def ancestors(
     instructions: Sequence[Instruction], wanted: Iterable[int], known: Container[int] = ()
 ) -> list[int]:
-    """The `wanted` instructions and all that they depend on, short of the `known`, in order."""
+    """The `wanted` instructions and all that they need, in order, stopping at the `known`."""
     found, waiting = set(), list(wanted)
     while waiting:
         if (index := waiting.pop()) not in found and index not in known:

@@ -29,17 +29,17 @@ def state_vectors(stages: tuple[Stage, ...]) -> int:
 def penalise(
     xp: Namespace, gradient: Quantity, w: Quantity, l2: Quantity, penalty_scale: Quantity
 ) -> tuple[Quantity, Quantity]:
-    """The gradient with λW added, and the terms of (λ/2)‖W‖², counted `penalty_scale` times."""
+    """The gradient plus λW, and the terms of (λ/2)‖W‖² times `penalty_scale`."""
     pull = l2 * w
     return gradient + pull, (0.5 * penalty_scale) * (pull * w)
 
 
 def clip(xp: Namespace, gradient: Quantity, limit: Quantity, prescale: Quantity) -> tuple[Quantity]:
-    """The norm is taken of the gradient times `prescale`, so that its squares do not overflow."""
+    """Limit the gradient's norm. `prescale` keeps its squares from overflowing."""
     small = gradient * prescale
     norm = xp.sqrt(xp.sum(small * small, axis=1, keepdims=True))
     share = xp.minimum(limit * prescale / (norm + 1e-6 * prescale), 1)
-    # If even that norm is infinite, NaN reports it. A share of 0 would hide it.
+    # An infinite norm would give a share of 0, and hide the overflow. This gives NaN instead.
     return (gradient * (share + (norm - norm)),)
 
 
@@ -61,7 +61,7 @@ def momentum(
     velocity_rate: Quantity,
     gradient_rate: Quantity,
 ) -> tuple[Quantity, Quantity]:
-    """The heavy ball, or with a `gradient_rate` Nesterov's."""
+    """SGD with momentum. A `gradient_rate` other than 0 makes it Nesterov's."""
     velocity = inertia * velocity + gradient_weight * gradient
     return theta - (velocity_rate * velocity + gradient_rate * gradient), velocity
 
@@ -81,7 +81,7 @@ def adam(
     one_minus_beta2: Quantity,
     epsilon: Quantity,
 ) -> tuple[Quantity, Quantity, Quantity]:
-    """The bias corrections come folded into `rate` and `epsilon`."""
+    """The caller has folded the bias corrections into `rate` and `epsilon`."""
     mean = mean + one_minus_beta1 * (gradient - mean)
     square = square + one_minus_beta2 * (gradient * gradient - square)
     return theta - rate * mean / (xp.sqrt(square) + epsilon), mean, square

@@ -19,7 +19,7 @@ from .nodes import Apply, Backward, Forward, Join, Lookup, Node, Parameter, Spli
 
 
 class Adjoints:
-    """A cost's gradient by each value. One that several nodes read has a term from each."""
+    """The cost's gradient by each value. A value that several nodes read has a term from each."""
 
     def __init__(self, graph: Builder) -> None:
         self.graph = graph
@@ -37,8 +37,10 @@ def backpropagate(
     seeds: Iterable[tuple[Value, Value]],
     learning: Container[str] = (),
 ) -> Adjoints:
-    """From the gradients by the `seeds` to all the others, and to the gradient of `learning`
-    slots."""
+    """Add the backward pass of `nodes`, which also writes the gradients of the `learning` slots.
+
+    Each seed is a value, and the cost's gradient by that value.
+    """
     adjoints = Adjoints(graph)
     for value, adjoint in seeds:
         adjoints.terms[value].append(adjoint)
@@ -81,7 +83,7 @@ def backpropagate(
 
 
 def _through_grid(graph: Builder, node: Lookup, indexing: Corners, D: Value) -> Value:
-    """The gradient by X. That by a coordinate is D times a lookup with differentiated weights."""
+    """The gradient by X. Its column for a coordinate is D times the lookup's derivative by it."""
     columns = []
     for column in indexing.columns:
         if (differentiated := indexing.differentiated(column)) is None:
@@ -100,7 +102,7 @@ def _through_formula(adjoints: Adjoints, node: Apply) -> None:
     xp = Tracer()
     operands = xp.inputs(len(node.inputs))
     results = node.expression(xp, *operands)
-    # The forward results are at hand, so f′ reads a = f(z) instead of computing it again.
+    # The forward results are operands here, so f′ reads a = f(z) instead of computing it again.
     given = list(zip([*operands, *results], [*node.inputs, *node.outputs], strict=True))
     seeds = []
     for result, value in zip(results, node.outputs, strict=True):

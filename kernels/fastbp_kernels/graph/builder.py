@@ -41,7 +41,7 @@ class Builder:
         return outputs
 
     def value(self, node: Node, width: int) -> Value:
-        """The one output of this node, which is added unless its like is there already."""
+        """The node's only output. The node is added unless the graph already has an equal one."""
         if (node, width) not in self._known:
             varies = bool(node.inputs) or isinstance(node, Read | Basis)
             (self._known[node, width],) = self.add(node, width, varies=varies)
@@ -69,7 +69,7 @@ class Builder:
         self._reduced.add(slot)
 
     def apply(self, formula: Formula, *operands: Value, summed: bool = False) -> list[Value]:
-        """The formula's results. With `summed`, its last is not returned, but goes to the cost."""
+        """Add a formula, and return its results. With `summed`, the last goes to the cost."""
         xp = Tracer()
         symbols = xp.inputs(len(operands))
         given = list(zip(symbols, operands, strict=True))
@@ -92,7 +92,7 @@ class Builder:
         results: Sequence[Quantity],
         summed: bool = False,
     ) -> list[Value]:
-        """As `apply`, for symbols that stand for values and results that are traced from them."""
+        """As `apply`, for `results` that `xp` has traced already from the symbols of `given`."""
         width = max(value.width for _, value in given)
         indices = [xp.number(result).index for result in results]
         terms = [indices.pop()] if summed else []
@@ -143,7 +143,7 @@ def _cuts(xp: Tracer, arity: int, results: list[int]) -> Iterator[list[Symbol]]:
 def _formula_node(
     xp: Tracer, given: Sequence[tuple[Symbol, Value]], wanted: list[int], width: int, summed: bool
 ) -> Apply:
-    """It takes only the operands that it reads, and one at least that has its whole shape."""
+    """A node with only the operands that it reads, and at least one of the result's shape."""
     values = {symbol.index: value for symbol, value in reversed(given)}
     read = set(wanted).union(
         *(xp.instructions[i].operands for i in ancestors(xp.instructions, wanted, values))
@@ -156,7 +156,7 @@ def _formula_node(
 
 
 def _only(needed: set[Value], node: Apply) -> Apply:
-    """The node as backends run it, less the outputs that are not needed."""
+    """The node with its formula lowered for the backends, and only the outputs that are needed."""
     xp = Tracer()
     symbols = xp.inputs(len(node.inputs))
     results = [symbol.index for symbol in lowered(node.expression)(xp, *symbols)]

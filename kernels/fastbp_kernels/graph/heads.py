@@ -1,5 +1,4 @@
-"""Where backpropagation starts: a loss adds its terms to the cost, and gives the first
-gradients."""
+"""Where backpropagation starts: a loss adds to the cost, and gives the first gradients."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,10 +20,10 @@ Seeds: TypeAlias = list[tuple[Value, Value]]
 
 
 class Observed(NamedTuple):
-    """What the rows have beside X."""
+    """Which arrays come with X."""
 
     y_width: int
-    """1 for class labels, and 0 if there is no y."""
+    """The columns of y: 1 for class labels, and 0 if there is no y."""
     weighted: bool = False
     masked: bool = False
 
@@ -89,7 +88,7 @@ def gradient_by_inputs(graph: Builder, nodes: Sequence[Node], X: Value, A: Value
 
 
 def _factors(graph: Builder, observed: Observed) -> list[Value]:
-    """Each row's weight, what multiplies δ, and what multiplies the loss."""
+    """Each row's weight, the factor of δ, and the factor of the loss."""
     weight = graph.value(Read("weights"), 1) if observed.weighted else graph.number(1)
     return [weight, graph.value(Coefficient("scale"), 1), graph.value(Coefficient("loss_scale"), 1)]
 
@@ -106,8 +105,8 @@ def _derivatives(
             streams[reading] = tuple((i, i) for i in range(X.width))
     second = list(streams.values())
 
-    # Forward mode takes a pass for each input, and reverse mode one for each output. The inputs
-    # that a second derivative needs cost no more.
+    # Forward mode takes a pass for each input, and reverse mode one for each output. A first
+    # derivative is free if a second derivative needs it anyway.
     free = {i for stream in second for pair in stream for i in pair}
     others = [(k, i) for k, i in formula.indices("da") if i not in free]
     outputs = sorted({k for k, _ in others})
@@ -133,7 +132,7 @@ def _derivatives(
 
 
 def _columns(graph: Builder, places: Sequence[tuple[Value, int]]) -> list[Value]:
-    """Single columns of values. Each value is split once, around all that are wanted of it."""
+    """Each (value, column) as a value of its own. One split of a value serves all its columns."""
     cuts: defaultdict[Value, set[int]] = defaultdict(set)
     for value, column in places:
         cuts[value] |= {0, column, column + 1, value.width}

@@ -1,4 +1,4 @@
-"""How a row of X picks rows of a table, and what weight it gives to each.
+"""Which rows of a table a row of X selects, and what weight it gives to each.
 
 The arithmetic here serves NumPy, CuPy, PyTorch and ONNX. The CPU's kernels do the same in code of
 their own.
@@ -15,11 +15,11 @@ import numpy as np
 from ..formulas import Namespace, Quantity
 
 PRIMES = 1, 2_654_435_761, 805_459_861
-"""Of the spatial hash in Müller et al. 2022."""
+"""The multipliers of the spatial hash in Müller et al. 2022."""
 
 WeightedIndices: TypeAlias = tuple[Quantity, Quantity]
-"""Numbers of the table's rows, and their weights. Both have a row for each row of X, and a column
-for each run of the output's units. A weight is NaN where X is out of range."""
+"""Indices of the table's rows, and their weights. Both have a row for each row of X, and a column
+for each level of a grid, or else just one. A weight is NaN where X is out of range."""
 
 
 class ArrayLibrary(NamedTuple):
@@ -35,12 +35,12 @@ class ArrayLibrary(NamedTuple):
 
 @dataclass(frozen=True)
 class Nonzeros:
-    """Each nonzero of a sparse X picks the row of its column, so the lookup is X Wᵀ."""
+    """Each nonzero of a sparse X selects the row with its column's index, so the lookup is X Wᵀ."""
 
 
 @dataclass(frozen=True)
 class Category:
-    """One column of X is the number of a row."""
+    """One column of X holds the index of a row."""
 
     column: int
     count: int
@@ -59,7 +59,7 @@ class Category:
     def weighted_indices(
         self, library: ArrayLibrary, point: Sequence[Quantity]
     ) -> list[WeightedIndices]:
-        """From the one column, in float64."""
+        """`point` is that column, in float64."""
         (xp, to_integers, _), (x,) = library, point
         is_accepted = self.accepts(xp, x)
         rows = to_integers(xp.where(is_accepted, x, 0))
@@ -76,7 +76,7 @@ class Levels(NamedTuple):
     hashed: Any
     """Whether it has more vertices than rows."""
     multipliers: tuple[Any, ...]
-    """Of a vertex's place along each axis: the strides of a full level, or else the primes."""
+    """The factor of a vertex's coordinate on each axis: a stride, or a prime if it is hashed."""
 
     def map(self, function: Callable[[Any], Any]) -> "Levels":
         *others, multipliers = self
@@ -94,7 +94,7 @@ class Grid:
 
     @property
     def sizes(self) -> list[int]:
-        """Each level's rows."""
+        """How many rows each level has."""
         return [min((cells + 1) ** self.n_in, self.table_size) for cells in self.resolutions]
 
     @property
@@ -111,7 +111,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Corners:
-    """Columns of X are a point, which picks the corners of its cell at each level of a grid.
+    """Some columns of X are a point, which selects its cell's corners at each level of a grid.
 
     The weights interpolate linearly along each axis. The levels' results lie side by side.
     """
@@ -128,7 +128,7 @@ class Corners:
         return range(self.column, self.column + self.grid.n_in)
 
     def differentiated(self, *columns: int) -> Self | None:
-        """None if that derivative is zero, as a second one by the same column is."""
+        """The derivative by these columns. None if it is zero, as it is twice by one column."""
         by = self.by.union(columns)
         is_zero = len(by) < len(self.by) + len(columns) or not by.issubset(self.columns)
         return None if is_zero else replace(self, by=by)
@@ -139,7 +139,7 @@ class Corners:
     def weighted_indices(
         self, library: ArrayLibrary, point: Sequence[Quantity]
     ) -> list[WeightedIndices]:
-        """One for each corner, from the columns in float64, where x times a resolution is exact."""
+        """An entry for each corner. `point` is in float64, where x times a resolution is exact."""
         xp, levels, ends_of_axes = library.xp, library.levels(self.grid), []
         for column, x, multiplier in zip(self.columns, point, levels.multipliers, strict=True):
             is_accepted = self.accepts(xp, x)

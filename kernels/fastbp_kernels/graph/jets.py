@@ -33,7 +33,7 @@ def is_first(stream: Stream) -> bool:
 
 
 def jets(graph: Builder, nodes: Sequence[Node], X: Value, wanted: Iterable[Stream]) -> Jets:
-    """The `wanted` streams, and the first derivatives on which the second among them depend."""
+    """Add the `wanted` streams of every value, and the first derivatives that they depend on."""
     wanted = list(wanted)
     columns = sorted({i for stream in wanted for term in stream for i in term})
     streams = list(dict.fromkeys([*map(first, columns), *wanted]))
@@ -57,14 +57,14 @@ def jets(graph: Builder, nodes: Sequence[Node], X: Value, wanted: Iterable[Strea
 
 
 def _linear(graph: Builder, node: Node, inputs: list[Value]) -> tuple[Value, ...]:
-    """A linear node does to a derivative what it does to a value, less the bias."""
+    """A derivative goes through a linear node as a value does, but without the bias."""
     assert isinstance(node, Forward | Backward | Split | Join)
     node = replace(node, b=None) if isinstance(node, Forward) else node
     return graph.add(replace(node, inputs=tuple(inputs)), *(v.width for v in node.outputs))
 
 
 def _through_lookup(graph: Builder, node: Lookup, streams: list[Stream]) -> dict[Stream, Value]:
-    """Its input is X itself, so each derivative is a lookup with differentiated weights."""
+    """A lookup reads X itself, so each derivative is a lookup with differentiated weights."""
     if not isinstance(indexing := node.indexing, Corners):
         return {}
     changes = {}
@@ -98,9 +98,9 @@ def _through_formula(graph: Builder, node: Apply, streams: list[Stream], found: 
     totals = {}
     for stream in streams:
         pairs = () if is_first(stream) else stream
-        bends = [push_forward(xp, changes[first(j)], linear[first(i)]) for i, j in pairs]
+        curvatures = [push_forward(xp, changes[first(j)], linear[first(i)]) for i, j in pairs]
         for value, terms in zip(
-            node.outputs, zip(linear[stream], *bends, strict=True), strict=True
+            node.outputs, zip(linear[stream], *curvatures, strict=True), strict=True
         ):
             if present := [term for term in terms if term is not None]:
                 totals[value, stream] = functools.reduce(operator.add, present)

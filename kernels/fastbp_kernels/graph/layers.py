@@ -16,8 +16,8 @@ SIREN_FREQUENCY = 30
 """ω₀ of Sitzmann et al. 2020. Here it is part of the first layer's initial weights."""
 
 WIDE = 4096
-"""With more columns than this, X is likely to be sparse, and the W that multiplies it is stored
-by columns. A nonzero then needs one run of memory, and no call has to repack it."""
+"""With more columns than this, X is likely to be sparse, so the first W is stored column-major.
+Each nonzero of X then reads contiguous weights, and no call has to repack them."""
 
 
 class Buildable(Protocol):
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
     block: Buildable
     activation: ActivationFormula = IDENTITY
     is_output: bool = False
-    """If so, the activation is the output's, which a loss or a prediction applies."""
+    """Whether it is the last layer, whose activation the loss or the prediction applies."""
 
 
 class Scaling(NamedTuple):
@@ -61,7 +61,7 @@ class ForwardPass:
         self.X = A = self.graph.value(Read("X"), n_in)
         self.scaling: Scaling | None = None
         self.Zs: list[Value] = []
-        """For each entry, what its activation took, or with none its output."""
+        """For each entry, the input of its activation, or its output if it has no activation."""
         self.As: list[Value] = []
         for place, entry in enumerate(entries):
             layer = Layer(self, place, entry)
@@ -82,7 +82,7 @@ class Layer:
         """In a first layer, the first of the columns of X that the block takes."""
 
     def part(self, number: int, column: int) -> "Layer":
-        """For one of several first blocks that lie side by side."""
+        """The layer as one block of a list of first blocks sees it."""
         part = copy.copy(self)
         part._prefix, part.column = f"{self._prefix}.{number}", column
         return part
@@ -103,7 +103,7 @@ class Layer:
         return self._declare(f"{self._prefix}.{name}", shape, role, initialise)
 
     def lookup(self, table: str, indexing: Indexing, width: int) -> Value:
-        """The weighted sum of the rows of the slot `table` that X picks."""
+        """The weighted sum of the rows of the slot `table` that X selects."""
         return self.graph.value(Lookup(table, indexing, inputs=(self._network.X,)), width)
 
     def linear(self, A: Value, width: int, gain: float = 1) -> Value:
@@ -111,7 +111,7 @@ class Layer:
         return self._product(A, width, uniform(math.sqrt(6 * gain / (A.width + width))))
 
     def dense(self, A: Value, width: int) -> Value:
-        """f(A Wᵀ + b) for this layer's activation, and then any dropout. In the last layer, Z."""
+        """f(A Wᵀ + b), followed by any dropout. The output layer gives only Z."""
         network, f = self._network, self._activation
         if f is not SIN:
             Z = self.linear(A, width, f.gain)

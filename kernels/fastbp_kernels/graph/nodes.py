@@ -15,7 +15,7 @@ class Value(NamedTuple):
     number: int
     width: int
     varies: bool = True
-    """If not, every row is the same, and only a formula may read it."""
+    """Whether its rows can differ. If they cannot, only a formula may read it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class Forward(Node):
     W: str
     b: str | None = None
     exact: bool = False
-    """Whether it keeps full precision when other products round their factors. It has no b."""
+    """Whether it keeps full precision under a lower `precision`. Such a product has no bias."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,7 @@ class Reduce(Node):
 
 @dataclass(frozen=True)
 class Lookup(Node):
-    """S T + b, where the sparse matrix S is what the input X selects, by its `indexing`, from the
-    table T.
+    """S T + b, for a table T. The `indexing` makes the sparse matrix S from the input X.
 
     The table and b are the names of slots. For `Nonzeros` that slot is a W, and T is Wᵀ.
     """
@@ -159,7 +158,7 @@ class Graph:
 
     @cached_property
     def live_units(self) -> int:
-        """The most units that a row's computed values have at one time."""
+        """The most units in use at one time for one row, not counting the user's arrays."""
         live, most = set[Value](), 0
         for node, spent in zip(self.nodes, self.last_uses, strict=True):
             if not isinstance(node, Read):

@@ -1,4 +1,4 @@
-"""The seam between the graph and the backends: what each kind of node asks of one.
+"""The interface between the graph and the backends: an operation for each kind of node.
 
 On arrays these operations compute. The fused backends record them instead, and so get their tile
 program or their kernel's source from the same graph.
@@ -38,13 +38,13 @@ class Operations(ABC, Generic[M]):
     """No operation may change an operand, unless it is among the `spent`."""
 
     node: Node
-    """The one that the operation at hand stands for."""
+    """The node that is being run."""
     _known: Mapping[int, M] = {}
     _spent: Sequence[Value] = ()
 
     @property
     def spent(self) -> list[M]:
-        """The operands of the operation at hand that nothing will read again."""
+        """The operands of the current node that no later node reads."""
         return [self._known[value.number] for value in self._spent if value.number in self._known]
 
     @abstractmethod
@@ -70,7 +70,7 @@ class Operations(ABC, Generic[M]):
         return self.forward(A, W, None)
 
     def lookup(self, X: M, indexing: Indexing, table: M, b: M | None) -> M:
-        """The weighted sum of the table's rows that each row of X picks. See `Lookup`."""
+        """The weighted sum of the table's rows that each row of X selects. See `Lookup`."""
         raise NotImplementedError
 
     def scatter(self, X: M, D: M, indexing: Indexing, into: Slot, adds: bool) -> None:
@@ -97,17 +97,17 @@ class Operations(ABC, Generic[M]):
 
     @abstractmethod
     def parameter(self, slot: Slot) -> M:
-        """The slot's part of the parameters. One of a single axis is a row."""
+        """The slot's part of the parameters. A slot with one axis is a single row."""
 
     @abstractmethod
     def gradient(self, slot: Slot) -> M:
         """The slot's part of the gradient."""
 
     def release(self, matrix: M) -> None:
-        """Nothing will read the value that this matrix was made for again."""
+        """Called after the last use of a value, so that its memory can be reused."""
 
     def run(self, graph: Graph, slots: Mapping[str, Slot]) -> dict[str, M]:
-        """Each node in turn. Returns the graph's results."""
+        """Run the nodes in order, and return the graph's results."""
         known: dict[int, M] = {}
         for node, spent in zip(graph.nodes, graph.last_uses, strict=True):
             self.node, self._known, self._spent = node, known, spent

@@ -1,4 +1,4 @@
-"""All that an engine needs to know of a network, which is all but its parameters' values."""
+"""Everything that an engine needs to know of a network, except the values of its parameters."""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from .slots import Role, Slot, laid_out, merged_ranges
 EXACT_IN_FLOAT32 = 1 << 24
 
 USUAL_NONZEROS = 64
-"""In a row of a sparse X. It decides only how work is cut up."""
+"""The nonzeros that a row of a sparse X is assumed to have. It affects only the scheduling."""
 
 
 class Query(NamedTuple):
@@ -30,9 +30,9 @@ class Query(NamedTuple):
     logits: bool = False
     """Whether to leave out the output's activation."""
     reverse: range = range(0)
-    """If not empty, these outputs' gradients by X take the place of A."""
+    """If not empty, the prediction is the gradients by X of these outputs, instead of A."""
     forward: range = range(0)
-    """If not empty, each of those results gives way to its derivatives by these columns of X."""
+    """If not empty, the prediction is differentiated once more, by each of these columns of X."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Plan:
 
     @property
     def widths(self) -> tuple[int, ...]:
-        """Of each entry's output."""
+        """The width of each entry's output."""
         return self._outline.widths
 
     @cached_property
@@ -75,7 +75,7 @@ class Plan:
 
     @property
     def slots(self) -> dict[str, Slot]:
-        """In the order of use. The flat vector has them by role, so every W before every b."""
+        """The slots in the order of use. The flat vector has them by role, W before b."""
         return self._outline.slots
 
     @cached_property
@@ -95,7 +95,7 @@ class Plan:
 
     @property
     def lookups(self) -> list[Lookup]:
-        """Those of the forward pass."""
+        """The lookups of the forward pass."""
         return self._outline.lookups
 
     @property
@@ -110,7 +110,7 @@ class Plan:
 
     @cached_property
     def row_dtype(self) -> DType:
-        """What X may be converted to. Large categories' numbers need float64."""
+        """The dtype that X may be converted to. Very large category numbers need float64."""
         counts = [
             node.indexing.count for node in self.lookups if isinstance(node.indexing, Category)
         ]
@@ -123,12 +123,12 @@ class Plan:
         return [b.view(flat) for name, b in self.slots.items() if name.startswith("biases.")]
 
     def others(self, flat: Array) -> dict[str, Array]:
-        """Views of all that can learn, beside the dense layers' W and b."""
+        """Views of the parameters that can learn, other than the dense layers' W and b."""
         slots = [slot for slot in self.slots.values() if slot.role != Role.FIXED]
         return {slot.name: slot.view(flat) for slot in slots if slot.name.startswith("layers.")}
 
     def by_rows(self, flat: Array) -> Array:
-        """Flat vectors, along the last axis, with every matrix by rows, as they are stored."""
+        """Flat vectors along the last axis, with every matrix row-major, as in files."""
         return self._transposing(flat, lambda slot: slot.shape[::-1])
 
     def as_laid_out(self, flat: Array) -> Array:
@@ -159,7 +159,7 @@ class Plan:
 
 
 class Outline(NamedTuple):
-    """What a plan learns from building its forward pass. See its properties of these names."""
+    """What building the forward pass reveals. `Plan` has a property for each field."""
 
     widths: tuple[int, ...]
     slots: dict[str, Slot]

@@ -13,7 +13,7 @@ Initialiser: TypeAlias = Callable[[np.random.Generator, Any], None]
 
 
 class Role(IntEnum):
-    """The flat vector has the slots of each role in turn."""
+    """How a slot is trained. The flat vector has its slots in the order of their roles."""
 
     PENALISED = 0
     """It learns, and L2 and weight decay act on it."""
@@ -33,7 +33,7 @@ class Slot:
     initialise: Initialiser = field(compare=False, repr=False)
     start: int = 0
     transposed: bool = False
-    """Whether the flat vector has this matrix by columns. Its `view` has the same shape."""
+    """Whether this matrix is stored column-major. That does not change the shape of its `view`."""
 
     @property
     def size(self) -> int:
@@ -49,7 +49,7 @@ class Slot:
 
 
 def laid_out(slots: Iterable[Slot]) -> dict[str, Slot]:
-    """By name and in the order given, each with its start."""
+    """The slots by name, in the order given, each with its start in the flat vector."""
     placed, start = {slot.name: slot for slot in slots}, 0
     for slot in sorted(placed.values(), key=lambda slot: slot.role):
         placed[slot.name] = replace(slot, start=start)
@@ -58,32 +58,27 @@ def laid_out(slots: Iterable[Slot]) -> dict[str, Slot]:
 
 
 def merged_ranges(slots: Iterable[Slot]) -> tuple[range, ...]:
-    """The fewest runs of the flat vector that cover these slots."""
-    runs: list[range] = []
+    """The fewest ranges of the flat vector that cover these slots."""
+    ranges: list[range] = []
     for slot in sorted(slots, key=lambda slot: slot.start):
-        start = runs.pop().start if runs and runs[-1].stop == slot.start else slot.start
-        runs.append(range(start, slot.stop))
-    return tuple(runs)
+        start = ranges.pop().start if ranges and ranges[-1].stop == slot.start else slot.start
+        ranges.append(range(start, slot.stop))
+    return tuple(ranges)
 
 
-def outside(runs: Iterable[range], slots: Iterable[Slot]) -> list[range]:
-    """What is left of these runs of the flat vector without the slots."""
-    left = list(runs)
+def outside(ranges: Iterable[range], slots: Iterable[Slot]) -> list[range]:
+    """The parts of these ranges of the flat vector that are not in any of the slots."""
+    left = list(ranges)
     for slot in slots:
-        sides = (
-            (
-                range(run.start, min(run.stop, slot.start)),
-                range(max(run.start, slot.stop), run.stop),
-            )
-            for run in left
-        )
-        left = [part for pair in sides for part in pair if part]
+        before = (range(span.start, min(span.stop, slot.start)) for span in left)
+        after = (range(max(span.start, slot.stop), span.stop) for span in left)
+        left = [part for pair in zip(before, after, strict=True) for part in pair if part]
     return left
 
 
 def uniform(bound: float) -> Callable[[Any, Any], None]:
     def fill(random: np.random.Generator | np.random.RandomState, out: Any) -> None:
-        # In pieces, since the draws are in float64.
+        # The draws are in float64, so a large slot is filled in pieces to save memory.
         for piece in np.array_split(out, 1 + len(out) // (1 << 16)):
             piece[:] = random.uniform(-bound, bound, len(piece))
 

@@ -15,7 +15,7 @@ from .slots import merged_ranges
 
 @functools.lru_cache(maxsize=256)
 def prediction(plan: Plan) -> Graph:
-    """Its result "out" is what the plan's query asks for, side by side."""
+    """The graph of a prediction. Its result "out" has all that the plan's query asks for."""
     network, (logits, reverse, forward) = _forward_pass(plan), plan.query
     graph, X = network.graph, network.X
     A = network.As[-1] if logits else _output(network, plan)
@@ -29,7 +29,7 @@ def prediction(plan: Plan) -> Graph:
 
 @functools.lru_cache(maxsize=256)
 def gradient(plan: Plan, observed: Observed, inputs: bool = False) -> Graph:
-    """It adds up the cost and the gradient. With `inputs`, its result "dX" is ∂J/∂X."""
+    """The graph of the cost and its gradient. With `inputs`, its result "dX" is ∂J/∂X."""
     network = _forward_pass(plan, plan.dropout)
     adjoints = _backpropagate(network, plan, observed, set(plan.learning))
     return network.graph.finish({"dX": adjoints.of(network.X)} if inputs else {})
@@ -37,8 +37,7 @@ def gradient(plan: Plan, observed: Observed, inputs: bool = False) -> Graph:
 
 @functools.lru_cache(maxsize=16)
 def trace(plan: Plan, observed: Observed | None) -> Graph:
-    """Its results are "Z0", "A0" and so on for each layer, and with `observed` also "D0" and so
-    on."""
+    """The graph of each layer's "Z0", "A0" and so on. With `observed` it also gives "D0" and on."""
     network = _forward_pass(plan)
     groups = {"Z": network.Zs[1:], "A": [*network.As[1:-1], _output(network, plan)]}
     if observed is not None:
@@ -55,7 +54,7 @@ def trace(plan: Plan, observed: Observed | None) -> Graph:
 
 
 def usual_rows(plan: Plan) -> Observed:
-    """With no weights or mask, and with class labels if the loss takes them."""
+    """The arrays of a typical call: only y, which has class labels if the loss takes them."""
     if isinstance(loss := plan.loss, RowwiseLoss):
         return Observed(loss.formula.targets_read if loss.formula else plan.n_out)
     return Observed(1 if loss.takes_labels else plan.n_out // loss.parts)
@@ -68,8 +67,7 @@ def unreached(plan: Plan, graph: Graph) -> tuple[range, ...]:
 
 
 def needs_only_nonzeros(plan: Plan, observed: Observed | None) -> bool:
-    """Whether a prediction, or with `observed` a gradient, uses X only in a dense layer's
-    product."""
+    """Whether only one dense layer reads X, in a prediction or with `observed` in a gradient."""
     if plan.query.reverse or plan.query.forward:
         return False
     loss = plan.loss

@@ -1,1 +1,1 @@
-"""The compiled loops that a program's steps call: products, formulas and copies."""
+"""The compiled loops that a program's steps call: products, formulas, lookups and copies."""

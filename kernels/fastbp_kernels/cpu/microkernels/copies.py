@@ -36,7 +36,7 @@ class Gather(Microkernel):
     indexed: bool
     way: Way
     checks_finite: bool = True
-    """If not, the total is zero whatever is copied."""
+    """Without the check, the total is always zero."""
 
     def roles(self) -> list[str]:
         return ["to", "from", *["order"] * self.indexed]
@@ -86,7 +86,8 @@ class _GatherLoops:
                 with short:
                     move(j, columns.mask(lanes))
                 with long:
-                    # An overlapping vector, as a masked one would wait for a needless line.
+                    # The last vector overlaps the one before. A masked load could wait for a cache
+                    # line that it does not need.
                     (to + j * frame.itemsize).store(frame.zero())
                     move(columns.stop - lanes)
 
@@ -141,9 +142,9 @@ class _GatherLoops:
 
 @dataclass(frozen=True)
 class Prefetch(Microkernel):
-    """Sets rows of `depth` bytes on their way to the cache, to arrive while other steps compute.
+    """Prefetches rows of `depth` bytes, so that they arrive while other steps compute.
 
-    Operands are the matrix and, if `indexed`, which of its rows are meant.
+    Operands are the matrix and, if `indexed`, the indices of the rows.
     """
 
     indexed: bool
@@ -171,7 +172,7 @@ class Pack(Microkernel):
 
     transposing: bool
     padded: bool
-    """Whether to fill the destination's padding, where stale bits could be slow subnormals."""
+    """Whether to write the destination's padding too. Stale bits there could be slow subnormals."""
     paired: bool = False
     """Whether each two rows become one of bfloat16 pairs. An odd last row is paired with zeros."""
 

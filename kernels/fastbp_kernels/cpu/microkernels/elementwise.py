@@ -15,8 +15,8 @@ from .row_blocks import BoundFormula, ColumnMajorBlock, RowBlock, RowMajorBlock
 FLOAT64 = np.dtype(np.float64)
 
 INTERLEAVING = ((100, 4), (250, 2))
-"""Up to so many instructions, so many vectors are worked on at once. That hides the latency of a
-long chain such as tanh's. A large formula has enough to do as it is, and no registers to spare."""
+"""Pairs of the most instructions in a formula, and how many vectors it then works on at once. That
+hides the latency of a long chain such as tanh's. A large formula has no registers to spare."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Elementwise(Microkernel):
 
     expression: Expression
     broadcast: tuple[bool, ...]
-    """Which inputs have one value for each row instead."""
+    """Which inputs have only one value for each row, which is broadcast along it."""
     summed: bool
     """Whether the last output goes to the total, and has no operand."""
     transposed: bool
@@ -76,7 +76,7 @@ class Elementwise(Microkernel):
             for j, lanes, mask in frame.columns().vectors(*widths):
                 yield ColumnMajorBlock(formula, j, lanes, mask)
             return
-        # A reduction ends in a long wait, which only other rows can fill.
+        # A reduction ends with a long latency, which only work on other rows can hide.
         heights = sorted({min(together, frame.lanes), 1}, reverse=True) if reduces else [1]
         rows = frame.rows()
         for height in heights:

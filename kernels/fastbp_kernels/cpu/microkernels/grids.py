@@ -30,7 +30,7 @@ WORDS = ir.VectorType(I32, ROWS)
 
 @dataclass(frozen=True)
 class GridKernel(Microkernel):
-    """The grid has `depth` levels. The points may lie any way, and the table is contiguous."""
+    """The grid has `depth` levels. The points are column-major, and the table is contiguous."""
 
     features: int
     differentiated: tuple[bool, ...]
@@ -108,11 +108,8 @@ class GridLookup(GridKernel):
         result, table, points, levels = frame.operands(4)
         kind, finiteness = frame.kind(self.features), Variable(frame.zero(ROWS))
         with frame.depths().strides(1) as number:
-            level = levels._replace(start=levels.row(number))
-            with self.each_row(frame, table, points, level, frame.rows(), finiteness) as (
-                i,
-                corners,
-            ):
+            level, rows = levels._replace(start=levels.row(number)), frame.rows()
+            with self.each_row(frame, table, points, level, rows, finiteness) as (i, corners):
                 (cell, weight), *others = corners
                 total = weight * cell.load(kind)
                 for cell, weight in others:
@@ -125,8 +122,8 @@ class GridLookup(GridKernel):
 class GridScatter(GridKernel):
     """Adds a whole batch's D, times the weights, to the corners.
 
-    Its one column is the number of a thread. Levels are dealt out in turn, so no two threads write
-    to one row, and a level stays in its owner's cache.
+    The step's column is the number of a thread. Levels are assigned to the threads round-robin, so
+    no two threads write to one row, and a level stays in its owner's cache.
     """
 
     def roles(self) -> list[str]:
@@ -163,7 +160,7 @@ def _checked(x: Vector, finiteness: Variable[Vector]) -> Vector:
 def _ends(
     frame: Frame, x: Vector, resolution: Int, multiplier: Raw, differentiated: bool
 ) -> list[tuple[Raw, Vector]]:
-    """For the low and the high end of the cell along one axis, a term of the place and a factor."""
+    """For each end of the cell along one axis, a term of the index and a factor of the weight."""
     builder, doubles = frame.builder, frame.kind(ROWS, FLOAT64)
     cells = x.like(builder.sitofp(_words(resolution), doubles))
     position = x.like(builder.fpext(x.raw, doubles)) * cells

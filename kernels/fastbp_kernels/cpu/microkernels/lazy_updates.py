@@ -27,21 +27,21 @@ BLOCKS_AHEAD = 4
 
 
 class BlockState(NamedTuple):
-    """What is kept for a thread's k-th block. The last two integers make up the thread's list."""
+    """What a thread keeps for its k-th block, and for entry k of its list of blocks to update."""
 
     stamp: int = 0
     """1 + the step whose gradient the block holds, or 0 if it has had none in this run."""
     listed_block: int = 1
-    """Which of the thread's blocks is the k-th to be updated."""
+    """The block that entry k of the list names."""
     listed_stamp: int = 2
-    """The stamp that this one had."""
+    """The stamp that this block had when it was listed."""
 
 
 FIELDS = BlockState()
 
 
 class LastStepTable:
-    """One thread's `BlockState`s, inside a kernel. Each field has an array of its own."""
+    """One thread's `BlockState`s, inside a kernel. Each field is an array of its own."""
 
     def __init__(self, memory: Operand, shares: Shares, thread: Int) -> None:
         self._start, self._stride = memory.row(thread * len(FIELDS)), memory.row_stride
@@ -64,7 +64,7 @@ class LastStepTable:
         return Int(builder, builder.shl(block.raw, self.shares.shift.raw))
 
     def elements(self, k: Int) -> Cursor:
-        """Of the k-th block in the list, counted through the table."""
+        """The elements of the k-th block in the list, counted from the start of the table."""
         shares, builder = self.shares, k.builder
         first = self.first_row(self.cell(FIELDS.listed_block, k).integer())
         stop = (first + Int(builder, builder.shl(I64(1), shares.shift.raw))).at_most(shares.rows)
@@ -73,9 +73,9 @@ class LastStepTable:
 
 @dataclass(frozen=True)
 class LazyUpdate(Microkernel):
-    """Brings blocks of a table up to date. Its one column is the number of their owner.
+    """Brings blocks of a table up to date. The step's column is the number of their thread.
 
-    The total is their share of the steps' costs.
+    The total is those blocks' share of the steps' costs.
     """
 
     update: Expression
@@ -83,8 +83,8 @@ class LazyUpdate(Microkernel):
     rests: bool
     """Whether a step changes nothing where the gradient and the state are zero."""
     entries: Entries | None
-    """With these it runs before a batch, takes the blocks that the batch picks through all the
-    earlier steps, and zeroes their gradient. With none it takes every block through the last."""
+    """With entries it runs before a batch: it takes the blocks that the batch uses through all
+    earlier steps, and zeroes their gradient. With None it updates all blocks at the end."""
 
     def roles(self) -> list[str]:
         state = [f"state {i}" for i in range(self._vector_count - STATE)]
@@ -182,7 +182,7 @@ class LazyUpdate(Microkernel):
 def _list_used(
     frame: Frame, last_steps: LastStepTable, batch: Batch, entries: Entries, X: Sequence[Operand]
 ) -> None:
-    """Each of the thread's blocks that the batch picks, once. They get this step's stamp."""
+    """List each of the thread's blocks that the batch uses, once, and stamp it with this step."""
     builder, shares, unused = frame.builder, last_steps.shares, Variable(frame.zero(1))
     with (
         up_to(batch.rows).strides(1) as i,
@@ -197,7 +197,7 @@ def _list_used(
 
 
 def _list_all(frame: Frame, last_steps: LastStepTable, batch: Batch) -> None:
-    """All of the thread's blocks, after the last batch. It clears their stamps for a next run."""
+    """After the last batch, list all the thread's blocks, and clear their stamps."""
     builder, shares = frame.builder, last_steps.shares
     with (
         builder.if_then(batch.is_last.compare("!=", 0)),

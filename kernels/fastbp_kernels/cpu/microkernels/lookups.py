@@ -1,6 +1,6 @@
 """The lookup of whole rows of a table, and its scatter, for sparse X and for categories.
 
-No number from X is trusted. One that is out of range picks nothing, and makes the total NaN.
+No index from X is trusted. One that is out of range selects nothing, and makes the total NaN.
 """
 
 import math
@@ -32,8 +32,9 @@ class Batch(NamedTuple):
 class Shares(NamedTuple):
     """How threads share a table. An operand holds these integers.
 
-    Its rows are grouped in blocks, which are dealt out in turn. Only a block's owner writes to it,
-    in the order of the batch's rows, so no thread needs a copy and the bits never vary.
+    The table's rows are grouped in blocks, which are assigned to the threads round-robin. Only a
+    block's owner writes to it, in the order of the batch's rows. So no thread needs a copy, and the
+    result never varies.
     """
 
     rows: Int
@@ -62,12 +63,12 @@ def up_to(stop: Int) -> Cursor:
 
 @dataclass(frozen=True)
 class Entries:
-    """How a kernel finds the rows of a table that one row of X picks."""
+    """How a kernel finds the rows of a table that one row of X selects."""
 
     stored: DType
-    """Of X's values."""
+    """The dtype of X's values."""
     indexed: bool
-    """Whether a last operand says which rows of X are meant."""
+    """Whether a last operand holds the indices of X's rows."""
 
     def roles(self) -> list[str]:
         raise NotImplementedError
@@ -81,7 +82,7 @@ class Entries:
         limit: Int,
         finiteness: Variable[Vector],
     ) -> Iterator[tuple[Int, Raw]]:
-        """Loop over the table's rows that row i picks, each with its weight as a scalar.
+        """Loop over the table's rows that row i of X selects, each with its weight as a scalar.
 
         `finiteness`, of one lane, becomes NaN if a row is not below `limit` or a weight is not
         finite.
@@ -97,10 +98,10 @@ class Entries:
                 with outside:
                     finiteness.value = alone.constant(math.nan)
 
-    def foresight(self, operands: Sequence[Operand], i: Int) -> Callable[[], Int] | None:
-        """Within a loop over another row, what gives row i's picks in turn, to prefetch them.
+    def lookahead(self, operands: Sequence[Operand], i: Int) -> Callable[[], Int] | None:
+        """A function that gives row i's next index each time it is called, for prefetching.
 
-        They are not checked. None if a row has so few that the CPU looks far enough ahead itself.
+        The indices are not checked. None if a row has so few that the CPU looks ahead by itself.
         """
         return None
 
@@ -138,7 +139,7 @@ class SparseEntries(Entries):
             value = (values.start + k * self.stored.itemsize).scalar(scalar_type(self.stored))
             yield self._column(columns, k), self._as_float(frame, value, scalar_type(frame.dtype))
 
-    def foresight(self, operands: Sequence[Operand], i: Int) -> Callable[[], Int]:
+    def lookahead(self, operands: Sequence[Operand], i: Int) -> Callable[[], Int]:
         (starts, stops, columns, *_), i = operands, self._row_of_X(operands, i)
         # If the row is empty and first, this reads nonzero 0, which exists if the loop runs at all.
         stop = stops.row(i).integer()
@@ -180,7 +181,7 @@ class CategoryEntries(Entries):
 
 @dataclass(frozen=True)
 class RowLookup(Microkernel):
-    """Each row of the result is the weighted sum of the rows that it picks, plus a bias if `add`.
+    """Each row of the result is the weighted sum of the selected rows, plus a bias if `add`.
 
     The table has `depth` contiguous rows.
     """
@@ -196,16 +197,16 @@ class RowLookup(Microkernel):
         with rows.strides(1) as i:
             for j, lanes, mask in frame.columns().vectors(*(n * frame.lanes for n in WIDTHS)):
                 kind, offset = frame.kind(lanes), j * frame.itemsize
-                upcoming = self.entries.foresight(X, (i + 1).at_most(rows.stop - 1))
+                upcoming = self.entries.lookahead(X, (i + 1).at_most(rows.stop - 1))
                 total = Variable(frame.zero(lanes))
                 with self.entries.of_row(frame, X, i, frame.depth, finiteness) as (row, weight):
                     if upcoming:
                         ahead = table.row(upcoming()) + offset
                         for line in range(0, lanes * frame.itemsize, CACHE_LINE):
                             (ahead + line).prefetch()
-                    picked = (table.row(row) + offset).load(kind, mask)
-                    factor = picked.like(splat(builder, weight, lanes))
-                    total.value = picked.multiply_add(factor, total.value)
+                    selected = (table.row(row) + offset).load(kind, mask)
+                    factor = selected.like(splat(builder, weight, lanes))
+                    total.value = selected.multiply_add(factor, total.value)
                 with builder.if_then(frame.add.compare("!=", 0)):
                     total.value += (bias.start + offset).load(kind, mask)
                 (result.row(i) + offset).store(total.value, mask)
@@ -214,9 +215,10 @@ class RowLookup(Microkernel):
 
 @dataclass(frozen=True)
 class RowScatter(Microkernel):
-    """Adds each row of a whole batch's D, times its weights, to the rows that it picked.
+    """Adds each row of a whole batch's D, times its weights, to the rows that it selected.
 
-    Its one column is the number of a thread, and it writes only to the rows that this thread owns.
+    The step's column is the number of a thread, and it writes only to the rows that this thread
+    owns.
     """
 
     entries: Entries
@@ -265,7 +267,7 @@ class TileScatter(Microkernel):
 
 
 def _add_row(frame: Frame, to: Pointer, source: Pointer, weight: Raw, width: Int) -> None:
-    """With no masks, as a load must wait for any masked store that it overlaps."""
+    """Add `weight` times a row. It avoids masks, as a load that overlaps a masked store stalls."""
     columns = up_to(width)
     for lanes in sorted({4 * frame.lanes, frame.lanes, 4, 1}, reverse=True):
         with columns.strides(lanes) as j:

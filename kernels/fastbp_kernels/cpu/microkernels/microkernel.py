@@ -91,7 +91,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Microkernel:
-    """Says all that a kernel's code depends on, so its repr can name it in the cache."""
+    """Its fields are all that the kernel's code depends on, so its repr is its key in the cache."""
 
     dtype: DType
     auto_vectorise: ClassVar[bool] = False
@@ -102,7 +102,7 @@ class Microkernel:
         raise NotImplementedError
 
     def roles(self) -> list[str]:
-        """What a listing calls the operands. It numbers any that are left."""
+        """The operands' names in a listing. Any operands beyond these are given numbers."""
         return []
 
     def formula(self) -> NamedFormula | None:
@@ -110,7 +110,7 @@ class Microkernel:
         return None
 
     def without_constants(self) -> tuple[Self, list[float]]:
-        """A kernel that does the same if it is given these `constants` at run time."""
+        """This kernel with its formula's constants taken out, and those constants, for run time."""
         return self, []
 
     def source(self, target: Target) -> tuple[str, str]:

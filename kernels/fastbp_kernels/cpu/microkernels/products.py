@@ -19,13 +19,16 @@ CHAINS = 8
 """Independent sums that keep two FMA units busy."""
 
 PREFETCHING_DEPTH = 128
-"""Beyond this a block takes so long that its C can come from memory meanwhile, at no cost."""
+"""With a greater depth, a block takes long enough to hide the prefetch of its C from memory."""
 
 
 @dataclass(frozen=True)
 class StreamingProducts(Microkernel):
-    """With `streams`, each iteration of the loop prefetches from a last operand, and moves on by
-    its row stride. Memory then works while the FMA units do."""
+    """A product that can prefetch the next tile's rows while it multiplies.
+
+    With `streams`, those rows are its last operand. Each iteration of the inner loop prefetches one
+    address, and advances by that operand's row stride.
+    """
 
     streams: bool = field(default=False, kw_only=True)
 
@@ -40,7 +43,7 @@ class StreamingProducts(Microkernel):
         return []
 
     def _operands(self, frame: Frame, count: int) -> tuple[list[Operand], Callable[[], None]]:
-        """The others, and what emits one iteration's prefetch."""
+        """The other operands, and a function that emits one iteration's prefetch."""
         operands = list(frame.operands(count + self.streams))
         if not self.streams:
             return operands, lambda: None
@@ -55,7 +58,7 @@ class StreamingProducts(Microkernel):
 
 
 class _IndexedRows:
-    """The rows of a matrix that `order` picks, as they are prefetched column by column."""
+    """Prefetches the rows of a matrix whose indices are in `order`, one column at a time."""
 
     def __init__(self, matrix: Operand, order: Operand) -> None:
         self.matrix, self.order, self.column = matrix, order, Variable(matrix.start)
@@ -87,7 +90,7 @@ class RegisterBlock(NamedTuple):
         return list(itertools.product(range(self.height), range(self.vectors)))
 
     def address(self, operand: Operand, cell: Cell) -> Pointer:
-        """Where an operand that lies like C has that cell."""
+        """The address of that cell, in an operand that has the layout of C."""
         (row, vector), frame = cell, self.frame
         first = operand.row(self.i + row) + self.j * frame.itemsize
         return first + vector * frame.lanes * frame.itemsize
@@ -100,19 +103,21 @@ class RegisterBlock(NamedTuple):
 class OuterProducts(StreamingProducts):
     """Sums broadcast elements of A times rows of B, in a block of registers.
 
-    Rows of B and C are contiguous, and A may lie any way. B may be packed in panels: only the
-    first column of a panel is found by the column stride.
+    Rows of B and C are contiguous, and A may have any strides. B may be packed in panels, and then
+    the column stride finds only the first column of each panel.
 
-    The `epilogue` takes each finished vector, and further operands like C, to what is stored.
+    The `epilogue` is a formula that is applied to each finished vector before it is stored. Any
+    further inputs that it has are operands with the layout of C.
     """
 
     epilogue: Expression | None = None
     paired: bool = False
     """Whether A and B are pairs of bfloat16, so that each multiply-add takes two k."""
     fetches_indexed: bool = False
-    """Whether two more operands are a matrix, and the number of one of its rows for each k.
+    """Whether it prefetches shuffled rows. Two more operands are then a matrix, and its indices.
 
-    A block prefetches one place in each of those rows, and the next block's is a column stride on.
+    For each k, a block prefetches one place in row `indices[k]`. The next block's place is one
+    column stride further on.
     """
 
     def formula(self) -> NamedFormula | None:
@@ -145,27 +150,20 @@ class OuterProducts(StreamingProducts):
 
     def emit(self, frame: Frame) -> None:
         operands, prefetch_next = self._operands(frame, 4 + len(self._further_roles()))
-        indexed_rows = _IndexedRows(*operands[-2:]) if self.fetches_indexed else None
-        operands = operands[:-2] if indexed_rows else operands
+        indexed = _IndexedRows(*operands[-2:]) if self.fetches_indexed else None
+        operands = operands[:-2] if indexed else operands
         (widest, height), *narrower = frame.target.blocking.blocks
         (_, _, B, *_), columns = operands, frame.columns()
 
         def strip(
             j: Int, panel: Pointer, vectors: int, tallest: int, mask: Vector | None = None
         ) -> None:
-            """Every row of those columns: in the tallest blocks, and then in ever lower ones."""
+            """Compute these columns for every row, in the tallest blocks that fit."""
             rows = frame.rows()
             for height in (tallest, *(h for h in (4, 2, 1) if h < tallest)):
                 with rows.strides(height) as i:
                     block = RegisterBlock(frame, i, j, height, vectors, mask)
-                    self._block(
-                        block,
-                        operands,
-                        panel,
-                        prefetch_next,
-                        indexed_rows,
-                        prefetches=height == tallest,
-                    )
+                    self._block(block, operands, panel, prefetch_next, indexed, height == tallest)
 
         # Whole panels, with the widest block.
         with columns.strides(widest * frame.lanes) as j:
@@ -185,7 +183,7 @@ class OuterProducts(StreamingProducts):
         operands: list[Operand],
         panel: Pointer,
         prefetch_next: Callable[[], None],
-        indexed_rows: _IndexedRows | None,
+        indexed: _IndexedRows | None,
         prefetches: bool,
     ) -> None:
         """One block of C, from start to finish. `panel` is where its columns start in B."""
@@ -208,12 +206,12 @@ class OuterProducts(StreamingProducts):
                 for way in range(stride):
                     k = first + way * each
                     self._accumulate(block, runs[way], A, k, panel + k * B.row_stride)
-                    if indexed_rows:
-                        indexed_rows.prefetch(k)
+                    if indexed:
+                        indexed.prefetch(k)
                         if self.paired:
-                            indexed_rows.prefetch((k + 1).at_most(frame.depth - 1))
-        if indexed_rows:
-            indexed_rows.move_on()
+                            indexed.prefetch((k + 1).at_most(frame.depth - 1))
+        if indexed:
+            indexed.move_on()
         sums, *other_runs = runs
         for run, cell in itertools.product(other_runs, block.cells):
             sums[cell].value += run[cell].value
@@ -276,8 +274,9 @@ class InnerProducts(StreamingProducts):
                 for _ in range(group):
                     prefetch_next()
 
-        # A vector's worth of columns at a time. Each block of rows streams them from the cache
-        # again, so blocks are as tall as registers allow: a row takes one, and one for each sum.
+        # Take a vector's worth of columns at a time. Each block of rows reads them from the cache
+        # again, so blocks are as tall as the registers allow. A row needs one register for A, and
+        # one for each sum.
         if lanes > few:
             with columns.strides(lanes) as j:
                 prefetch(lanes)
@@ -303,13 +302,11 @@ class InnerProducts(StreamingProducts):
         width: int,
         ragged: bool = False,
     ) -> None:
-        """If `ragged`, spare lanes repeat the last column, and are not stored."""
+        """One block of C. If `ragged`, spare lanes repeat the last column, and are not stored."""
         (C, A, B, addend), kind, j = operands, frame.kind(), columns.position
         edge = columns.mask(width) if ragged else None
-        indexed_rows = [
-            (j + c).at_most(columns.stop - 1) if ragged else j + c for c in range(width)
-        ]
-        lines = [B.start + index * B.column_stride for index in indexed_rows]
+        indices = [(j + c).at_most(columns.stop - 1) if ragged else j + c for c in range(width)]
+        lines = [B.start + index * B.column_stride for index in indices]
 
         # Each element of C gets a whole vector of partial sums.
         sums = [[Variable(frame.zero()) for _ in lines] for _ in range(height)]

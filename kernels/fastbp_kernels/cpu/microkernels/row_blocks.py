@@ -32,9 +32,9 @@ class Place(NamedTuple):
     i: Int
     height: int
     offset: Int
-    """Of the first column, in bytes."""
+    """The offset of the first column, in bytes."""
     zero: Vector
-    """A vector like one row's part."""
+    """A vector of zeros, as long as one row's part."""
     mask: Vector | None
     """Which of a part's lanes are inside the matrix, if not all are."""
 
@@ -58,8 +58,8 @@ class Place(NamedTuple):
 class RowBlock:
     """Some of the formula's rows, which are swept together.
 
-    What is the same all along a row is computed once, before a sweep, and for all of the block's
-    rows in one vector: lane k is for row k modulo their number.
+    Values that are constant along a row are computed before a sweep, and kept in `per_row`. One
+    vector holds such a value for all the block's rows: lane k is for row k modulo their number.
     """
 
     def __init__(self, formula: BoundFormula, height: int, lanes: int) -> None:
@@ -72,7 +72,7 @@ class RowBlock:
         raise NotImplementedError
 
     def fold(self, partial: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
-        """From a reduction's lanes at the end of a sweep, to its value for each row."""
+        """Combine the lanes of a reduction at the end of a sweep, to get its value for each row."""
         raise NotImplementedError
 
     def reduce(self, stage: Sequence[int]) -> None:
@@ -94,7 +94,7 @@ class RowBlock:
             yield place, self._evaluate(place, wanted)
 
     def _compute_per_row(self) -> None:
-        """Add to `per_row` all that follows from what it has."""
+        """Add to `per_row` every value that depends only on those that it has, and on constants."""
         expression, known = self.formula.expression, self.per_row
         needed = use_counts(expression)
         apply = evaluator(self.frame.zero(self.lanes), self.frame.constants)
@@ -106,7 +106,8 @@ class RowBlock:
             if not varying:
                 constant.add(index)
             elif varying <= known.keys():
-                # On a copy, to keep constants out of `per_row`: a sweep should see them as such.
+                # The copy keeps constants out of `per_row`, so that LLVM can still fold them in a
+                # sweep.
                 known[index] = expression.evaluate(index, dict(known), apply)
 
     def _evaluate(self, place: Place, wanted: Iterable[int]) -> list[Vector]:

@@ -11,13 +11,14 @@ from .microkernel import Frame
 from .products import CHAINS, StreamingProducts
 
 BLOCK = 64
-"""Rows of B at a time: they stay in the level-1 cache, and one integer marks which are needed."""
+"""How many rows of B are taken at a time. They stay in the level-1 cache, and one 64-bit integer
+marks those that are needed."""
 
 
 def pays(density: float, shape: tuple[int, ...], target: Target, dtype: DType) -> bool:
-    """Whether it clearly beats the dense product, for a W of that shape.
+    """Whether skipping zeros clearly beats the dense product, for a W of that shape.
 
-    These are measured cycles per element of A.
+    The constants are measured cycles for each element of A.
     """
     n_out, lanes = shape[0], target.lanes(dtype)
     groups, vectors = -(-n_out // (CHAINS * lanes)), -(-n_out // lanes)
@@ -94,7 +95,7 @@ def _each_set_bit(bits: Int) -> Iterator[Int]:
 
 
 def _nonzero(frame: Frame, start: Pointer, depths: Cursor) -> Int:
-    """A bit for each element of the block. NaN counts."""
+    """A bit for each element of the block, which is set unless the element is zero."""
     builder, bits = frame.builder, Variable(Int(frame.builder, I64(0)))
     with builder.if_else((depths.position + BLOCK).compare("<=", depths.stop)) as branches:
         for branch, whole in zip(branches, (True, False), strict=True):

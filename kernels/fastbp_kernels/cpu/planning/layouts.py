@@ -1,4 +1,4 @@
-"""How a tile's values lie in scratch memory, and when that memory is used again.
+"""The layout of a tile's values in scratch memory, and the reuse of that memory.
 
 A matrix is row-major, with its units along the vector lanes. One too narrow to fill them is
 column-major instead, with the tile's rows along the lanes.
@@ -15,18 +15,18 @@ from .recorder import Recorder
 
 class Layouts:
     def __init__(self, recorder: Recorder, transposes: bool) -> None:
-        """Unless it `transposes` narrow matrices, everything is row-major."""
+        """Narrow matrices are column-major only with `transposes`."""
         self.recorder, self.transposes = recorder, transposes
         self._wasteful: set[int] = set()
         self._holders: Counter[Matrix] = Counter()
         self._free: defaultdict[int, list[Matrix]] = defaultdict(list)
         self._column_major: dict[int, Matrix] = {}
 
-    def suit(self, graph: Graph) -> None:
-        """Count the graph's values as narrow too, if all of them would waste lanes by rows.
+    def choose_for(self, graph: Graph) -> None:
+        """Treat all the graph's values as narrow, if each would waste many lanes when row-major.
 
-        It is all or none, since a product between the two layouts is slower than either. So the
-        user's rows must be narrow too.
+        A product between the two layouts is slower than either, so it is all or none. The user's
+        own rows are row-major, so this applies only if those are narrow anyway.
         """
         lanes = self.recorder.lanes
         widths = {value.width for node in graph.nodes for value in node.outputs}
@@ -40,12 +40,12 @@ class Layouts:
         return self.transposes and (width <= self.recorder.lanes // 2 or width in self._wasteful)
 
     def new(self, width: int) -> Matrix:
-        """A matrix for a value: the one that was last released if possible, as it is in cache."""
+        """Memory for a value. The matrix that was released last is preferred, as it is in cache."""
         memory = self.recorder.memory
         if self._free[width]:
             matrix = self._free[width].pop()
         elif self.is_narrow(width):
-            # With room for the whole half vector of columns that a transposing gather writes.
+            # A transposing gather always writes half a vector's worth of columns.
             block = memory.scratch(Size(max(width, self.recorder.lanes // 2)), TILE_ROWS)
             matrix = block.row_span(0, width).T
         else:
@@ -72,7 +72,7 @@ class Layouts:
         return self._column_major[width]
 
     def assign(self, to: Matrix, source: Matrix) -> Matrix:
-        """Copy, whichever way each lies."""
+        """Copy between matrices of any layouts."""
         if self.recorder.is_row_major(to):
             self.recorder.copy(to, source)
         else:
@@ -92,17 +92,15 @@ class Layouts:
     def join(self, parts: Sequence[Matrix]) -> Matrix:
         widths = [part.columns.fixed for part in parts]
         whole = self.new(sum(widths))
-        transposes = self._is_transposed_at_once(
-            widths, len(parts) - sum(map(self.recorder.is_row_major, parts))
-        )
+        narrow = len(parts) - sum(map(self.recorder.is_row_major, parts))
+        transposes = self._is_transposed_at_once(widths, narrow)
         gathered = self.column_major(sum(widths)) if transposes else whole
         for piece, part in zip(self._pieces(gathered, widths), parts, strict=True):
             self.assign(piece, part)
         return whole if gathered == whole else self.assign(whole, gathered)
 
     def _is_transposed_at_once(self, widths: Sequence[int], narrow: int) -> bool:
-        """Transposing a wide matrix costs no more than transposing one `narrow` piece of each
-        vector."""
+        """Whether to transpose the whole matrix once, rather than each of its `narrow` pieces."""
         return not self.is_narrow(sum(widths)) and narrow * self.recorder.lanes > sum(widths)
 
     def _pieces(self, whole: Matrix, widths: Sequence[int]) -> list[Matrix]:

@@ -1,7 +1,8 @@
 """Lookups on a tile of rows, as calls of microkernels.
 
-A lookup is a step of the tile. Its scatter mostly is not, or each thread would need a gradient as
-large as the table. Tiles only keep their D, and then each thread adds up its own rows of the table.
+A lookup runs within the tile. If its scatter did too, each thread would need a gradient as large as
+the table. So the tiles only keep their D, and afterwards each thread scatters into its own rows of
+one shared gradient. Small embeddings are the exception.
 """
 
 import functools
@@ -43,10 +44,10 @@ LAZY_BYTES = 1 << 20
 """From this size on, a table's rows are updated only when they are needed."""
 
 BLOCK_ELEMENTS = 64
-"""The fewest in a block of a table's rows: whole cache lines, and enough vectors to overlap."""
+"""The fewest elements in a block of a table's rows: whole cache lines, and several vectors."""
 
 KEPT_ROWS = 1 << 16
-"""The most rows in a batch. A grid's kept points have a line of this length for each axis."""
+"""The most rows in a batch. A grid keeps its points in arrays of this length, one for each axis."""
 
 
 class Lookups:
@@ -61,16 +62,15 @@ class Lookups:
         self._scatters = 0
 
     def lookup(self, X: Matrix, indexing: Indexing, table: Matrix, b: Matrix | None) -> Matrix:
-        """The result is row-major, even if it is narrow. The layouts own it only if it is not."""
+        """The result is always row-major. So a narrow one does not come from `Layouts`."""
         layouts, recorder, width = self.layouts, self.recorder, table.columns.fixed
         if isinstance(indexing, Corners):
             width *= len(indexing.grid.resolutions)
         is_narrow = layouts.is_narrow(width)
         to = self.memory.scratch(TILE_ROWS, Size(width)) if is_narrow else layouts.new(width)
         if isinstance(indexing, Corners):
-            points = layouts.assign(
-                layouts.column_major(indexing.grid.n_in), _columns_of(X, indexing)
-            )
+            points = layouts.column_major(indexing.grid.n_in)
+            layouts.assign(points, _columns_of(X, indexing))
             operands = [to, table, points, self._levels(indexing.grid)]
             kernel, levels = self._grid(GridLookup, indexing, table), len(indexing.grid.resolutions)
             recorder.sections.add(
@@ -97,7 +97,7 @@ class Lookups:
         self.recorder.sections.add(kernel, operands, Size(1), Size(1), TILE_ROWS, add)
 
     def scatter(self, X: Matrix, D: Matrix, indexing: Indexing, into: Matrix, zeroes: bool) -> None:
-        """Add to a shared table's gradient, which it first `zeroes` if told to."""
+        """Add to a shared table's gradient. With `zeroes`, that is first set to zero."""
         recorder, number = self.recorder, self._scatters
         self._scatters += 1
         kept = self._kept(f"D {number}", D.columns.fixed)
@@ -183,7 +183,7 @@ class Lookups:
 
 
 def shared_tables(plan: Plan) -> list[Slot]:
-    """Those of which the partitions share one gradient, as all but the small embeddings do."""
+    """The tables that have one gradient for all partitions. Only small embeddings do not."""
     return [
         slot
         for node, slot in zip(plan.lookups, plan.tables, strict=True)
@@ -192,7 +192,7 @@ def shared_tables(plan: Plan) -> list[Slot]:
 
 
 def scatters(plan: Plan, graph: Graph) -> list[Scatter]:
-    """Those into shared tables."""
+    """The graph's scatters into shared tables."""
     names = {slot.name for slot in shared_tables(plan)}
     return [node for node in graph.nodes if isinstance(node, Scatter) and node.slot in names]
 
@@ -205,15 +205,14 @@ def lazily_updated(plan: Plan, graph: Graph, stages: Stages) -> list[Scatter]:
     if _as_one_formula(stages).uses(ROW_REDUCTIONS):
         return []
 
-    def waits(node: Scatter) -> bool:
+    def is_lazy(node: Scatter) -> bool:
         slot = plan.slots[node.slot]
         if isinstance(node.indexing, Nonzeros) and not (slot.transposed or slot.shape[0] == 1):
             return False
-        return (
-            not isinstance(node.indexing, Corners) and slot.size * plan.dtype.itemsize >= LAZY_BYTES
-        )
+        is_large = slot.size * plan.dtype.itemsize >= LAZY_BYTES
+        return is_large and not isinstance(node.indexing, Corners)
 
-    return list(filter(waits, scatters(plan, graph)))
+    return list(filter(is_lazy, scatters(plan, graph)))
 
 
 def room_for_scatters(plan: Plan, graph: Graph, rows: int, batch: int) -> dict[str, Array]:
@@ -231,7 +230,7 @@ def room_for_scatters(plan: Plan, graph: Graph, rows: int, batch: int) -> dict[s
 
 
 def last_step_tables(plan: Plan, graph: Graph, stages: Stages, threads: int) -> dict[str, Array]:
-    """The arguments in which a run of steps notes how far each block of a table has come."""
+    """The arguments that record the last step at which each block of a table was updated."""
     found = {}
     for node in lazily_updated(plan, graph, stages):
         slot, width = plan.slots[node.slot], node.inputs[1].width
@@ -242,7 +241,7 @@ def last_step_tables(plan: Plan, graph: Graph, stages: Stages, threads: int) -> 
 
 @functools.lru_cache(maxsize=64)
 def _as_one_formula(stages: Stages) -> Expression:
-    """As `LazyUpdate` takes it. Every stage acts on the table, as it is penalised."""
+    """All the stages as one formula, for `LazyUpdate`. A table is penalised, so all apply to it."""
     xp, names = Tracer(), coefficient_names(stages)
     vectors, numbers = xp.inputs(STATE + state_vectors(stages)), xp.inputs(len(names))
     inputs, named, cost = [*vectors, *numbers], dict(zip(names, numbers, strict=True)), 0

@@ -11,7 +11,7 @@ from ..runtime.matrix import TILE_ROWS, Matrix, Size, round_up
 from ..runtime.program import PAGE, Sharing, address_of
 
 CONFLICTING_PITCH = 1024
-"""With rows a multiple of this apart, a column's elements compete for a few cache sets."""
+"""If rows are a multiple of this many bytes apart, a column's elements share too few cache sets."""
 
 
 class Follows(IntEnum):
@@ -48,9 +48,9 @@ class Allocator:
         batch_step: int = 0,
         follows: Follows = Follows.TILE,
     ) -> Matrix:
-        """An array that `Program.run` takes. One of `TILE_ROWS` `follows` the rows.
+        """An array that `Program.run` takes. If it has `TILE_ROWS`, `follows` says where it starts.
 
-        It may be asked for again, in the same way.
+        Asking again with the same arguments gives the same matrix.
         """
         row_stride, column_stride = strides or (columns * self._itemsize, self._itemsize)
         moves = (row_stride * rows.per_row * (follows == way) for way in list(Follows)[1:])
@@ -84,11 +84,13 @@ class Allocator:
         return Matrix(region, offset, pitch, self._itemsize, rows, columns, padded=True)
 
     def of_every_partition(self, row: Matrix) -> Matrix:
-        """A private row as a matrix with one row for each partition. No private scratch may
-        follow."""
+        """A matrix of every partition's copy of a private row.
+
+        Its stride is the size of the private region, so no private memory may be allocated later.
+        """
         rows = Size(self._sharing.partitions)
         return row._replace(region=tables.FIRST_PRIVATE, row_stride=self.private_bytes, rows=rows)
 
     def most(self, size: Size) -> int:
-        """What the size is in a full tile."""
+        """The value of a size in a full tile."""
         return size.fixed + size.per_row * self._sharing.tile_rows

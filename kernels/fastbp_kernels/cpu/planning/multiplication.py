@@ -1,6 +1,6 @@
 """The three products of backpropagation on a tile of rows, as calls of microkernels.
 
-Each takes the microkernel that can read its operands as they lie.
+The layouts of a product's operands decide which microkernel it takes.
 """
 
 from itertools import product
@@ -20,12 +20,11 @@ PANEL_BYTES = 1 << 17
 """How much of a packed panel one call may stream, so that it stays in the level-2 cache."""
 
 BLOCK_BYTES = 1 << 21
-"""How much of a W is packed at a time, where there is no room for a copy of it all.
-
-A tile that packs late takes only `PANEL_BYTES`, which then stay in its cache."""
+"""How much of a W is packed at a time, if there is no room for a whole copy. A tile that packs late
+takes only `PANEL_BYTES` at a time, so that they stay in its cache."""
 
 UNPACKED_DEPTH, WIDE_DEPTH = 16, 64
-"""How many rows of an unpacked W one call reads side by side, and how many of a `WIDE` one."""
+"""How many rows of an unpacked W one call reads side by side. The second is for a `WIDE` one."""
 
 
 def _add(xp: object, x: float, y: float) -> tuple[float]:
@@ -46,9 +45,8 @@ class Multiplication:
         if recorder.is_row_major(Z):
             self._times_weights(Z, A, W.T, b, exact)
             return Z
-        self._multiply(
-            Z.T, W if recorder.is_row_major(W) else self.packed_copy(W, in_panels=False), A.T
-        )
+        weights = W if recorder.is_row_major(W) else self.packed_copy(W, in_panels=False)
+        self._multiply(Z.T, weights, A.T)
         if b is not None:
             recorder.elementwise(expression_of(_add, 2), [Z, b.repeat_row()], [Z])
         return Z
@@ -71,12 +69,11 @@ class Multiplication:
         vectors = n_out * round_up(n_in, recorder.lanes)
         vectors_if_flipped = n_in * round_up(n_out, recorder.lanes)
         cheaper_flipped = self.copies and vectors_if_flipped < 0.95 * vectors
+        is_flipped = cheaper_flipped or not all(map(recorder.is_row_major, (A, into)))
         if A.sparse:
             transposed = self.layouts.assign(self.layouts.column_major(n_in), A)
             self._accumulate(into.T, transposed.T._replace(sparse=True), D, adds)
-        elif recorder.is_row_major(D) and (
-            cheaper_flipped or not all(map(recorder.is_row_major, (A, into)))
-        ):
+        elif recorder.is_row_major(D) and is_flipped:
             self._accumulate(into.T, A.T, D, adds)
         else:
             self._accumulate(into, D.T, A, adds)
@@ -90,7 +87,7 @@ class Multiplication:
     def _times_weights(
         self, C: Matrix, A: Matrix, B: Matrix, b: Matrix | None = None, exact: bool = False
     ) -> None:
-        """C = A B + b, where B is W or Wᵀ as it lies among the parameters."""
+        """C = A B + b, where B is a view of W or Wᵀ in the parameters."""
         recorder = self.recorder
         if self._rounds(A, B) and not exact:
             with panels.rounded_left(self.layouts, A) as rounded:
@@ -109,7 +106,8 @@ class Multiplication:
         is_small = B.rows.fixed * B.columns.fixed * recorder.itemsize <= PANEL_BYTES
         if self.copies:
             return is_small or has_few or A.sparse or not recorder.sharing.packs_late
-        # A short dot product is mostly its sum across lanes, so even two rows repay packing.
+        # Most of a short dot product's time is its sum across lanes, so packing pays even for two
+        # rows.
         is_shallow = not recorder.is_row_major(B) and B.rows.fixed <= recorder.lanes // 2
         return is_shallow and is_small and not has_few
 
@@ -117,7 +115,7 @@ class Multiplication:
         return not self.recorder.is_row_major(B) and B.columns.fixed <= self.recorder.lanes // 2
 
     def _rounds(self, A: Matrix, W: Matrix) -> bool:
-        """Whether to round A to bfloat16, for a product of the layer whose weights are like W."""
+        """Whether this product rounds A to bfloat16. W gives the shape of the layer."""
         recorder = self.recorder
         pays = recorder.target.rounds_layer(recorder.dtype, W.rows.fixed, W.columns.fixed)
         return pays and recorder.sharing.packs and not (A.sparse or A.paired)
@@ -125,9 +123,8 @@ class Multiplication:
     def _multiply_in_blocks(self, C: Matrix, A: Matrix, B: Matrix, b: Matrix | None) -> None:
         """Pack each block of B just before its use, and all of them into the same memory."""
         recorder, depth, width = self.recorder, B.rows.fixed, B.columns.fixed
-        elements = (
-            PANEL_BYTES if recorder.sharing.packs_late else BLOCK_BYTES
-        ) // recorder.itemsize
+        block_bytes = PANEL_BYTES if recorder.sharing.packs_late else BLOCK_BYTES
+        elements = block_bytes // recorder.itemsize
         self._block = self._block or recorder.memory.scratch(Size(1), Size(elements))
         tall = min(depth, PANEL_BYTES // (recorder.panel * recorder.itemsize))
         wide = elements // tall // recorder.panel * recorder.panel
@@ -176,12 +173,11 @@ class Multiplication:
             bias, add = None, tables.ALWAYS
 
     def _accumulate(self, result: Matrix, A: Matrix, B: Matrix, adds: bool) -> None:
-        """Add up A B over all tiles, by way of scratch memory if that lies better than `result`."""
+        """Add up A B over all tiles, in scratch memory if the layout of `result` would be slow."""
         recorder = self.recorder
         if not adds:
-            ragged = (
-                self.copies and recorder.is_row_major(B) and result.columns.fixed % recorder.lanes
-            )
+            is_padded = self.copies and recorder.is_row_major(B)
+            ragged = is_padded and result.columns.fixed % recorder.lanes
             self._sums[result] = result
             if ragged or not recorder.is_row_major(result):
                 self._sums[result] = recorder.memory.scratch(result.rows, result.columns)

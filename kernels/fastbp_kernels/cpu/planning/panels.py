@@ -1,4 +1,4 @@
-"""Where a product's factors go, when they are copied into the form that it reads quickest."""
+"""Copies of a product's factors, in the forms that it reads quickest: panels, and bfloat16."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ def panel_elements(recorder: Recorder, like: Matrix, paired: bool) -> int:
 
 
 def in_panels(recorder: Recorder, memory: Matrix, like: Matrix, paired: bool) -> Matrix:
-    """Memory as a matrix of the other's size, in panels that a product streams through."""
+    """View `memory` as a matrix shaped as `like` is, in panels that a product streams through."""
     itemsize = BFLOAT16_BYTES if paired else recorder.itemsize
     return memory._replace(
         row_stride=recorder.panel * itemsize,
@@ -56,7 +56,7 @@ def rounded_for_sum(layouts: Layouts, A: Matrix, B: Matrix) -> Iterator[tuple[Ma
     """In bfloat16, the factors of a product whose depth is the tile's rows."""
     recorder = layouts.recorder
     with _half_tile(layouts, A.T) as left, _half_tile(layouts, B) as right:
-        # A pair of rows takes two of the half lines.
+        # Two rows of bfloat16 are interleaved in the memory of two half-length rows.
         left = left._replace(columns=A.rows, paired=True)
         recorder.copy(left, A.T)
         yield left.T, pack(recorder, in_panels(recorder, right, B, paired=True), B)
@@ -64,7 +64,7 @@ def rounded_for_sum(layouts: Layouts, A: Matrix, B: Matrix) -> Iterator[tuple[Ma
 
 @contextmanager
 def _half_tile(layouts: Layouts, like: Matrix) -> Iterator[Matrix]:
-    """Borrow room for a value in bfloat16. A spare vector keeps lines out of one cache set."""
+    """Borrow memory for a value in bfloat16. A spare vector in each row avoids cache conflicts."""
     recorder = layouts.recorder
     memory = layouts.new(round_up(like.columns.fixed, recorder.panel) // 2 + recorder.lanes)
     yield memory

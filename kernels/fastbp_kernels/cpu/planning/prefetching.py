@@ -17,7 +17,7 @@ from .memory import Allocator
 def attach_streams(
     calls: list[KernelCall], streams: Sequence[Matrix], target: Target, memory: Allocator
 ) -> None:
-    """Spread each tile of consecutive rows over one of the longest products."""
+    """Give the prefetching of each array's next tile to one of the longest products."""
     products = []
     for i, call in enumerate(calls):
         if isinstance(kernel := call.kernel, StreamingProducts):
@@ -32,9 +32,9 @@ def attach_streams(
 def attach_indexed(
     calls: list[KernelCall], indexed: Sequence[tuple[Matrix, Matrix]], target: Target
 ) -> None:
-    """Spread the rows that each (array, order) picks over a product that sums over the tile.
+    """Give the prefetching of each (array, indices) to a product that sums over the tile's rows.
 
-    That takes the place of their own `Prefetch` step. Streams must be attached after this.
+    That replaces the array's own `Prefetch` step. It must come before `attach_streams`.
     """
     sums = [
         (kernel.blocks(target, call.rows.fixed, call.columns.fixed), i, kernel)

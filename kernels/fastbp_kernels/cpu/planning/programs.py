@@ -155,7 +155,9 @@ def steps(
 def _operations(
     target: Target, plan: Plan, sharing: Sharing, shuffled: bool = False
 ) -> ProgramOperations:
-    ops = ProgramOperations(Recorder(target, plan.dtype, sharing), shuffled, frugal=is_large(plan))
+    ops = ProgramOperations(
+        Recorder(target, plan.dtype, sharing), shuffled, saves_memory=is_large(plan)
+    )
     ops.theta = ops.memory.argument("theta", Size(1), plan.size)
     return ops
 

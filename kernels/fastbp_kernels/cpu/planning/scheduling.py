@@ -17,32 +17,31 @@ from ..runtime.program import Sharing
 from .lookups import shared_tables
 
 ROW_GRAIN, TILE, SPLIT_TILE = 48, 192, 528
-"""Whole register blocks and whole vectors, for nearly every blocking."""
+"""A tile's rows are a multiple of the first, which is whole register blocks and whole vectors on
+nearly every CPU. The others are the most rows in a partition's own tile, and in a shared tile."""
 
 FEW_ROWS, CACHED_BYTES = 6, 1 << 20
-"""Rows that never repay packing, and weights that are packed within the level-2 cache."""
+"""So few rows never repay packing the weights, and so many bytes fit in the level-2 cache."""
 
 SCRATCH_BYTES, THREAD_BYTES = 1 << 25, 1 << 21
-"""The most for copies of the weights, and the most for the tiles and the threads' own gradients,
-unless each thread needs only the second. Beyond that a program finds a way that needs less."""
+"""The first bounds the copies of the weights, and also the tiles and gradients of all threads
+together. However many threads there are, each may have the second."""
 
 TILES_PER_PARTITION = {6: 32, 3: 3}
-"""For so many partitions to a thread, the fewest tiles that repay a partition's own memory and
-gradient. Multiples of three divide evenly between a core and one at half its speed."""
+"""For each number of partitions to a thread, the fewest tiles that repay a partition's own memory
+and gradient. Multiples of three divide evenly between a core and one at half its speed."""
 
 LEAST_SPLIT_SHARE = 100_000
-"""The least time for one partition's part of a product, if there are to be more partitions than
-threads."""
+"""A thread gets several partitions of a product only if each takes at least this long."""
 
 OWN_COPY_BYTES = 1 << 16
-"""Weights so small that each partition packs its own copy sooner than all can wait to share one."""
+"""With weights this small, packing a copy for each partition is quicker than a barrier."""
 
 FEWEST_OWN_ROWS = 64
-"""For a thread to repay packing every weight for itself, where splitting each product would share
-that work."""
+"""A thread needs this many rows to repay packing all the weights for itself."""
 
 MULTIPLYING, SHARING = 1 / 480, 1 / 15
-"""For each byte of weights that meets a row, and for each byte that moves between cores."""
+"""The time to multiply one row by a byte of weights, and to move a byte between cores."""
 
 UNPACKED = 1.3
 """How many times as long products take on weights that are not packed."""
@@ -54,10 +53,10 @@ LOOKUP_COST = 16
 """How many weights of a product cost as much as one number from a table."""
 
 GATHERING = 12
-"""For each shuffled row that a step fetches from memory."""
+"""The time to fetch one shuffled row from memory."""
 
 BARRIER, WAKING = 1500, 1200
-"""For two threads to wait for each other in one pass, and for each thread that a call starts."""
+"""The time of a barrier between two threads, and the time to wake one thread."""
 
 
 class Demand(NamedTuple):
@@ -66,7 +65,7 @@ class Demand(NamedTuple):
     dtype: DType
     n_in: int
     shapes: tuple[tuple[int, ...], ...]
-    """Of each W."""
+    """The shape of each W."""
     passes: int = 1
     """How many products each W takes part in: one in a prediction, and three in a gradient."""
     live_units: int = 0
@@ -106,12 +105,12 @@ class Demand(NamedTuple):
 
     @property
     def own_tile(self) -> int:
-        """The rows in a tile of a partition that takes rows of its own."""
+        """The rows in a tile, where each partition takes rows of its own."""
         return min(TILE, max(ROW_GRAIN, self.cached_rows // ROW_GRAIN * ROW_GRAIN))
 
     @property
     def own_bytes(self) -> int:
-        """What such a partition needs for its tile and its gradient."""
+        """The memory that such a partition needs for its tile and its gradient."""
         return self.own_tile * self.row_bytes + self.summed * self.dtype.itemsize
 
 
@@ -134,7 +133,7 @@ def demand(plan: Plan, graph: Graph) -> Demand:
 
 
 def with_rounding(demand: Demand, target: Target) -> Demand:
-    """A product that rounds its factors also needs a copy of each, of half the size."""
+    """Add room for the bfloat16 copies of a product's factors, if the target rounds them."""
     copies = [
         sum(shape) // 2 for shape in demand.shapes if target.rounds_layer(demand.dtype, *shape)
     ]
@@ -156,7 +155,7 @@ def is_large(plan: Plan) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def sharing(demand: Demand, rows: int, threads: int, steps: int = 0) -> Sharing:
-    """For a batch of `rows`. A call of `steps` also updates."""
+    """How to share a batch of `rows`. In training, `steps` is how many batches one call takes."""
     room, few = demand.room, min(demand.room, _most_unpacked(demand))
     unpacked = min(rows, room) <= few
     work = _work(demand, rows, unpacked, steps)
@@ -171,7 +170,8 @@ def sharing(demand: Demand, rows: int, threads: int, steps: int = 0) -> Sharing:
     if splits_steps:
         return splitting
     own = _on_own_rows(demand, rows, count)
-    # Large products can be cut finely enough for uneven cores with no more gradients to add up.
+    # Splitting large products gives enough partitions to balance uneven cores, and adds no
+    # gradients to sum.
     is_finer = splitting.partitions > own.partitions and demand.summed > 0
     return splitting if is_finer else own
 
@@ -190,21 +190,14 @@ def _splitting_steps(demand: Demand, rows: int, count: int, work: float) -> Shar
 
 def _on_own_rows(demand: Demand, rows: int, count: int) -> Sharing:
     tile = _tile(demand, rows, demand.own_tile)
-    repaid = [
-        each for each, tiles in TILES_PER_PARTITION.items() if each * count * tiles * tile <= rows
-    ]
-    partitions = next(
-        (each for each in repaid if each * count * demand.own_bytes <= SCRATCH_BYTES), 1
-    )
-    # Partitions need a barrier before the tiles anyway, once they have prepared a table's rows.
-    shares_packing = demand.weight_bytes > OWN_COPY_BYTES or demand.tabled > 0
-    return Sharing(
-        tile,
-        count,
-        splits_steps=False,
-        partitions_per_thread=partitions,
-        shares_packing=shares_packing,
-    )
+    partitions = 1
+    for each, fewest_tiles in TILES_PER_PARTITION.items():
+        has_room = each * count * demand.own_bytes <= SCRATCH_BYTES
+        if has_room and each * count * fewest_tiles * tile <= rows:
+            partitions = max(partitions, each)
+    # With a shared table there is a barrier before the tiles anyway, so shared packing is free.
+    together = demand.weight_bytes > OWN_COPY_BYTES or demand.tabled > 0
+    return Sharing(tile, count, False, partitions_per_thread=partitions, shares_packing=together)
 
 
 def _work(demand: Demand, rows: int, unpacked: bool, steps: int) -> float:
@@ -222,10 +215,7 @@ def _quickest(
     demand: Demand, rows: int, threads: int, steps: int, work: float, unpacked: bool
 ) -> tuple[int, bool]:
     """How many threads, and whether they split each product."""
-    weight_bytes, activation_bytes = (
-        demand.weight_bytes,
-        rows * demand.units * demand.dtype.itemsize,
-    )
+    activation_bytes = rows * demand.units * demand.dtype.itemsize
 
     def time(count: int, splits_steps: bool, distance: float = 1) -> float:
         if count == 1:
@@ -233,7 +223,7 @@ def _quickest(
         # Threads on their own rows each take in all the weights. Those that split each product have
         # a barrier at each layer, and exchange their activations instead.
         barriers = len(demand.shapes) + bool(demand.looked_up) if splits_steps else 1
-        shared = activation_bytes if splits_steps else weight_bytes
+        shared = activation_bytes if splits_steps else demand.weight_bytes
         together = barriers * BARRIER * (6 + count) / 8 + shared * SHARING * distance
         return demand.passes * (work / count + together) + count * WAKING / max(1, steps)
 
@@ -244,8 +234,8 @@ def _quickest(
         options += [(count, False)] if count <= most_on_own_rows and not unpacked else []
         options += [(count, True)]
     count, splits_steps = min(options, key=lambda option: time(*option))
-    # Splitting that packs, and only just pays between neighbours, takes twice one thread's time
-    # between far cores.
+    # Where splitting packed products only just pays between neighbouring cores, it takes twice one
+    # thread's time between far ones. So it must also pay at that distance.
     if splits_steps and not unpacked and time(count, splits_steps, FAR) > time(1, False):
         return min((each for each in options if not each[1]), key=lambda option: time(*option))
     return count, splits_steps
@@ -261,9 +251,8 @@ def _in_single_tiles(
     """
     share = -(-rows // count)
     tile = round_up(share, ROW_GRAIN)
-    memory = (
-        tile * demand.row_bytes + 2 * demand.weight_bytes + demand.summed * demand.dtype.itemsize
-    )
+    gradient_bytes = demand.summed * demand.dtype.itemsize
+    memory = tile * demand.row_bytes + 2 * demand.weight_bytes + gradient_bytes
     fits = tile <= min(SPLIT_TILE, demand.cached_rows) and count * memory <= 2 * SCRATCH_BYTES
     # In a run of steps, each thread has in its cache the weights that it has just updated.
     is_large = demand.weight_bytes > (CACHED_BYTES if steps or count == 1 else OWN_COPY_BYTES)
@@ -275,10 +264,10 @@ def _in_single_tiles(
 
 
 def _most_unpacked(demand: Demand) -> int:
-    """Up to so many rows, packing the weights costs more than it saves.
+    """The most rows for which packing the weights costs more than it saves.
 
-    Unpacked, each output needs a sum across lanes, which only long dot products hide, and only
-    wide vectors take several rows at once. A shallow layer is packed in any case.
+    Without packing, each output needs a sum across lanes. Only long dot products hide that, and
+    only wide vectors can take several rows at once. A layer with very few inputs is always packed.
     """
     lanes, registers = host().lanes(demand.dtype), host().blocking.registers
     sums = sum(n_out for n_out, n_in in demand.shapes if n_in > lanes // 2)

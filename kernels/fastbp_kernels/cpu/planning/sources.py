@@ -22,26 +22,27 @@ class Source(NamedTuple):
 
 
 class Reader:
-    """Whatever it reads makes the program's total NaN if it is not finite, unless told not to."""
+    """Reads the user's arrays. By default, a value that is not finite makes the total NaN."""
 
     def __init__(self, recorder: Recorder, layouts: Layouts, shuffled: bool = False) -> None:
-        """If `shuffled`, the argument "order" picks the rows. "next_order" is the same array."""
+        """If `shuffled`, the arguments "order" and "next_order" both hold the rows' indices."""
         self.recorder, self.layouts = recorder, layouts
         self.indices = self._order("order", Follows.TILE) if shuffled else None
         self._next_indices = self._order("next_order", Follows.NEXT_TILE) if shuffled else None
         self._read_in_place: list[Matrix] = []
 
     def load(self, name: str, source: Source, checks_finite: bool = True) -> Matrix:
-        """A copy in the network's dtype, which lies as any value of its width does."""
+        """A copy in the network's dtype, with the usual layout for its width."""
         stored, tile = self.argument(name, source), self.layouts.new(source.width)
         self.recorder.gather(tile, stored, source.dtype, self.indices, checks_finite)
         self.recorder.prefetch(stored, source.dtype.itemsize, self._next_indices)
         return tile
 
     def for_product(self, name: str, source: Source, n_out: int, reduced: bool) -> Matrix:
-        """As `load`, for a layer's input: a product can read that in more ways, and in place.
+        """As `load`, for an array that only products read. They can often read it in place.
 
-        One that is `reduced` is also read by vectors, for which a wide one repays an aligned copy.
+        If it is also `reduced` into the gradient, it is read by whole vectors, and a wide array is
+        then quicker from an aligned copy.
         """
         recorder, layouts, itemsize = self.recorder, self.layouts, source.dtype.itemsize
         is_row_major, is_column_major = (stride == itemsize for stride in reversed(source.strides))
@@ -64,12 +65,12 @@ class Reader:
         return stored._replace(sparse=source.sparse)
 
     def check_finite(self) -> None:
-        """Look at what was read in place, now that the products have brought it into the cache."""
+        """Check the arrays that were read in place, now that they are in cache."""
         for stored in self._read_in_place:
             self.recorder.check_finite(stored)
 
     def argument(self, name: str, source: Source) -> Matrix:
-        """The array as it is stored: from the tile's first row on, or all of it with `indices`."""
+        """The user's array. It starts at the tile's first row, unless rows are found by index."""
         follows = Follows.TILE if self.indices is None else Follows.NOTHING
         memory = self.recorder.memory
         return memory.argument(name, TILE_ROWS, source.width, source.strides, follows=follows)

@@ -23,16 +23,18 @@ from .sources import Reader, Source
 
 
 class ProgramOperations(Operations[Matrix]):
-    """The program sets whichever of these its graph needs."""
+    """Records a graph's operations. The caller first sets those attributes that the graph needs."""
 
     theta: Matrix
     sums: Matrix
-    """The gradient, or one partition's share of all of it but the shared tables."""
+    """Where the tiles add up the gradient. A partition's own sums leave out the shared tables."""
     coefficients: Mapping[str, Matrix]
 
-    def __init__(self, recorder: Recorder, shuffled: bool = False, frugal: bool = False) -> None:
-        """A `frugal` program keeps no copy of the weights or of their gradient."""
-        copies = recorder.sharing.packs and not frugal
+    def __init__(
+        self, recorder: Recorder, shuffled: bool = False, saves_memory: bool = False
+    ) -> None:
+        """With `saves_memory`, it keeps no copy of the weights or of their gradient."""
+        copies = recorder.sharing.packs and not saves_memory
         self.recorder, self.memory = recorder, recorder.memory
         self.layouts = Layouts(recorder, transposes=copies)
         self.products = Multiplication(recorder, self.layouts, copies)
@@ -44,7 +46,7 @@ class ProgramOperations(Operations[Matrix]):
     ) -> None:
         """Each of the graph's results goes to the argument of its name."""
         self._graph, self._sources = graph, sources
-        self.layouts.suit(graph)
+        self.layouts.choose_for(graph)
         self.lookups.source = sources["X"]
         self._results = {
             name: self.memory.argument(name, TILE_ROWS, value.width)
@@ -68,9 +70,8 @@ class ProgramOperations(Operations[Matrix]):
         self.products.reduce(D, A, into, adds)
 
     def lookup(self, X: Matrix, indexing: Indexing, table: Matrix, b: Matrix | None) -> Matrix:
-        result = self.lookups.lookup(
-            X, indexing, table.T if isinstance(indexing, Nonzeros) else table, b
-        )
+        table = table.T if isinstance(indexing, Nonzeros) else table
+        result = self.lookups.lookup(X, indexing, table, b)
         is_joined = all(isinstance(n, Join) for n in self._graph.readers(self.node.outputs[0]))
         if is_joined or self.layouts.owns(result):
             return result
@@ -89,18 +90,17 @@ class ProgramOperations(Operations[Matrix]):
         recorder, layouts = self.recorder, self.layouts
         inputs = [_broadcast(operand, width) for operand in operands]
         whole = [m for m in dict.fromkeys(inputs) if m.row_stride and m.column_stride]
-        # Results go over operands that are at their last use: first over a product's, which may
-        # then never leave its registers.
+        # Results overwrite operands that are at their last use. The last product's result is taken
+        # first, since the formula can then be applied to it in registers.
         spent, calls = set(self.spent), recorder.sections.current
         spare = [m for m in whole if m in spent and layouts.owns(m)]
         spare.sort(key=lambda matrix: matrix == fusion.last_product(calls))
         count = len(expression.outputs) - summed
         outputs = [layouts.hold(spare.pop()) if spare else layouts.new(width) for _ in range(count)]
 
-        is_short = (
-            layouts.transposes and not layouts.is_narrow(width) and width <= 3 * recorder.lanes
-        )
-        if is_short and len(whole) == count == 1 and expression.uses(ROW_REDUCTIONS):
+        is_short = not layouts.is_narrow(width) and width <= 3 * recorder.lanes
+        reduces_one = len(whole) == count == 1 and expression.uses(ROW_REDUCTIONS)
+        if layouts.transposes and is_short and reduces_one:
             # Short rows are reduced faster by way of their transpose.
             transposed = layouts.assign(layouts.column_major(width), whole[0])
             inputs = [transposed if matrix == whole[0] else matrix for matrix in inputs]
@@ -111,7 +111,7 @@ class ProgramOperations(Operations[Matrix]):
         return outputs
 
     def split(self, whole: Matrix, widths: Sequence[int]) -> Sequence[Matrix]:
-        # A scatter reads a piece where it lies, if nothing will write over that.
+        # A piece that only scatters read needs no copy, if nothing will overwrite the whole.
         in_place = Scatter if whole in self.spent and self.layouts.owns(whole) else ()
         readers = [self._graph.readers(value) for value in self.node.outputs]
         copied = [not all(isinstance(node, in_place) for node in nodes) for nodes in readers]
@@ -133,7 +133,8 @@ class ProgramOperations(Operations[Matrix]):
         first, *others = graph.readers(graph.reads[name])
         if isinstance(first, Lookup) and isinstance(first.indexing, Nonzeros):
             return self.memory.argument(name, Size(1), 1)  # Its values, which only lookups read.
-        # Sums into one slot must all lie the same way, so there X lies as other values do.
+        # All products that add into one slot need the same layout, so X must then have the usual
+        # one.
         has_streams = any(isinstance(node, Reduce) and node.adds for node in graph.nodes)
         is_only_multiplied = all(isinstance(node, Reduce) for node in others) and not has_streams
         if isinstance(first, Forward) and is_only_multiplied:
@@ -173,10 +174,10 @@ class ProgramOperations(Operations[Matrix]):
         tables: Sequence[Slot] = (),
         left_alone: Collection[str] = (),
     ) -> Iterator[None]:
-        """Set `sums` to a row whose sum over the partitions ends up in `out`.
+        """Within this, gradients go to `sums`. The total over all partitions ends up in `out`.
 
-        Scatters into the shared `tables` go straight to their parts of `out`. Those
-        `left_alone` are not zeroed.
+        Scatters into the shared `tables` go straight to `out`. The `unreached` ranges are zeroed,
+        except for the tables that are `left_alone`.
         """
         recorder, sharing = self.recorder, self.recorder.sharing
         is_one_sum = sharing.splits_steps or sharing.partitions == 1
