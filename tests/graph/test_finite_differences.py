@@ -6,8 +6,10 @@ import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import fastbp
+
 from .. import strategies
-from ..helpers import Case, assert_close, parameters
+from ..helpers import Case, assert_close, host, parameters
 
 STEP = 1e-7
 
@@ -47,3 +49,13 @@ def test_the_loss(every_route, loss, row_losses):
     mean = row_losses(np.tanh(X @ W1.T + b1) @ W2.T + b2, y).sum(1).mean()
     wanted = mean + 0.1 / 2 * ((W1**2).sum() + (W2**2).sum())
     assert_close(case.network(every_route).gradients(X, y, l2=0.1).loss, wanted, 1e-6)
+
+
+def test_backward_behind_scaled_targets_is_in_their_units(backend):
+    # The mean is 7 and the spread 5.
+    net = fastbp.Network([2, fastbp.Scaled([[2], [12]])], backend=backend, dtype="float64")
+    X, dA = np.array([[1.0, -2.0]]), np.array([[3.0]])
+    got, before = net.backward(X, dA), net.predict(X)
+    net.biases[0][0] += 1
+    assert host(got.biases[0]) == pytest.approx((dA * (net.predict(X) - before))[0])
+    assert got.loss == pytest.approx((dA * before).sum())

@@ -99,5 +99,5 @@ LOSSES = {
         TermwiseLoss("cross_entropy", cross_entropy, SOFTMAX, largest_target=1, takes_labels=True),
     )
 }
-UPSTREAM = TermwiseLoss("upstream", lambda xp, a, derivative: (a * derivative, derivative))
+UPSTREAM = TermwiseLoss("upstream", lambda xp, a, dA: (a * dA, dA), standardises=False)
 """The loss for a backward pass from a given ∂L/∂A, which is passed in place of y."""
