@@ -78,7 +78,7 @@ def in_formula(expression: Expression, widths: Sequence[int], dtype: DType) -> C
 
 
 def instructions(workload: Workload, task: str) -> dict[str, float]:
-    """Of each kind, for one row."""
+    """How many instructions of each kind one row needs."""
     plan = workload.network("numpy")._model.architecture.plan
     observed, lanes = tasks.usual_rows(plan), host().lanes(plan.dtype)
     graph = tasks.prediction(plan) if task == "predict" else tasks.gradient(plan, observed, False)
@@ -104,7 +104,7 @@ def instructions(workload: Workload, task: str) -> dict[str, float]:
 
 
 def cycles(counts: dict[str, float]) -> float:
-    """Those of the busiest pipes."""
+    """The cycles that the busiest pipes need."""
     pairs, all_four = max(counts["multiply"], counts["add"]) / 2, sum(counts.values()) / 4
     return max(pairs, all_four, CYCLES_TO_DIVIDE * counts["divide"])
 

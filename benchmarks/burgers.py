@@ -21,7 +21,7 @@ STEPS, CHECKED_EVERY, GOAL = 5000, 100, 2e-3
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "burgers.py"))
 
 Solver = tuple[Callable[[], object], Callable[[Array], Array]]
-"""What takes `CHECKED_EVERY` more steps, and what predicts."""
+"""A function that takes `CHECKED_EVERY` more steps, and one that predicts."""
 
 
 def ours(seed: int) -> Solver:

@@ -12,7 +12,7 @@ OPERATIONS = ("forward", "delta", "backward", "reduce")
 
 
 def call(workload: Workload, backend: str, operation: str) -> Callable[[], object]:
-    """On the first layer, with host arrays."""
+    """A call of one operation on the workload's first layer, with host arrays."""
     ops, (X, _, (W, *_), (b, *_)) = fastbp.get_backend(backend), workload.problem()
     random, f = np.random.default_rng(0), workload.activation
     D, Z = random.standard_normal((2, len(X), len(W)), X.dtype)

@@ -45,9 +45,9 @@ HDF5_OPTIONS: dict[str, dict[str, object]] = {
 
 class Outcome(NamedTuple):
     seconds: float
-    """For the whole of `fit`, with any copy that it makes."""
+    """The time of the whole of `fit`, with any copy that it makes."""
     accuracy: float
-    """On rows that it was not trained on."""
+    """The accuracy on rows that it was not trained on."""
 
 
 def draw(labels: Array, random: np.random.Generator) -> Array:

@@ -15,7 +15,7 @@ from fastbp_kernels.cpu.microkernels.microkernel import Frame, Microkernel
 
 CHAINS, ITERATIONS = 12, 20_000_000
 SECONDS = 5
-"""A virtual machine's cores can take a few to reach their full speed."""
+"""A virtual machine's cores can take a few seconds to reach their full speed."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class MultiplyAdds(Microkernel):
 
 
 def flops_per_second() -> float:
-    """In float32, and the best of several tries. float64 has half of it."""
+    """The best rate of several tries, in float32. That of float64 is half of it."""
     dtype, cores = np.dtype(np.float32), threads.default_count()
     prototype = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_int64] * 9)
     # Not by way of the cache, whose key does not cover this file.

@@ -42,7 +42,7 @@ def slowed(thief: str) -> Iterator[None]:
 
 
 def rate(call: Callable[[], object], core: int) -> float:
-    """Calls a second, from that core. A mean, since a shared core stalls only some of them."""
+    """Calls per second from that core. It is a mean, since a shared core stalls only some calls."""
     os.sched_setaffinity(0, {core})
     count = max(2, round(0.1 / median_seconds(call, 0.01)))
     return count / median_seconds(lambda: [call() for _ in range(count)], 0)

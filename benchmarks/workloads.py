@@ -68,7 +68,7 @@ class Workload:
         return X, y
 
     def flops(self, task: str) -> int:
-        """Of the products alone. The first layer needs no D W."""
+        """The floating-point operations of the products alone. The first layer needs no D W."""
         sizes = [n_in * n_out for n_in, n_out in pairwise(self.layers)]
         return 2 * self.rows * (sum(sizes) if task == "predict" else 3 * sum(sizes) - sizes[0])
 
@@ -93,7 +93,7 @@ OPTIONS = (
     replace(NARROW[2], name="tabular-dropout", dropout=0.2),
     replace(NARROW[2], name="tabular-gelu", activation="gelu"),
 )
-"""For an epoch."""
+"""Variants that are timed only for an epoch."""
 
 
 def drawn(count: int, seed: int) -> list[Workload]:

@@ -41,7 +41,7 @@ def with_best_blas_threads(
     blas = ThreadpoolController().select(user_api="blas")
     with blas.limit(limits=1):
         alone = min(timeit.repeat(trial, number=1, repeat=3))
-    # A small call would notice the setting, and BLAS gives it only one thread anyway.
+    # Setting the limit would show in a small call's time, and BLAS gives it one thread anyway.
     if alone < 1e-4 or all(timeit.timeit(trial, number=1) < 0.9 * alone for _ in range(4)):
         return function
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..contenders import Forms
 
 
-class Race(NamedTuple):
+class PeerJob(NamedTuple):
     name: str
     description: str
     forms: Callable[[str], Forms]

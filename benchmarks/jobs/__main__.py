@@ -11,13 +11,13 @@ from ..harness import Arena, flat
 from ..report import markdown_header, markdown_row, milliseconds
 
 
-def every_job() -> dict[str, jobs.Race]:
+def every_job() -> dict[str, jobs.PeerJob]:
     names = [module.name for module in pkgutil.iter_modules(jobs.__path__)]
     modules = [importlib.import_module(f".{n}", __package__) for n in names if n[0] != "_"]
     return {job.name: job for module in modules for job in module.JOBS}
 
 
-def race(job: jobs.Race, verbose: bool) -> bool:
+def race(job: jobs.PeerJob, verbose: bool) -> bool:
     """Print the job's row. Returns whether every form worked."""
     expected = flat(next(iter(job.forms("fastbp").values()))())
     with contextlib.closing(Arena(["fastbp", *job.peers])) as arena:

@@ -10,7 +10,7 @@ import fastbp
 from fastbp_kernels.aliases import Array
 
 from ..contenders import Forms
-from . import Race
+from . import PeerJob
 
 ROWS, CLASSES = 131_072, 7
 
@@ -95,4 +95,4 @@ def forms(library: str) -> Forms:
     return {"fastbp": ours, "pytorch": pytorch, "jax": jax_forms}[library]()
 
 
-JOBS = [Race("residual", "tabular with two `Residual(128)`", forms, ("pytorch", "jax"))]
+JOBS = [PeerJob("residual", "tabular with two `Residual(128)`", forms, ("pytorch", "jax"))]

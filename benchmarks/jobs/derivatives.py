@@ -10,7 +10,7 @@ import fastbp
 from fastbp_kernels.aliases import Array
 
 from ..contenders import Forms
-from . import Race
+from . import PeerJob
 
 
 class DerivativeLoss(NamedTuple):
@@ -174,7 +174,7 @@ def forms(name: str, library: str) -> Forms:
 
 
 JOBS = [
-    Race(
+    PeerJob(
         name,
         f"{name}, {'-'.join(map(str, problem.layers))}, {problem.rows:,} rows",
         functools.partial(forms, name),

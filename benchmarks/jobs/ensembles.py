@@ -11,7 +11,7 @@ from fastbp_kernels.aliases import Array
 
 from ..contenders import Forms
 from ..workloads import Workload
-from . import Race
+from . import PeerJob
 
 
 class EnsembleWorkload(NamedTuple):
@@ -87,9 +87,9 @@ def forms(problem: EnsembleWorkload, library: str) -> Forms:
     return {"fastbp": ours, "jax": jax_forms}[library](problem)
 
 
-def job(name: str, description: str, problem: EnsembleWorkload) -> Race:
+def job(name: str, description: str, problem: EnsembleWorkload) -> PeerJob:
     # Each library shuffles in its own way.
-    return Race(name, description, functools.partial(forms, problem), ("jax",), tolerance=0.05)
+    return PeerJob(name, description, functools.partial(forms, problem), ("jax",), tolerance=0.05)
 
 
 JOBS = [

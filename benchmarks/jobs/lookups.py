@@ -19,7 +19,7 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.graph.indexing import PRIMES
 
 from ..contenders import Forms
-from . import Race
+from . import PeerJob
 
 GRID, POINTS = fastbp.HashGrid(2), 16_384
 COLUMNS, HIDDEN, CLASSES, BATCH = 100_000, 64, 20, 256
@@ -279,9 +279,9 @@ def grid(library: str) -> Forms:
 
 
 JOBS = [
-    Race("grid", "`HashGrid(2)`-64-64-3, an Adam step on 16,384 rows", grid, ("jax", "pytorch")),
+    PeerJob("grid", "`HashGrid(2)`-64-64-3, an Adam step on 16,384 rows", grid, ("jax", "pytorch")),
     *(
-        Race(
+        PeerJob(
             name,
             f"CSR 20,000 × {columns:,}, 50 to a row, -64-20: predict",
             functools.partial(prediction, columns),
@@ -289,11 +289,11 @@ JOBS = [
         )
         for name, columns in (("sparse_predict", COLUMNS), ("wider_predict", 10 * COLUMNS))
     ),
-    Race(
+    PeerJob(
         "sparse_epoch", "CSR 8,192 × 100,000, Zipf, -64-20: Adam epoch", epoch, ("pytorch",), 0.01
     ),
     *(
-        Race(
+        PeerJob(
             f"sparse_classifier_{task}",
             f"the same matrix, `MLPClassifier.{task}`, {EPOCHS} epochs",
             functools.partial(estimator, task),
