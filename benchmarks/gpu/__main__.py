@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import IO
 
-from .records import OUT, REHEARSING, Record, folder, read_records
+from .records import OUT, REHEARSING, ResultRecord, folder, read_records
 
 ROOT = Path(__file__).parents[2]
 
@@ -97,7 +97,7 @@ def _run(part: str, seconds: float, rehearsing: bool) -> None:
     has_results = any(record.part == part for record in read_records())
     failed = bool(status) or not has_results or (status is None and part in MUST_FINISH)
     summary = f"{outcome}, {time.monotonic() - start:.0f} s"
-    Record(part, "the whole part", summary, failed).write()
+    ResultRecord(part, "the whole part", summary, failed).write()
     print(f"{part}: {summary}", flush=True)
     if any(record.failed and record.part == part for record in read_records()):
         print(text[-2000:], flush=True)
@@ -123,9 +123,11 @@ def _record_tests(log: str) -> None:
     lines = [line for line in log.splitlines() if "%]" in line]
     for line in lines:
         if re.search(r"\b(FAILED|ERROR)\b", line):
-            Record("tests", re.findall(r"tests/\S+", line)[0], "see tests.txt", failed=True).write()
+            ResultRecord(
+                "tests", re.findall(r"tests/\S+", line)[0], "see tests.txt", failed=True
+            ).write()
     if passed := sum("PASSED" in line for line in lines):
-        Record("tests", "passed", str(passed)).write()
+        ResultRecord("tests", "passed", str(passed)).write()
 
 
 if __name__ == "__main__":

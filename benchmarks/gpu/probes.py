@@ -24,7 +24,7 @@ from fastbp_kernels.aliases import Array
 
 from ..harness import flat
 from ..workloads import NARROW, STANDARD, Workload
-from .records import Record, attempt, is_rehearsal
+from .records import ResultRecord, attempt, is_rehearsal
 from .setting import PRECISIONS, use_card
 
 TOLERANCES = {"full": 1e-5, "tf32": 0.1, "bf16": 0.3}
@@ -163,7 +163,7 @@ def in_own_process(name: str) -> None:
     # With a pool of spinning BLAS threads in each, the processes would starve one another.
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     if status := subprocess.call([sys.executable, "-m", __spec__.name, name], env=environment):
-        Record("probes", name, f"its process ended with status {status}", failed=True).write()
+        ResultRecord("probes", name, f"its process ended with status {status}", failed=True).write()
 
 
 if __name__ == "__main__":

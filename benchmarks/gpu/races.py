@@ -7,7 +7,7 @@ from typing import Any
 from ..harness import Arena
 from ..report import Race, milliseconds
 from ..workloads import STANDARD, TASKS, Workload
-from .records import Record, attempt, is_rehearsal
+from .records import ResultRecord, attempt, is_rehearsal
 from .setting import PRECISIONS, sized, use_card
 
 MOST_TELLING = "tabular", "mnist", "field", "tiny", "logistic", "wide"
@@ -32,7 +32,7 @@ def race(part: str, arena: Arena, workload: Workload, task: str, *ours: str) -> 
     for timing in result.timings:
         if timing.failure:
             name = f"{workload.name} {task} {workload.precision}, {timing.form}"
-            Record(part, name, timing.failure, failed=True).write()
+            ResultRecord(part, name, timing.failure, failed=True).write()
     peer = result.fastest_peer()
     times = (f"{form} {milliseconds(result.seconds(form))}" for form in (*ours, peer))
     summary = f"{result.speed_up(ours[0]):.2f}×: {'; '.join(times).replace('fastbp ', '')} ms"

@@ -12,7 +12,7 @@ OUT, REHEARSING = "FASTBP_GPU_OUT", "FASTBP_GPU_REHEARSING"
 """The environment variables by which the parts learn the command's options."""
 
 
-class Record(NamedTuple):
+class ResultRecord(NamedTuple):
     part: str
     name: str
     summary: str
@@ -33,18 +33,18 @@ def is_rehearsal() -> bool:
     return bool(os.environ.get(REHEARSING))
 
 
-def read_records() -> list[Record]:
+def read_records() -> list[ResultRecord]:
     lines = (folder() / "results.jsonl").read_text(encoding="utf-8").splitlines()
-    return [Record(**json.loads(line)) for line in lines]
+    return [ResultRecord(**json.loads(line)) for line in lines]
 
 
-def attempt(part: str, name: str, measure: Callable[[], tuple[str, Any]]) -> Record:
+def attempt(part: str, name: str, measure: Callable[[], tuple[str, Any]]) -> ResultRecord:
     """Record the summary and the details that `measure` gives, or at once its traceback."""
     try:
         summary, details = measure()
-        record = Record(part, name, summary, details=details)
+        record = ResultRecord(part, name, summary, details=details)
     except Exception as error:
         print(f"\n{part}, {name}:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
-        record = Record(part, name, repr(error), failed=True)
+        record = ResultRecord(part, name, repr(error), failed=True)
     record.write()
     return record

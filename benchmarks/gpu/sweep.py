@@ -5,18 +5,18 @@ from typing import Any
 
 from fastbp_kernels.cuda import routing, self_check
 from fastbp_kernels.cuda.codegen import compiler, kernels
-from fastbp_kernels.cuda.codegen.kernels import Job, Tuning
-from fastbp_kernels.cuda.launches import Fused
+from fastbp_kernels.cuda.codegen.kernels import FusedJob, Tuning
+from fastbp_kernels.cuda.launches import FusedKernel
 from fastbp_kernels.engine import Rows
 from fastbp_kernels.graph.heads import Observed
 
 from ..harness import median_seconds
 from ..workloads import NARROW, Workload
-from .records import Record, attempt, is_rehearsal
+from .records import ResultRecord, attempt, is_rehearsal
 from .setting import PRECISIONS, new_processes, sized
 
 
-def job_of(workload: Workload) -> Job:
+def job_of(workload: Workload) -> FusedJob:
     plan = workload.network("numpy")._model.plan
     return kernels.gradient_job(plan, Observed(1 if plan.loss.takes_labels else plan.n_out))
 
@@ -56,7 +56,7 @@ def measure(workload: Workload, tuning: Tuning) -> tuple[str, dict[str, Any]]:
     details = {"tuning": tuning, "shared": binary.shared_bytes, "spilled": binary.spilled_bytes}
     if binary.shared_bytes > card().shared_limit:
         return "", details
-    fused = Fused.load(card(), job, tuning)
+    fused = FusedKernel.load(card(), job, tuning)
     if not self_check.kernel_agrees(fused):
         raise AssertionError("the kernel disagrees with the reference")
     coefficients = model.engine.plain_coefficients(1, 0)
@@ -64,7 +64,7 @@ def measure(workload: Workload, tuning: Tuning) -> tuple[str, dict[str, Any]]:
     return "", details | {"seconds": seconds}
 
 
-def summary(records: list[Record]) -> str:
+def summary(records: list[ResultRecord]) -> str:
     """Of one workload and precision."""
     timed = [r.details for r in records if not r.failed and "seconds" in r.details]
     chosen = {"first": timed[:1], "best": timed}
@@ -103,7 +103,7 @@ def main() -> None:
             if records[-1].failed:
                 timer.shutdown()
                 timer = new_processes()
-        Record("sweep", f"{workload.name} {precision}", summary(records)).write()
+        ResultRecord("sweep", f"{workload.name} {precision}", summary(records)).write()
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def gradient(network, inputs=False, **changes):
 @pytest.mark.parametrize("task", ["gradients", "predict"])
 def test_the_narrow_workloads_are_fused_on_sm_90(workload, precision, task):
     network = workload.network("numpy")
-    job = gradient(network) if task == "gradients" else kernels.Job(network._model.plan)
+    job = gradient(network) if task == "gradients" else kernels.FusedJob(network._model.plan)
     tuning, instructions = check_fit(job, precision)
     assert tuning == routing.tunings(job, precision)[0]
     assert ("HGMMA" in instructions) == (64 in workload.layers)
@@ -92,7 +92,7 @@ def test_a_card_with_little_shared_memory_falls_back_on_its_ordinary_cores():
 
 @pytest.mark.parametrize("precision", ["full", "bf16"])
 def test_the_hardwares_tanh_serves_only_below_full_precision(precision):
-    job = kernels.Job(NARROW[1].network("numpy")._model.plan)
+    job = kernels.FusedJob(NARROW[1].network("numpy")._model.plan)
     kernel = kernels.generate(job, routing.tunings(job, precision)[0])
     listing = machine_code.disassemble(compiler.build(kernel, 90).cubin)
     assert ("MUFU.TANH" in listing) == (precision != "full")

@@ -149,7 +149,7 @@ def test_the_fused_update_leaves_frozen_and_fixed_parameters_alone(fused_gpu):
         for convert in (engine.xp.array, np.float64)
     )
     assert isinstance(
-        routing.fused_update(engine.card, engine.plan, stages, False), launches.Update
+        routing.fused_update(engine.card, engine.plan, stages, False), launches.FusedUpdate
     )
     assert_close(engine.finish(stages, *ours), exact.finish(stages, *theirs), 1e-5)
     assert_close(host(ours[1]) - theta, theirs[1] - theta, 1e-5)

@@ -18,8 +18,8 @@ from ..graph.heads import Observed
 from ..graph.plan import Plan
 from ..sparse import SparseRows
 from . import replay, routing
-from .codegen.kernels import Job, gradient_job
-from .launches import Fused, Update
+from .codegen.kernels import FusedJob, gradient_job
+from .launches import FusedKernel, FusedUpdate
 from .members import Stack
 
 if TYPE_CHECKING:
@@ -36,11 +36,11 @@ MOST_STACKED_ROWS = 1 << 26
 """In one epoch of all the members that train together, since each row needs a number."""
 
 
-class Kernels(NamedTuple):
+class CallKernels(NamedTuple):
     """The Triton kernels of a call. With no `fused`, it runs layer by layer."""
 
-    fused: Fused | None
-    update: Update | None
+    fused: FusedKernel | None
+    update: FusedUpdate | None
     reason: str = ""
     """Why there is no `fused`."""
 
@@ -81,7 +81,7 @@ class CudaEngine(ArrayEngine):
         if sparse := self._by_nonzeros(Rows(X), predicts=True):
             return sparse.predict(theta, X)
         out = self.empty_beside(X, self.plan.prediction_width)
-        if self._reads(X) and len(X) and isinstance(self._predictor(), Fused):
+        if self._reads(X) and len(X) and isinstance(self._predictor(), FusedKernel):
             return out, self._predict(theta, X, out)
         chunks = self._chunks(Rows(X), out)
         return out, sum(self._predict(theta, rows.X, part) for _, rows, part in chunks)
@@ -157,26 +157,32 @@ class CudaEngine(ArrayEngine):
 
     def _kernels_for(
         self, task: str, observed: Observed | None, stages: Stages, inputs: bool
-    ) -> Kernels:
+    ) -> CallKernels:
         if task != "predict":
             return self._kernels(observed or tasks.usual_rows(self.plan), stages, inputs)
         fused = self._predictor()
-        return Kernels(None, None, reason=fused) if isinstance(fused, str) else Kernels(fused, None)
+        return (
+            CallKernels(None, None, reason=fused)
+            if isinstance(fused, str)
+            else CallKernels(fused, None)
+        )
 
-    def _predictor(self) -> Fused | str:
-        return routing.fused_kernel(self.card, self.precision, Job(self.plan))
+    def _predictor(self) -> FusedKernel | str:
+        return routing.fused_kernel(self.card, self.precision, FusedJob(self.plan))
 
-    def _kernels(self, observed: Observed, stages: Stages = (), inputs: bool = False) -> Kernels:
+    def _kernels(
+        self, observed: Observed, stages: Stages = (), inputs: bool = False
+    ) -> CallKernels:
         """The first call compiles and checks them, and so waits for the card."""
         card, plan = self.card, self.plan
         fused = routing.fused_kernel(card, self.precision, gradient_job(plan, observed, inputs))
-        if isinstance(fused, Fused):
+        if isinstance(fused, FusedKernel):
             update = routing.fused_update(card, plan, stages, True)
-            if isinstance(update, Update):
-                return Kernels(fused, update)
+            if isinstance(update, FusedUpdate):
+                return CallKernels(fused, update)
             fused = update
         alone = routing.fused_update(card, plan, stages, False) if stages else None
-        return Kernels(None, alone if isinstance(alone, Update) else None, reason=fused)
+        return CallKernels(None, alone if isinstance(alone, FusedUpdate) else None, reason=fused)
 
     def _predict(self, theta: Array, X: Array, out: Array) -> Array:
         if isinstance(fused := self._predictor(), str):
@@ -209,7 +215,9 @@ class CudaEngine(ArrayEngine):
         steps = functools.partial(self._queue_steps, self._kernels(rows.observed, training.stages))
         return self._replay.run(steps, training, rows.map(self._on_card), order, table)
 
-    def _queue_steps(self, kernels: Kernels, training: Training, rows: Rows, table: Array) -> Array:
+    def _queue_steps(
+        self, kernels: CallKernels, training: Training, rows: Rows, table: Array
+    ) -> Array:
         """What a graph records. The update is fused, where it can be, on either route."""
         (fused, update, _), theta, state = kernels, training.theta, training.state
         totals = update.new_totals() if update else self.xp.zeros(1, np.float64)

@@ -12,7 +12,7 @@ from ..aliases import Array
 from ..engine import Rows, Stages, coefficient_names
 from ..graph.plan import Plan
 from .codegen import compiler, kernels, updates
-from .codegen.kernels import Job, Tuning
+from .codegen.kernels import FusedJob, Tuning
 from .codegen.triton_source import NAME, Kernel
 
 if TYPE_CHECKING:
@@ -31,21 +31,21 @@ def _load(card: Card, kernel: Kernel) -> Launcher:
     return card.load(binary.cubin, NAME, kernel.warps, binary.shared_bytes)
 
 
-class Fused(NamedTuple):
+class FusedKernel(NamedTuple):
     """A job's kernel, loaded on a card."""
 
     card: Card
-    job: Job
+    job: FusedJob
     tuning: Tuning
     kernel: Kernel
     launcher: Launcher
 
     @classmethod
-    def load(cls, card: Card, job: Job, tuning: Tuning) -> Fused:
+    def load(cls, card: Card, job: FusedJob, tuning: Tuning) -> FusedKernel:
         kernel = kernels.generate(job, tuning)
         return cls(card, job, tuning, kernel, _load(card, kernel))
 
-    def along_members(self, stages: Stages) -> Fused:
+    def along_members(self, stages: Stages) -> FusedKernel:
         """Its `run` also takes a row of theta and of coefficients for each of several members."""
         strides = kernels.member_strides(self.job, len(coefficient_names(stages)))
         kernel = self.kernel.along_members(strides)
@@ -83,10 +83,10 @@ class Fused(NamedTuple):
         return -(-tiles // trips), trips
 
 
-class Update:
+class FusedUpdate:
     """The kernels that apply some stages, loaded on a card.
 
-    With `summing` they take what `Fused.run` returns. Otherwise they take a gradient, as one row.
+    With `summing` they take what `FusedKernel.run` returns. Otherwise they take a gradient, as one row.
     With `along_members`, every array may have a leading axis of an ensemble's members.
     """
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..aliases import Array
 from ..engine import Rows, Training, spans
-from .launches import Fused, Update
+from .launches import FusedKernel, FusedUpdate
 from .replay import Replay
 
 
@@ -17,7 +17,9 @@ class Stack:
     To `Replay` this is one network, whose batch is every member's batch in turn.
     """
 
-    def __init__(self, fused: Fused, update: Update, like: Training, members: int) -> None:
+    def __init__(
+        self, fused: FusedKernel, update: FusedUpdate, like: Training, members: int
+    ) -> None:
         self.members, self._fused, self._update = members, fused, update
         self._xp, self._replay = fused.card.xp, Replay(fused.card)
         theta, state = (

@@ -15,10 +15,10 @@ from ..graph import nodes
 from ..graph.plan import Plan
 from . import self_check
 from .codegen import compiler, kernels, updates
-from .codegen.kernels import Job, Tuning
+from .codegen.kernels import FusedJob, Tuning
 from .codegen.tiles import PRODUCTS
 from .codegen.triton_source import padded
-from .launches import Fused, Update
+from .launches import FusedKernel, FusedUpdate
 
 if TYPE_CHECKING:
     from .card import Card
@@ -47,7 +47,7 @@ class Unfit(Exception):
     """A kernel cannot be used. The message says why."""
 
 
-def tunings(job: Job, precision: str) -> list[Tuning]:
+def tunings(job: FusedJob, precision: str) -> list[Tuning]:
     """Best first, going by the instructions for each row in the compiled loop."""
     # A warp takes 16 units of a product. Those that a narrow layer cannot use repeat the others.
     widest = max(padded(W.shape[0]) for W in job.plan.matrices)
@@ -65,7 +65,7 @@ def tunings(job: Job, precision: str) -> list[Tuning]:
     return [each for each in found if live * each.tile_rows <= 32 * each.warps * LIVE_PER_THREAD]
 
 
-def fit(job: Job, precision: str, capability: int, shared_limit: int) -> Tuning:
+def fit(job: FusedJob, precision: str, capability: int, shared_limit: int) -> Tuning:
     """The first tuning for which the compiler's report is within the card's limits."""
     _need_triton(job.plan, capability)
     graph, weights = job.graph, _padded_weights(job.plan)
@@ -93,45 +93,45 @@ def fit(job: Job, precision: str, capability: int, shared_limit: int) -> Tuning:
 
 
 @functools.lru_cache(maxsize=256)
-def fused_kernel(card: Card, precision: str, job: Job) -> Fused | str:
+def fused_kernel(card: Card, precision: str, job: FusedJob) -> FusedKernel | str:
     """A kernel that fits and has passed its check, or the reason for none."""
 
-    def load() -> Fused:
-        return Fused.load(card, job, fit(job, precision, card.capability, card.shared_limit))
+    def load() -> FusedKernel:
+        return FusedKernel.load(card, job, fit(job, precision, card.capability, card.shared_limit))
 
     return _checked("the fused kernel", load, self_check.kernel_agrees)
 
 
 @functools.lru_cache(maxsize=256)
-def fused_update(card: Card, plan: Plan, stages: Stages, summing: bool) -> Update | str:
-    """Kernels that have passed their check, or the reason for none."""
+def fused_update(card: Card, plan: Plan, stages: Stages, summing: bool) -> FusedUpdate | str:
+    """CallKernels that have passed their check, or the reason for none."""
 
-    def load() -> Update:
+    def load() -> FusedUpdate:
         _need_triton(plan, card.capability)
         if not updates.is_supported(stages):
             raise Unfit("the fused update cannot take these stages")
-        return Update(card, plan, stages, summing)
+        return FusedUpdate(card, plan, stages, summing)
 
     agrees = functools.partial(self_check.update_agrees, xp=card.xp)
     return _checked("the fused update", load, agrees)
 
 
 @functools.lru_cache(maxsize=256)
-def along_members(fused: Fused, stages: Stages) -> tuple[Fused, Update] | str:
+def along_members(fused: FusedKernel, stages: Stages) -> tuple[FusedKernel, FusedUpdate] | str:
     """A gradient's kernel and its update, for several members at once, or the reason for none."""
     card = fused.card
 
-    def load() -> tuple[Fused, Update]:
-        update = Update(card, fused.job.plan, stages, summing=True, along_members=True)
+    def load() -> tuple[FusedKernel, FusedUpdate]:
+        update = FusedUpdate(card, fused.job.plan, stages, summing=True, along_members=True)
         return fused.along_members(stages), update
 
-    def agree(pair: tuple[Fused, Update]) -> bool:
+    def agree(pair: tuple[FusedKernel, FusedUpdate]) -> bool:
         return self_check.kernel_agrees(pair[0]) and self_check.update_agrees(pair[1], card.xp)
 
     return _checked("an ensemble's kernel", load, agree)
 
 
-def describe(fused: Fused) -> str:
+def describe(fused: FusedKernel) -> str:
     binary = compiler.build(fused.kernel, fused.card.capability)
     products, tile_rows, warps = fused.tuning
     return (

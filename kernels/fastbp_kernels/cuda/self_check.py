@@ -15,8 +15,8 @@ from ..formulas import Namespace
 from ..formulas.losses import TermwiseLoss
 from ..formulas.updates import THETA, state_vectors
 from .codegen import updates
-from .codegen.kernels import Job
-from .launches import Fused, Update
+from .codegen.kernels import FusedJob
+from .launches import FusedKernel, FusedUpdate
 
 TOLERANCES = {"bf16x6": 1e-5, "ieee": 1e-5, "tf32": 0.1, "bf16": 0.3}
 """For each kind of product. Below full precision, rounding flips a few ReLUs."""
@@ -27,13 +27,13 @@ PROGRAMS, TILES = 2, 4
 COEFFICIENTS = np.array([0.3, 0.7, 12345, 7], np.float32)
 
 
-def kernel_agrees(fused: Fused) -> bool:
+def kernel_agrees(fused: FusedKernel) -> bool:
     """On either of two samples: now and then, rounding takes a number of one across a kink."""
     few = fused._replace(launcher=fused.launcher._replace(resident=PROGRAMS))
     return _agrees_on_sample(few, lowest=-1) or _agrees_on_sample(few, lowest=0.1)
 
 
-def update_agrees(update: Update, xp: Namespace) -> bool:
+def update_agrees(update: FusedUpdate, xp: Namespace) -> bool:
     plan, stages, random = update.plan, update.stages, np.random.default_rng(0)
 
     def draw(*shape: int) -> Array:
@@ -59,7 +59,7 @@ def update_agrees(update: Update, xp: Namespace) -> bool:
     return _is_close(got, [*wanted.values(), cost], TOLERANCES["ieee"])
 
 
-def _agrees_on_sample(fused: Fused, lowest: float) -> bool:
+def _agrees_on_sample(fused: FusedKernel, lowest: float) -> bool:
     job, xp = fused.job, fused.card.xp
     theta, rows = _sample(job, TILES * fused.tuning.tile_rows + 5, lowest)
     wanted = _reference(job, theta, rows, np.float64)
@@ -79,7 +79,7 @@ def _agrees_on_sample(fused: Fused, lowest: float) -> bool:
     )
 
 
-def _sample(job: Job, count: int, lowest: float) -> tuple[Array, Rows]:
+def _sample(job: FusedJob, count: int, lowest: float) -> tuple[Array, Rows]:
     """Parameters, and rows whose X runs from `lowest` to 1."""
     plan, observed, random = job.plan, job.observed, np.random.default_rng(0)
     theta = random.uniform(0.1, 1, plan.size).astype(np.float32)
@@ -102,7 +102,7 @@ def _sample(job: Job, count: int, lowest: float) -> tuple[Array, Rows]:
     return theta, rows.map(lambda array: array.astype(np.float32))
 
 
-def _reference(job: Job, theta: Array, rows: Rows, dtype: type) -> tuple[Array, Array, Array]:
+def _reference(job: FusedJob, theta: Array, rows: Rows, dtype: type) -> tuple[Array, Array, Array]:
     """The gradient's sums, the cost, and what the kernel gives for each row."""
     engine = ArrayEngine(dataclasses.replace(job.plan, dtype=np.dtype(dtype)), NumpyBackend())
     if job.observed is None:

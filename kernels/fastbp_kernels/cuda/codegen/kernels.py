@@ -10,7 +10,7 @@ from ...graph import tasks
 from ...graph.heads import Observed
 from ...graph.nodes import Graph
 from ...graph.plan import Plan
-from .tiles import PRODUCTS, TileOperations
+from .tiles import PRODUCTS, TritonOperations
 from .triton_source import FLOATS, INTEGER, Kernel, indented, padded
 
 POINTERS = ("theta", "coefficients", "partials", "out", "X", "y", "weights", "mask")
@@ -18,7 +18,7 @@ INTEGERS = ("weighted", "rows", "trips")
 """`weighted` is how many rows `weights` serves: all, or none."""
 
 
-class Job(NamedTuple):
+class FusedJob(NamedTuple):
     """What a kernel computes: with no `observed` a prediction, and otherwise a gradient."""
 
     plan: Plan
@@ -38,9 +38,9 @@ class Job(NamedTuple):
         return 0 if self.observed is None else self.plan.size
 
 
-def gradient_job(plan: Plan, observed: Observed, inputs: bool = False) -> Job:
+def gradient_job(plan: Plan, observed: Observed, inputs: bool = False) -> FusedJob:
     """Rows always have weights in a kernel, since a weight of zero is what fills the last tile."""
-    return Job(plan, observed._replace(weighted=True), inputs)
+    return FusedJob(plan, observed._replace(weighted=True), inputs)
 
 
 class Tuning(NamedTuple):
@@ -50,10 +50,10 @@ class Tuning(NamedTuple):
     warps: int
 
 
-def generate(job: Job, tuning: Tuning) -> Kernel:
+def generate(job: FusedJob, tuning: Tuning) -> Kernel:
     """`out` gets the prediction or ∂J/∂X. A prediction's cost is 0, or NaN if X is not finite."""
     plan, graph, tile_rows = job.plan, job.graph, tuning.tile_rows
-    ops = TileOperations(PRODUCTS[tuning.products], tile_rows)
+    ops = TritonOperations(PRODUCTS[tuning.products], tile_rows)
     ops.check_finite(ops.read("X", plan.n_in))
     for result in ops.run(graph, plan.slots).values():
         ops.store("out", result)
@@ -80,7 +80,7 @@ def generate(job: Job, tuning: Tuning) -> Kernel:
     return Kernel(tuple(signature.items()), tuple(body), tuning.warps)
 
 
-def member_strides(job: Job, coefficients: int) -> dict[str, int | str]:
+def member_strides(job: FusedJob, coefficients: int) -> dict[str, int | str]:
     """For a gradient, in which each member has a batch of `rows` and so many `coefficients`."""
     assert job.observed is not None
     return {

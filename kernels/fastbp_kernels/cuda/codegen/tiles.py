@@ -69,7 +69,7 @@ class Tile(NamedTuple):
         return f"{self.name} + {rows} * {self.columns} + {columns}", real
 
 
-class TileOperations(Operations[Tile]):
+class TritonOperations(Operations[Tile]):
     """`code` is the body of the loop over tiles. `before` and `after` go around the loop.
 
     A matrix with one row or column is a vector, and is multiplied element by element: as an
