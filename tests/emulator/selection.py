@@ -1,0 +1,46 @@
+"""Which emulated cases of the tests outside `tests/cuda` are run.
+
+Those tests are written for every backend. Emulating all their cases takes most of an hour, so
+without `--emulate-all` each test is emulated only in its first case.
+"""
+
+import pytest
+
+TOO_LARGE = {
+    "test_it_learns_the_digits",
+    "test_large_categories_stay_exact_in_training",
+    "test_large_shapes",
+    "test_nothing_to_learn_from",
+}
+"""These need the speed of a real card."""
+
+ALSO_FUSED = set()
+"""Each fused kernel takes a second or more to compile, so only these are also run on sm_90."""
+
+
+def select(items, everything):
+    """The tests to run. Of the emulated cases, those that the quick suite can spare become slow."""
+    selected, emulated = [], set()
+    for item in items:
+        card = _emulated_card(item)
+        if card is None or item.path.parent.name == "cuda":
+            selected.append(item)
+        elif item.originalname in TOO_LARGE:
+            continue
+        elif everything or (_is_routine(item, card) and (item.function, card) not in emulated):
+            emulated.add((item.function, card))
+            selected.append(item)
+            if card != "sm_75" or "every_route" not in item.fixturenames:
+                item.add_marker(pytest.mark.slow)
+    return selected
+
+
+def _emulated_card(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return next((p for p in parameters if isinstance(p, str) and p.startswith("sm_")), None)
+
+
+def _is_routine(item, card):
+    if hasattr(item.function, "hypothesis"):
+        return False
+    return card == "sm_75" or (card == "sm_90" and item.originalname in ALSO_FUSED)
