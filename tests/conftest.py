@@ -5,10 +5,10 @@ from hypothesis import HealthCheck, settings
 
 import fastbp
 from fastbp_kernels.cuda import routing
-from fastbp_kernels.cuda.codegen import compiler
 
+from . import emulator as emulation
+from .emulator import selection
 from .guards import guards  # noqa: F401 (It is a fixture.)
-from .simulator import interpreter, simulated_gpu
 
 settings.register_profile(
     "seeded",
@@ -30,6 +30,18 @@ def pytest_addoption(parser):
     parser.addoption(
         "--only-gpu-skips", action="store_true", help="fail if any other test is skipped"
     )
+    parser.addoption("--emulate-all", action="store_true", help="emulate every case of each test")
+
+
+def pytest_configure():
+    # It has to be there before any test imports CuPy. It has cards only within its fixtures.
+    if not emulation.obstacle():
+        emulation.install()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    items[:] = selection.select(items, everything=config.getoption("--emulate-all"))
 
 
 def _does_not_apply(test):
@@ -52,43 +64,55 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def simulator():
-    with simulated_gpu() as gpu:
-        yield gpu
+def emulator():
+    """The emulated machine, with cards of sm_75, which take only the per-layer route."""
+    if emulation.obstacle():
+        pytest.skip(emulation.obstacle())
+    with emulation.emulated_gpu(capability=75) as machine:
+        yield machine
 
 
 @pytest.fixture
-def interpreted(monkeypatch):
-    """A simulated card on which the fused kernels run in Triton's interpreter."""
+def fused_emulator(emulator):
+    """The same with cards of sm_90, which take the fused route."""
     pytest.importorskip("triton")
-    monkeypatch.setattr(compiler, "build", interpreter.build)
-    with simulated_gpu(capability=90) as gpu:
-        yield gpu
+    emulator.capability = 90
+    return emulator
 
 
-def _backend(request):
-    if request.param in ("simulator", "interpreted"):
-        request.getfixturevalue(request.param)
-        return "cupy"
-    return request.param
+def backend_name(request):
+    """For a fixture's parameter. One such as "sm_90" plugs in an emulated card of that kind."""
+    if not request.param.startswith("sm_"):
+        return request.param
+    machine = request.getfixturevalue("emulator" if request.param == "sm_75" else "fused_emulator")
+    machine.capability = int(request.param.removeprefix("sm_"))
+    return "cupy"
 
 
 GPU = pytest.param("cupy", marks=pytest.mark.gpu)
-INTERPRETED = pytest.param("interpreted", marks=pytest.mark.cuda_offline)
+SM_89 = pytest.param("sm_89", marks=pytest.mark.cuda_offline)
+SM_90 = pytest.param("sm_90", marks=pytest.mark.cuda_offline)
 
 
-@pytest.fixture(params=["numpy", "numba", "simulator", GPU])
+@pytest.fixture(params=["numpy", "numba", "sm_75", GPU])
 def backend(request, monkeypatch):
     if request.param == "cupy" and hasattr(request.function, "hypothesis"):
         # Each drawn architecture would take seconds to compile. `fused_gpu` draws a few.
         monkeypatch.setattr(routing, "fused_kernel", lambda *_: "the architecture is drawn")
-    return _backend(request)
+    return backend_name(request)
 
 
-@pytest.fixture(params=["numpy", "numba", "simulator", INTERPRETED, GPU])
+@pytest.fixture(params=["numpy", "numba", "sm_75", SM_89, SM_90, GPU])
 def every_route(request):
-    """A backend's name, for tests so small that the interpreter can run them too."""
-    return _backend(request)
+    """A backend's name, for tests so small that the fused kernels can be emulated too."""
+    return backend_name(request)
+
+
+@pytest.fixture(params=["sm_75", GPU])
+def cupy(request):
+    """The module, with an emulated card or a real one."""
+    backend_name(request)
+    return pytest.importorskip("cupy")
 
 
 @pytest.fixture
@@ -104,6 +128,6 @@ def only_fused(monkeypatch):
     monkeypatch.setattr(routing, "fused_kernel", insist)
 
 
-@pytest.fixture(params=[INTERPRETED, GPU])
+@pytest.fixture(params=[SM_90, GPU])
 def fused_gpu(request, only_fused):
-    return _backend(request)
+    return backend_name(request)

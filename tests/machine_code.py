@@ -30,6 +30,15 @@ def disassemble(cubin):
         return subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", path], text=True)
 
 
+def cuda_version(cubin):
+    """The major and minor version that made it. Older formats have them as the ELF's version."""
+    if note := re.search(rb"release (\d+)\.(\d+)", cubin):
+        return int(note[1]), int(note[2])
+    version = int.from_bytes(cubin[20:24], "little")
+    assert version >= 120
+    return divmod(version, 10)
+
+
 def unwritten_reads(listing):
     """The instructions that read a register which no earlier line writes, nor any subroutine."""
     kernel, *subroutines = re.split(r"^\$__internal.*:$", listing, flags=re.MULTILINE)

@@ -12,9 +12,9 @@ from mpi4py import MPI
 
 import fastbp
 
+from .emulator import emulated_gpu
 from .helpers import Case, assert_close, assert_same_gradients, parameters
 from .on_disk import Recorded
-from .simulator import simulated_gpu
 
 COMM = MPI.COMM_WORLD
 CASE = Case(loss="cross_entropy", rows=500)
@@ -106,20 +106,20 @@ def equality(folder):
     assert_identical((history, parameters(ours)))
 
 
-def simulated_cards(folder):
-    with simulated_gpu() as gpu:
+def emulated_cards(folder):
+    with emulated_gpu() as gpu:
         ours = check_against_one_process("cupy")
-        assert ours.weights[0].device_id == COMM.rank % 2
+        assert ours.weights[0].device.id == COMM.rank % 2
         # There are two cards, and NCCL refuses ranks that share one.
-        assert (gpu.calls["nccl"] > 0) == (COMM.size == 2)
+        assert (gpu.calls["ncclAllReduce"] > 0) == (COMM.size == 2)
 
 
-def simulated_cards_without_nccl(folder):
-    with simulated_gpu() as gpu:
+def emulated_cards_without_nccl(folder):
+    with emulated_gpu() as gpu:
         if IS_LAST:
             sys.modules["cupy.cuda.nccl"] = None
         check_against_one_process("cupy")
-        assert gpu.calls["nccl"] == 0
+        assert gpu.calls["ncclAllReduce"] == 0
 
 
 class Unreadable(Recorded):

@@ -35,7 +35,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--parts", nargs="+", choices=SHARES, default=list(SHARES))
     parser.add_argument("--seconds", type=float, default=sum(SHARES.values()), help="for all parts")
-    parser.add_argument("--rehearse", action="store_true", help="on a simulated card, in miniature")
+    parser.add_argument("--rehearse", action="store_true", help="on an emulated card, in miniature")
     options = parser.parse_args()
     _set_environment(options.out.resolve(), options.rehearse)
     deadline = time.monotonic() + options.seconds
@@ -50,7 +50,7 @@ def main() -> int:
     lines = ["| part | what | result |", "| --- | --- | --- |"]
     lines += [f"| {r.part} | {r.name} | {'FAILED: ' * r.failed}{r.summary:.200} |" for r in rows]
     if options.rehearse:
-        lines.append("\nThe card was simulated, so the times mean nothing.")
+        lines.append("\nThe card was emulated, so the times mean nothing.")
     lines.append(f"\n{len(failures)} failed. The tracebacks are in errors.txt and tests.txt.")
     (folder() / "table.md").write_text("\n".join([*lines, ""]), encoding="utf-8")
     print(*lines, sep="\n")

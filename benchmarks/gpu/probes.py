@@ -154,7 +154,7 @@ def probes() -> dict[str, Callable[[], str]]:
         for workload in (*NARROW, STANDARD[4])[4 * is_rehearsal() :]:
             route = "fused" if workload in NARROW else "per-layer"
             found[f"{workload.name} {precision}"] = agrees(workload, route, precision=precision)
-    if not is_rehearsal():  # The simulator has no PyTorch tensors, and no end to its memory.
+    if not is_rehearsal():  # The emulator has neither PyTorch's tensors nor the real NCCL.
         found |= {"PyTorch's tensors": pytorch_tensors, "NCCL, memory": nccl_and_memory}
     return found
 

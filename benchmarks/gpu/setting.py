@@ -1,12 +1,10 @@
-"""The card and the sizes that the parts work with, which in a rehearsal are simulated and tiny."""
+"""The card and the sizes that the parts work with, which in a rehearsal are emulated and tiny."""
 
 import contextlib
 import importlib
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-
-from fastbp_kernels.cuda.codegen import compiler
 
 from ..workloads import Workload
 from .records import is_rehearsal
@@ -22,9 +20,8 @@ _rehearsal = contextlib.ExitStack()
 def use_card() -> None:
     """Every process calls this first."""
     if is_rehearsal():
-        simulator = importlib.import_module("tests.simulator")
-        _rehearsal.enter_context(simulator.simulated_gpu(capability=90))
-        compiler.build = simulator.interpreter.build
+        emulator = importlib.import_module("tests.emulator")
+        _rehearsal.enter_context(emulator.emulated_gpu(capability=90))
 
 
 def new_processes(count: int | None = 1) -> ProcessPoolExecutor:

@@ -5,6 +5,7 @@ from typing import Any
 
 from fastbp_kernels.cuda import routing, self_check
 from fastbp_kernels.cuda.codegen import compiler, kernels
+from fastbp_kernels.cuda.codegen.compiler import GpuTarget
 from fastbp_kernels.cuda.codegen.kernels import FusedJob, Tuning
 from fastbp_kernels.cuda.launches import FusedKernel
 from fastbp_kernels.engine import Rows
@@ -35,13 +36,13 @@ def card() -> Any:
     return NARROW[0].network("cupy")._backend.card  # type: ignore[attr-defined]
 
 
-def capability() -> int:
-    return int(card().capability)
+def target() -> GpuTarget:
+    return GpuTarget(*card().target)
 
 
-def compiled(workload: Workload, tuning: Tuning, capability: int) -> None:
+def compiled(workload: Workload, tuning: Tuning, target: GpuTarget) -> None:
     """Into the cache on disk."""
-    compiler.build(kernels.generate(job_of(workload), tuning), capability)
+    compiler.build(kernels.generate(job_of(workload), tuning), target)
 
 
 @functools.cache
@@ -52,9 +53,9 @@ def staged(workload: Workload) -> tuple[Any, Rows]:
 
 def measure(workload: Workload, tuning: Tuning) -> tuple[str, dict[str, Any]]:
     job, (model, rows) = job_of(workload), staged(workload)
-    binary = compiler.build(kernels.generate(job, tuning), capability())
+    binary = compiler.build(kernels.generate(job, tuning), target())
     details = {"tuning": tuning, "shared": binary.shared_bytes, "spilled": binary.spilled_bytes}
-    if binary.shared_bytes > card().shared_limit:
+    if binary.shared_bytes > target().shared_limit:
         return "", details
     fused = FusedKernel.load(card(), job, tuning)
     if not self_check.kernel_agrees(fused):
@@ -79,10 +80,10 @@ def summary(records: list[ResultRecord]) -> str:
 def main() -> None:
     workloads = [sized(workload, "full") for workload in NARROW[: 1 if is_rehearsal() else None]]
     timer, compilers = new_processes(), new_processes(1 if is_rehearsal() else None)
-    target = timer.submit(capability).result()
+    own_target = timer.submit(target).result()
     builds = {
         (workload, precision): {
-            tuning: compilers.submit(compiled, workload, tuning, target)
+            tuning: compilers.submit(compiled, workload, tuning, own_target)
             for tuning in candidates(workload, precision)
         }
         for precision in PRECISIONS

@@ -170,7 +170,7 @@ def test_fastbps_own_optimizers():
     assert model.score(X, LABELS) > 0.97
 
 
-def test_auto_keeps_small_jobs_off_the_card(simulator, monkeypatch):
+def test_auto_keeps_small_jobs_off_the_card(emulator, monkeypatch):
     monkeypatch.delenv("FASTBP_BACKEND", raising=False)
     assert fitted(ours, "binary")._network.backend == "numba"
     monkeypatch.setattr(ours._attributes, "LEAST_FOR_A_CARD", 10_000)

@@ -1,4 +1,4 @@
-"""The one command for a machine with a card, rehearsed on the simulator."""
+"""The one command for a machine with a card, rehearsed on the emulator."""
 
 import os
 import subprocess
@@ -9,6 +9,7 @@ import pytest
 
 pytestmark = pytest.mark.cuda_offline
 pytest.importorskip("triton")
+pytest.importorskip("cupy")
 
 
 def rehearse(out, *parts, carried):

@@ -17,15 +17,17 @@ from fastbp_kernels.graph.heads import Observed
 from fastbp_kernels.graph.nodes import Apply
 
 from .. import machine_code
+from ..emulator.machine import SHARED_KIB
 from ..helpers import ACTIVATIONS, HEADS, Case
 
 pytestmark = pytest.mark.cuda_offline
 pytest.importorskip("triton")
 
-SHARED_LIMITS = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
-"""What one block may have, from the CUDA programming guide's table of compute capabilities."""
-
 STAGES = [stage for stage in vars(updates).values() if isinstance(stage, updates.Stage)]
+
+
+def target(capability, driver=13):
+    return compiler.GpuTarget(capability, SHARED_KIB[capability] << 10, driver)
 
 
 def check_machine_code(kernel, capability):
@@ -40,14 +42,14 @@ def check_machine_code(kernel, capability):
     assert metadata.num_ctas == 1
     assert metadata.global_scratch_size == metadata.profile_scratch_size == 0
 
-    listing = machine_code.disassemble(compiler.build(kernel, capability).cubin)
+    listing = machine_code.disassemble(compiler.build(kernel, target(capability)).cubin)
     assert machine_code.unwritten_reads(listing) == []
     return set(re.findall(r"\b(HG?MMA)\.\S*?(BF16|TF32)", listing))
 
 
 def check_fit(job, precision, capability=90):
     """It is fused, on the tensor cores that the precision asks for."""
-    tuning = routing.fit(job, precision, capability, SHARED_LIMITS[capability])
+    tuning = routing.fit(job, precision, target(capability))
     products = check_machine_code(kernels.generate(job, tuning), capability)
     assert {kind for _, kind in products} == {"TF32" if precision == "tf32" else "BF16"}
     return tuning, {instruction for instruction, _ in products}
@@ -77,16 +79,26 @@ def test_they_stay_fused_with_dropout_gelu_and_input_gradients(workload):
     check_fit(gradient(network, inputs=True, dropout=(0.2,) * len(workload.layers[2:])), "full")
 
 
-@pytest.mark.parametrize(
-    ("capability", "precision"), [(90, "tf32"), (80, "full"), (80, "tf32"), (89, "full")]
-)
-def test_other_cards_and_precisions(capability, precision):
+@pytest.mark.parametrize("capability", routing.ARCHITECTURES)
+@pytest.mark.parametrize("precision", ["full", "tf32"])
+def test_every_architecture_that_takes_the_fused_route(capability, precision):
     check_fit(gradient(NARROW[1].network("numpy")), precision, capability)
+
+
+@pytest.mark.parametrize("capability", [89, 90, 120])
+@pytest.mark.parametrize("driver", [12, 13])
+def test_the_driver_can_load_what_the_assembler_makes(capability, driver):
+    """And it is not version 12.8 where there may be a `wgmma`."""
+    (kernel,) = update_kernels.generate((), (), True)
+    cubin = compiler.build(kernel, target(capability, driver)).cubin
+    major, minor = machine_code.cuda_version(cubin)
+    assert major <= driver
+    assert capability < 90 or (major, minor) > (12, 8)
 
 
 def test_a_card_with_little_shared_memory_falls_back_on_its_ordinary_cores():
     job = gradient(NARROW[2].network("numpy"))
-    tuning = routing.fit(job, "full", 89, shared_limit=52 << 10)
+    tuning = routing.fit(job, "full", target(89)._replace(shared_limit=52 << 10))
     assert check_machine_code(kernels.generate(job, tuning), 89) == set()
 
 
@@ -94,7 +106,7 @@ def test_a_card_with_little_shared_memory_falls_back_on_its_ordinary_cores():
 def test_the_hardwares_tanh_serves_only_below_full_precision(precision):
     job = kernels.FusedJob(NARROW[1].network("numpy")._model.plan)
     kernel = kernels.generate(job, routing.tunings(job, precision)[0])
-    listing = machine_code.disassemble(compiler.build(kernel, 90).cubin)
+    listing = machine_code.disassemble(compiler.build(kernel, target(90)).cubin)
     assert ("MUFU.TANH" in listing) == (precision != "full")
 
 
@@ -117,7 +129,9 @@ def test_the_scan_notices_a_descriptor_that_nothing_has_written():
     assert machine_code.unwritten_reads(listing) == lines[3:]
 
 
-@pytest.mark.parametrize(("capability", "summing"), [(80, True), (90, True), (90, False)])
+@pytest.mark.parametrize(
+    ("capability", "summing"), [*((each, True) for each in routing.ARCHITECTURES), (90, False)]
+)
 @pytest.mark.parametrize(
     "stages", [(), (updates.PENALTY, updates.ADAM), (updates.CLIP, updates.DECAY, updates.MOMENTUM)]
 )

@@ -144,7 +144,7 @@ def test_a_bad_nonzero_is_named(backend, first, array, value, message):
         net.predict(X)
 
 
-def test_a_matrix_on_the_card(simulator):
+def test_a_matrix_on_the_card(emulator):
     X, y, net = matrix(90, WIDE), rows(90, 2), Network([WIDE, 5, 2], seed=0, backend="cupy")
     xp, twin = net._backend.xp, net.to("cupy")
     parts = {name: xp.asarray(getattr(X, name)) for name in ("data", "indices", "indptr")}

@@ -37,14 +37,14 @@ def launch(ranks, scenario, folder):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-@pytest.mark.parametrize("scenario", ["equality", "errors", "simulated_cards", "ensemble"])
+@pytest.mark.parametrize("scenario", ["equality", "errors", "emulated_cards", "ensemble"])
 def test_a_job(tmp_path, ranks, scenario):
     result = launch(ranks, scenario, tmp_path)
     assert (result.returncode, result.stdout.count("passed")) == (0, ranks), result.stderr
 
 
 def test_cards_add_up_through_mpi_if_a_rank_has_no_nccl(tmp_path):
-    result = launch(2, "simulated_cards_without_nccl", tmp_path)
+    result = launch(2, "emulated_cards_without_nccl", tmp_path)
     assert (result.returncode, result.stdout.count("passed")) == (0, 2), result.stderr
 
 

@@ -13,6 +13,7 @@ from ..arrays.engine import ArrayEngine
 from ..backend import ArrayBackend
 from ..engine import Engine
 from ..formulas import Formula
+from ..formulas.activations import ActivationFormula
 from ..formulas.tracing import expression_of
 from ..graph.plan import Plan
 from .codegen import elementwise
@@ -28,7 +29,27 @@ class CudaBackend(ArrayBackend):
 
     def __init__(self, card: Card, precision: str = "full") -> None:
         self.card, self.xp = card, card.xp
-        self.precision = precision if card.capability >= TENSOR_CORES else "full"
+        self.precision = precision if card.target.capability >= TENSOR_CORES else "full"
+
+    # The single operations return as soon as their work is queued, as CuPy's own functions do.
+
+    def forward(
+        self, A_prev: Array, W: Array, b: Array, f: ActivationFormula, out: Array = None
+    ) -> tuple[Array, Array]:
+        self.card.leave_queued()
+        return super().forward(A_prev, W, b, f, out)
+
+    def delta(self, dA: Array, Z: Array, f: ActivationFormula, out: Array = None) -> Array:
+        self.card.leave_queued()
+        return super().delta(dA, Z, f, out)
+
+    def backward(self, D: Array, W: Array, out: Array = None) -> Array:
+        self.card.leave_queued()
+        return super().backward(D, W, out)
+
+    def reduced(self, D: Array, A_prev: Array) -> tuple[Array, Array]:
+        self.card.leave_queued()
+        return super().reduced(D, A_prev)
 
     def column_sums(self, D: Array) -> Array:
         # As a product, since CuPy's own sums are tuned for the contiguous axis.
@@ -93,7 +114,7 @@ class CudaBackend(ArrayBackend):
 
     @property
     def device(self) -> str:
-        return f"{self.card.name} (sm_{self.card.capability})"
+        return f"{self.card.name} (sm_{self.card.target.capability})"
 
 
 shared_backend = functools.cache(CudaBackend)

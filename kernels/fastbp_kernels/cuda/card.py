@@ -2,12 +2,14 @@
 
 import functools
 import importlib
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from ctypes import CDLL, c_size_t, c_void_p
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -18,20 +20,42 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from cupy import cuda
 
 from ..aliases import Array
+from .codegen.compiler import GpuTarget
 
-# A pedantic product is one that no process-wide setting can lower.
+# No process-wide setting can lower the precision of a pedantic product.
 COMPUTE_TYPES = {"full": "32F_PEDANTIC", "tf32": "32F_FAST_TF32", "bf16": "32F_FAST_16BF"}
 WARP = 32
 WORKSPACE_BYTES = 4 << 20
 """For cuBLAS within a graph, where it would otherwise allocate at every replay."""
 
-_borrowed: ContextVar[list[Array] | None] = ContextVar("borrowed", default=None)
-"""The arrays of other libraries that the call at hand has taken."""
+
+@dataclass
+class _CardCall:
+    """The state of one of the user's calls, within the outermost `Card.active`."""
+
+    card: "Card"
+    waits: bool = True
+    """Whether it waits for its work before it returns."""
+    borrowed: list[Array] = field(default_factory=list)
+    """The views that it has taken of other libraries' arrays."""
+
+
+_current_call: ContextVar[_CardCall | None] = ContextVar("current_call", default=None)
+
+_graph_resources: ContextVar[list[Any] | None] = ContextVar("graph_resources", default=None)
+"""While a graph is being recorded, the memory and the kernels that it must keep alive."""
+
+_processes_with_context: set[int] = set()
+"""Once a card is open, this holds the process's id. A forked child finds its parent's."""
 
 
 class Launcher(NamedTuple):
+    """A Triton kernel that is loaded on a card."""
+
     function: Any
     threads: int
+    most_threads: int
+    """The most that a program could have, given the registers that each thread needs."""
     shared_bytes: int
     resident: int
     """How many programs the card runs at once."""
@@ -41,13 +65,15 @@ class Launcher(NamedTuple):
         # Triton appends two pointers to scratch memory, which these kernels do not use.
         nulls = np.uint64(0), np.uint64(0)
         grid = (programs,) if members == 1 else (programs, members)
+        # A graph holds only the kernel's address, and CuPy unloads it with its last reference.
+        if (resources := _graph_resources.get()) is not None:
+            resources.append(self.function)
         self.function(grid, (self.threads,), (*values, *nulls), self.shared_bytes)
 
 
-class _Graph(NamedTuple):
+class _CapturedGraph(NamedTuple):
     graph: Any
-    memory: list[Any]
-    """What its kernels use between them."""
+    resources: list[Any]
 
     def launch(self) -> None:
         self.graph.launch()
@@ -55,8 +81,30 @@ class _Graph(NamedTuple):
 
 @functools.cache
 def _cublas_library() -> CDLL:
-    """The copy that CuPy has loaded. Its own wrappers refuse to be captured in a graph."""
+    """The copy that CuPy has loaded. CuPy's own wrappers refuse to be captured in a graph."""
     return CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+
+
+_memoized_token = cupy.memoize()(lambda: object())
+
+
+def _refuse_forked_child() -> None:
+    if _processes_with_context - {os.getpid()}:
+        raise RuntimeError(
+            "this process was forked from one that had used the GPU, and CUDA does not survive a "
+            'fork: start it with multiprocessing\'s "spawn" method, or use backend="numba"'
+        )
+
+
+@contextmanager
+def _using(stream: Any) -> Iterator[None]:
+    """CuPy 14.2's `with stream` forgets a stream that the user has chosen with `use`."""
+    previous = cuda.get_current_stream()
+    try:
+        with stream:
+            yield
+    finally:
+        previous.use()
 
 
 class Card:
@@ -65,13 +113,17 @@ class Card:
     def __init__(self, index: int) -> None:
         properties = cuda.runtime.getDeviceProperties(index)
         self.index, self.name = index, str(properties["name"].decode())
-        self.capability = int(10 * properties["major"] + properties["minor"])
+        self.target = GpuTarget(
+            capability=int(10 * properties["major"] + properties["minor"]),
+            shared_limit=int(properties["sharedMemPerBlockOptin"]),
+            driver=cuda.runtime.driverGetVersion() // 1000,
+        )
         self.processors = int(properties["multiProcessorCount"])
-        self.shared_limit = int(properties["sharedMemPerBlockOptin"])
         self.memory_bytes = int(properties["totalGlobalMem"])
         self._in_use: list[tuple[Any, list[Array]]] = []
-        """Borrowed arrays, each list with the event after which no kernel reads it."""
+        """Borrowed arrays that queued work still reads, each list with the event that ends that."""
         self._lock = threading.Lock()
+        _processes_with_context.add(os.getpid())
         with self.active():
             # A missing NVRTC or cuBLAS shows here, and not in the middle of a user's call.
             one = cupy.ones((1, 1), np.float32)
@@ -79,8 +131,10 @@ class Card:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Make this card the current one. On leaving the outermost block, wait for its work."""
+        _refuse_forked_child()
         try:
-            with cuda.Device(self.index), self._keeping_borrowed():
+            with cuda.Device(self.index), self._as_one_call():
                 yield
         except cuda.memory.OutOfMemoryError as error:
             raise MemoryError(
@@ -88,29 +142,40 @@ class Card:
                 f"which stream through it. {error}"
             ) from None
 
+    def leave_queued(self) -> None:
+        """Let the outermost `active` block end without waiting."""
+        if call := _current_call.get():
+            call.waits = False
+
     def borrow(self, foreign: Any) -> Array:
-        """A view of another library's array, which lives until the work of this call is done."""
+        """A view of another library's array, which lives until the work of this call is done.
+
+        That library knows nothing of our stream, and would reuse the memory at once.
+        """
         view = cupy.from_dlpack(foreign)
-        if (borrowed := _borrowed.get()) is not None:
-            borrowed.append(view)
+        if call := _current_call.get():
+            call.borrowed.append(view)
         return view
 
     @contextmanager
-    def _keeping_borrowed(self) -> Iterator[None]:
-        """Their owner knows nothing of our stream, and would reuse their memory at once."""
-        if _borrowed.get() is not None:
+    def _as_one_call(self) -> Iterator[None]:
+        outer = _current_call.get()
+        if outer and outer.card is self:
             yield
             return
-        borrowed: list[Array] = []
-        outer = _borrowed.set(borrowed)
+        call = _CardCall(self)
+        token = _current_call.set(call)
         try:
             yield
         finally:
-            _borrowed.reset(outer)
+            _current_call.reset(token)
+            stream = cuda.get_current_stream()
+            if call.waits:
+                stream.synchronize()
             with self._lock:
                 self._in_use = [(event, arrays) for event, arrays in self._in_use if not event.done]
-                if borrowed and not (stream := cuda.get_current_stream()).done:
-                    self._in_use.append((stream.record(), borrowed))
+                if call.borrowed and not stream.done:
+                    self._in_use.append((stream.record(), call.borrowed))
 
     def free_bytes(self) -> int:
         return int(
@@ -155,23 +220,39 @@ class Card:
         # Above 48 KiB, shared memory has to be asked for.
         attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.funcSetAttribute(function.ptr, attribute, shared_bytes)
+        most = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function.ptr)
         each = driver.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, threads, shared_bytes)
-        return Launcher(function, threads, shared_bytes, max(1, each) * self.processors)
+        return Launcher(function, threads, most, shared_bytes, max(1, each) * self.processors)
+
+    def cache_token(self) -> object:
+        """The same object until `cupy.clear_memo` unloads CuPy's kernels, which graphs launch."""
+        return _memoized_token()
 
     def capture(self, work: Callable[[], Array]) -> tuple[Callable[[], None], Array]:
-        """A call that queues `work` on the current stream, and the array that gets its result.
+        """Record `work` as a graph. Returns a function that queues it, and the array it fills.
 
         The work must not wait for the card, nor copy from the host. What it allocates stays
-        reserved for as long as the call is kept.
+        reserved for as long as the function is kept.
         """
-        blocks: list[Any] = []
+        # The graph's own pool cannot take back the blocks that the default pool has cached.
+        # Freeing them waits for the card, so it has to be done between two attempts.
+        with suppress(cuda.memory.OutOfMemoryError):
+            return self._capture(work)
+        cupy.get_default_memory_pool().free_all_blocks()
+        return self._capture(work)
+
+    def _capture(self, work: Callable[[], Array]) -> tuple[Callable[[], None], Array]:
+        resources: list[Any] = []
 
         def allocate(size: int) -> Any:
-            blocks.append(cuda.Memory(size))
-            return cuda.MemoryPointer(blocks[-1], 0)
+            # The pool must not free a block to make room, since recorded kernels may use it.
+            block = cuda.Memory(size)
+            resources.append(block)
+            return cuda.MemoryPointer(block, 0)
 
         pool, handle = cuda.MemoryPool(allocate), cuda.get_cublas_handle()
-        with cuda.Stream(non_blocking=True) as stream, cuda.using_allocator(pool.malloc):
+        stream = cuda.Stream(non_blocking=True)
+        with _using(stream), cuda.using_allocator(pool.malloc):
             workspace = cupy.empty(WORKSPACE_BYTES, np.uint8)
             cuda.cublas.setStream(handle, stream.ptr)
             status = _cublas_library().cublasSetWorkspace_v2(
@@ -179,11 +260,13 @@ class Card:
             )
             cuda.cublas.check_status(status)
             stream.begin_capture()
+            token = _graph_resources.set(resources)
             try:
                 result = work()
             finally:
+                _graph_resources.reset(token)
                 graph = stream.end_capture()
-        return _Graph(graph, blocks).launch, result
+        return _CapturedGraph(graph, resources).launch, result
 
     def uploader(self, like: Sequence[Array], rows: int, dtype: np.dtype[Any]) -> "Uploader":
         return Uploader([(rows, array.shape[1]) for array in like], dtype)
@@ -242,19 +325,23 @@ def nccl_sum(ranks: int, identity: Any, rank: int) -> Callable[[Array], None]:
 
 @contextmanager
 def foreign_stream(address: int) -> Iterator[None]:
-    """Within this, another library's stream is the current one.
+    """Within this, another library's stream is the current one, and the call does not wait.
 
     That library reuses memory in the order of its stream, so its arrays need not be kept.
     """
-    outer = _borrowed.set([])
+    if call := _current_call.get():
+        call.card.leave_queued()
+    token = _current_call.set(call and _CardCall(call.card))
+    owner = SimpleNamespace(__cuda_stream__=lambda: (0, address))
     try:
-        with cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, address))):
+        with _using(cuda.Stream.from_external(owner)):
             yield
     finally:
-        _borrowed.reset(outer)
+        _current_call.reset(token)
 
 
 def card_count() -> int:
+    _refuse_forked_child()
     return int(cuda.runtime.getDeviceCount())
 
 

@@ -24,11 +24,29 @@ MOST_TRIPS = 256
 MOST_PARTIALS = 1 << 26
 """How many numbers the programs of one launch may leave."""
 
+MOST_TENSOR_COLUMNS = 512
+"""For a kernel that needs more tensor memory, Triton emits nothing but a `trap`."""
+
+
+class Unfit(Exception):
+    """A kernel cannot be used. The message says why."""
+
 
 @functools.lru_cache(maxsize=256)
 def _load(card: Card, kernel: Kernel) -> Launcher:
-    binary = compiler.build(kernel, card.capability)
-    return card.load(binary.cubin, NAME, kernel.warps, binary.shared_bytes)
+    """We bypass Triton's launcher, so its checks are made here. A trap would ruin the context."""
+
+    def need(amount: int, what: str, limit: int) -> None:
+        if amount > limit:
+            raise Unfit(f"the kernel needs {amount:,} {what}, and can have {limit:,}")
+
+    binary = compiler.build(kernel, card.target)
+    need(binary.shared_bytes, "bytes of shared memory", card.target.shared_limit)
+    need(binary.tensor_columns, "columns of tensor memory", MOST_TENSOR_COLUMNS)
+    need(binary.scratch_bytes, "bytes of scratch memory", 0)
+    launcher = card.load(binary.cubin, NAME, kernel.warps, binary.shared_bytes)
+    need(launcher.threads, "threads", launcher.most_threads)
+    return launcher
 
 
 class FusedKernel(NamedTuple):
@@ -86,7 +104,7 @@ class FusedKernel(NamedTuple):
 class FusedUpdate:
     """The kernels that apply some stages, loaded on a card.
 
-    With `summing` they take what `FusedKernel.run` returns. Otherwise they take a gradient, as one row.
+    With `summing` they take what `FusedKernel.run` returns, and otherwise a gradient as one row.
     With `along_members`, every array may have a leading axis of an ensemble's members.
     """
 

@@ -67,7 +67,8 @@ class Replay:
     ) -> Recording:
         vectors, xp = (training.theta, training.state), self._card.xp
         addresses = tuple(vector.data.ptr for vector in vectors)
-        key = addresses, training.stages, training.batch_size, count, like.observed
+        shape = training.stages, training.batch_size, count, like.observed
+        key = addresses, shape, self._card.cache_token()
         if (recording := self._recordings.get(key)) is None:
             if len(self._recordings) >= KEPT_GRAPHS:
                 self._recordings.clear()

@@ -15,10 +15,11 @@ from ..graph import nodes
 from ..graph.plan import Plan
 from . import self_check
 from .codegen import compiler, kernels, updates
+from .codegen.compiler import GpuTarget
 from .codegen.kernels import FusedJob, Tuning
 from .codegen.tiles import PRODUCTS
 from .codegen.triton_source import padded
-from .launches import FusedKernel, FusedUpdate
+from .launches import FusedKernel, FusedUpdate, Unfit
 
 if TYPE_CHECKING:
     from .card import Card
@@ -27,6 +28,10 @@ T = TypeVar("T")
 
 TENSOR_CORES = 80
 """The first compute capability with tf32 and bfloat16."""
+
+ARCHITECTURES = 80, 86, 89, 90, 120
+"""The compute capabilities for which the tests compile and check the Triton kernels. On another,
+Triton may emit other instructions, and a faulty kernel can ruin the process's CUDA context."""
 
 MOST_SPILLED = 1024
 """Bytes for each thread. So much stays in the L1 cache, and costs about a tenth of the loop."""
@@ -41,10 +46,6 @@ FUSED_NODES = (
     *(nodes.Forward, nodes.Apply, nodes.Backward, nodes.Reduce, nodes.Split, nodes.Join),
     *(nodes.Read, nodes.Basis, nodes.Parameter, nodes.Coefficient, nodes.Count),
 )
-
-
-class Unfit(Exception):
-    """A kernel cannot be used. The message says why."""
 
 
 def tunings(job: FusedJob, precision: str) -> list[Tuning]:
@@ -65,9 +66,9 @@ def tunings(job: FusedJob, precision: str) -> list[Tuning]:
     return [each for each in found if live * each.tile_rows <= 32 * each.warps * LIVE_PER_THREAD]
 
 
-def fit(job: FusedJob, precision: str, capability: int, shared_limit: int) -> Tuning:
+def fit(job: FusedJob, precision: str, target: GpuTarget) -> Tuning:
     """The first tuning for which the compiler's report is within the card's limits."""
-    _need_triton(job.plan, capability)
+    _need_triton(job.plan, target.capability)
     graph, weights = job.graph, _padded_weights(job.plan)
     if unknown := [node for node in graph.nodes if not isinstance(node, FUSED_NODES)]:
         raise Unfit(f"the fused kernels have no {type(unknown[0]).__name__.lower()} operation")
@@ -80,15 +81,14 @@ def fit(job: FusedJob, precision: str, capability: int, shared_limit: int) -> Tu
         raise Unfit("a row's values are too many to keep on chip")
     for tuning in tunings(job, precision):
         shared_bytes, spilled_bytes = weights * PRODUCTS[tuning.products].bytes_each, 0
-        if shared_bytes <= shared_limit:
-            _, shared_bytes, spilled_bytes = compiler.build(
-                kernels.generate(job, tuning), capability
-            )
-        if shared_bytes <= shared_limit and spilled_bytes <= MOST_SPILLED:
+        if shared_bytes <= target.shared_limit:
+            binary = compiler.build(kernels.generate(job, tuning), target)
+            shared_bytes, spilled_bytes = binary.shared_bytes, binary.spilled_bytes
+        if shared_bytes <= target.shared_limit and spilled_bytes <= MOST_SPILLED:
             return tuning
     raise Unfit(
         f"the smallest kernel needs {shared_bytes:,} bytes of shared memory, of "
-        f"{shared_limit:,}, and spills {spilled_bytes:,} bytes a thread, of {MOST_SPILLED:,}"
+        f"{target.shared_limit:,}, and spills {spilled_bytes:,} bytes a thread, of {MOST_SPILLED:,}"
     )
 
 
@@ -97,17 +97,17 @@ def fused_kernel(card: Card, precision: str, job: FusedJob) -> FusedKernel | str
     """A kernel that fits and has passed its check, or the reason for none."""
 
     def load() -> FusedKernel:
-        return FusedKernel.load(card, job, fit(job, precision, card.capability, card.shared_limit))
+        return FusedKernel.load(card, job, fit(job, precision, card.target))
 
     return _checked("the fused kernel", load, self_check.kernel_agrees)
 
 
 @functools.lru_cache(maxsize=256)
 def fused_update(card: Card, plan: Plan, stages: Stages, summing: bool) -> FusedUpdate | str:
-    """CallKernels that have passed their check, or the reason for none."""
+    """Kernels that have passed their check, or the reason for none."""
 
     def load() -> FusedUpdate:
-        _need_triton(plan, card.capability)
+        _need_triton(plan, card.target.capability)
         if not updates.is_supported(stages):
             raise Unfit("the fused update cannot take these stages")
         return FusedUpdate(card, plan, stages, summing)
@@ -132,7 +132,7 @@ def along_members(fused: FusedKernel, stages: Stages) -> tuple[FusedKernel, Fuse
 
 
 def describe(fused: FusedKernel) -> str:
-    binary = compiler.build(fused.kernel, fused.card.capability)
+    binary = compiler.build(fused.kernel, fused.card.target)
     products, tile_rows, warps = fused.tuning
     return (
         f"{products} products, tiles of {tile_rows} rows on {warps} warps, "
@@ -158,8 +158,9 @@ def _checked(what: str, load: Callable[[], T], agrees: Callable[[T], bool]) -> T
 def _need_triton(plan: Plan, capability: int) -> None:
     if plan.dtype != np.float32:
         raise Unfit(f"the fused kernels compute in float32, not {plan.dtype}")
-    if capability < TENSOR_CORES:
-        raise Unfit(f"the fused kernels need sm_{TENSOR_CORES} or later, not sm_{capability}")
+    if capability not in ARCHITECTURES:
+        known = ", ".join(f"sm_{each}" for each in ARCHITECTURES)
+        raise Unfit(f"the fused kernels are for {known}, not sm_{capability}")
     if importlib.util.find_spec("triton") is None:
         raise Unfit("Triton is not installed")
 

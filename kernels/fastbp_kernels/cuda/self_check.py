@@ -1,6 +1,6 @@
 """Before its first use on a card, each Triton kernel must agree with NumPy on the host.
 
-The numbers are its own, since a user's may be zero or not finite.
+The check draws its own numbers, since a user's may be zero or not finite.
 """
 
 import dataclasses
@@ -17,18 +17,21 @@ from ..formulas.updates import THETA, state_vectors
 from .codegen import updates
 from .codegen.kernels import FusedJob
 from .launches import FusedKernel, FusedUpdate
+from .rounding import RoundingBackend
 
-TOLERANCES = {"bf16x6": 1e-5, "ieee": 1e-5, "tf32": 0.1, "bf16": 0.3}
-"""For each kind of product. Below full precision, rounding flips a few ReLUs."""
+TOLERANCES = {"bf16x6": 1e-5, "ieee": 1e-5, "tf32": 2e-3, "bf16": 5e-3}
+"""For each kind of product, against a reference that rounds the factors in the same way. Those
+below full precision allow for the hardware's tanh, which takes some factors to their neighbours."""
 
 PROGRAMS, TILES = 2, 4
-"""So that a program goes round its loop three times on any card. A ragged tile follows these."""
+"""With one ragged tile after these, a program runs its loop three times, whatever the card."""
 
 COEFFICIENTS = np.array([0.3, 0.7, 12345, 7], np.float32)
+"""Arbitrary values for `GRADIENT_COEFFICIENTS`."""
 
 
 def kernel_agrees(fused: FusedKernel) -> bool:
-    """On either of two samples: now and then, rounding takes a number of one across a kink."""
+    """One of two samples is enough, since rounding can take a number across a kink like ReLU's."""
     few = fused._replace(launcher=fused.launcher._replace(resident=PROGRAMS))
     return _agrees_on_sample(few, lowest=-1) or _agrees_on_sample(few, lowest=0.1)
 
@@ -60,22 +63,23 @@ def update_agrees(update: FusedUpdate, xp: Namespace) -> bool:
 
 
 def _agrees_on_sample(fused: FusedKernel, lowest: float) -> bool:
-    job, xp = fused.job, fused.card.xp
+    job, xp, products = fused.job, fused.card.xp, fused.tuning.products
     theta, rows = _sample(job, TILES * fused.tuning.tile_rows + 5, lowest)
-    wanted = _reference(job, theta, rows, np.float64)
+    wanted = _reference(job, theta, rows, np.float64, RoundingBackend(products))
 
     out = xp.zeros(wanted[-1].shape, np.float32)
     partials = fused.run(xp.array(theta), rows.map(xp.array), xp.array(COEFFICIENTS), out)
     sums = partials.get().sum(axis=0, dtype=np.float64)
     got = sums[:-1], sums[-1], out.get()
-    tolerance = TOLERANCES[fused.tuning.products]
+    tolerance = TOLERANCES[products]
     if _is_close(got, wanted, tolerance):
         return True
-    # Some networks magnify rounding, so that no float32 arithmetic is within the tolerance.
-    rounded = _reference(job, theta, rows, np.float32)
+    # Some networks magnify rounding so much that no kernel could be within the tolerance. Then
+    # the error may be a few times that of a reference whose arithmetic is as rough as the kernel's.
+    rough = _reference(job, theta, rows, np.float32, RoundingBackend(products, rough_tanh=True))
     return all(
         _is_close([ours], [exact], tolerance) or _distance(ours, exact) < 4 * _distance(own, exact)
-        for ours, own, exact in zip(got, rounded, wanted, strict=True)
+        for ours, own, exact in zip(got, rough, wanted, strict=True)
     )
 
 
@@ -102,9 +106,11 @@ def _sample(job: FusedJob, count: int, lowest: float) -> tuple[Array, Rows]:
     return theta, rows.map(lambda array: array.astype(np.float32))
 
 
-def _reference(job: FusedJob, theta: Array, rows: Rows, dtype: type) -> tuple[Array, Array, Array]:
+def _reference(
+    job: FusedJob, theta: Array, rows: Rows, dtype: type, backend: NumpyBackend
+) -> tuple[Array, Array, Array]:
     """The gradient's sums, the cost, and what the kernel gives for each row."""
-    engine = ArrayEngine(dataclasses.replace(job.plan, dtype=np.dtype(dtype)), NumpyBackend())
+    engine = ArrayEngine(dataclasses.replace(job.plan, dtype=np.dtype(dtype)), backend)
     if job.observed is None:
         out, finiteness = engine.predict(theta.astype(dtype), rows.X)
         return np.zeros(0), finiteness, out

@@ -15,14 +15,32 @@ from ...cache import cached
 from .triton_source import NAME, Kernel
 
 
+class GpuTarget(NamedTuple):
+    """What the compiler has to know of a card."""
+
+    capability: int
+    """The compute capability, such as 90 for sm_90."""
+    shared_limit: int
+    """The most bytes of shared memory that one program may have."""
+    driver: int
+    """The newest major version of CUDA that the driver supports."""
+
+
 class Binary(NamedTuple):
+    """A compiled kernel, and what it needs."""
+
     cubin: bytes
     shared_bytes: int
     spilled_bytes: int
     """For each thread."""
+    tensor_columns: int
+    """Of tensor memory, which only sm_100 and its kin have."""
+    scratch_bytes: int
+    """Of global memory, which Triton's own launcher would allocate."""
 
 
-def define(kernel: Kernel) -> Any:
+def _define(kernel: Kernel) -> Any:
+    """The kernel as a `triton.jit` function."""
     import triton
 
     from . import tile_math
@@ -40,37 +58,49 @@ def translate(kernel: Kernel, capability: int) -> Any:
     """Triton's compiled kernel, for its PTX and its metadata."""
     import triton
     from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia.compiler import ptx_get_version
     from triton.compiler import ASTSource
 
-    source = ASTSource(define(kernel), dict(kernel.signature))
+    source = ASTSource(_define(kernel), dict(kernel.signature))
     options = {
         "num_warps": kernel.warps,
         "num_stages": 1,
         "enable_fp_fusion": True,
-        "ptx_options": "--opt-level=0",  # Triton's own cubin is not used: see `assembler`.
+        # Either assembler may be chosen, so the PTX must be old enough for both.
+        "ptx_version": min(ptx_get_version(ptxas.version) for ptxas in _assemblers()),
+        # Triton assembles a cubin too, but we discard it, so it need not be optimized.
+        "ptx_options": "--opt-level=0",
     }
     return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 
-def assembler(capability: int) -> str:
-    """The path of a ptxas that comes with Triton.
-
-    For sm_90, Triton 3.6 would take version 12.8, whose `wgmma` instructions can read their
-    descriptors from registers that nothing has written. Its other ptxas is newer.
-    """
+def _assemblers() -> tuple[Any, Any]:
+    """Triton's two copies of ptxas, the older first."""
     from triton import knobs
 
-    return str((knobs.nvidia.ptxas_blackwell if capability >= 90 else knobs.nvidia.ptxas).path)
+    return knobs.nvidia.ptxas, knobs.nvidia.ptxas_blackwell
+
+
+def assembler(target: GpuTarget) -> str:
+    """The path of the ptxas to use.
+
+    From sm_90 on, the newer one is better: version 12.8 makes `wgmma` instructions read their
+    descriptors from registers that nothing has written. But a driver cannot load the output of a
+    later major version of CUDA than its own.
+    """
+    older, newer = _assemblers()
+    driver_loads_newer = int(newer.version.partition(".")[0]) <= target.driver
+    return str((newer if target.capability >= 90 and driver_loads_newer else older).path)
 
 
 def assemble(ptx: str, ptxas: str) -> tuple[bytes, int]:
     """The cubin, and the bytes that each thread spills."""
-    (target,) = re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)
+    (architecture,) = re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx, encoding="utf-8")
         # Triton 3.9 sets this level of register allocation too, to avoid a fault in ptxas 13.
-        flags = ["--verbose", "--regAllocOptLevel=2", f"--gpu-name={target}"]
+        flags = ["--verbose", "--regAllocOptLevel=2", f"--gpu-name={architecture}"]
         run = subprocess.run([ptxas, *flags, source, "-o", cubin], capture_output=True, text=True)
         if run.returncode:
             raise RuntimeError(f"ptxas failed: {run.stderr}")
@@ -84,14 +114,18 @@ def _version_of(ptxas: str) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def build(kernel: Kernel, capability: int) -> Binary:
-    ptxas = assembler(capability)
+def build(kernel: Kernel, target: GpuTarget) -> Binary:
+    ptxas = assembler(target)
 
-    def with_report() -> bytes:
-        compiled = translate(kernel, capability)
+    def cache_entry() -> bytes:
+        """A line of JSON with the kernel's needs, and then its cubin."""
+        compiled = translate(kernel, target.capability)
         cubin, spilled = assemble(compiled.asm["ptx"], ptxas)
-        return json.dumps([compiled.metadata.shared, spilled]).encode() + b"\n" + cubin
+        metadata = compiled.metadata
+        scratch = metadata.global_scratch_size + metadata.profile_scratch_size
+        needs = [metadata.shared, spilled, metadata.tmem_size or 0, scratch]
+        return json.dumps(needs).encode() + b"\n" + cubin
 
-    description = f"triton {version('triton')} {_version_of(ptxas)} sm_{capability} {kernel}"
-    report, _, cubin = cached(description, with_report).partition(b"\n")
-    return Binary(cubin, *json.loads(report))
+    description = f"triton {version('triton')} {_version_of(ptxas)} sm_{target.capability} {kernel}"
+    needs, _, cubin = cached(description, cache_entry).partition(b"\n")
+    return Binary(cubin, *json.loads(needs))
