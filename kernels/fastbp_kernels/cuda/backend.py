@@ -52,7 +52,7 @@ class CudaBackend(ArrayBackend):
         return super().reduced(D, A_prev)
 
     def column_sums(self, D: Array) -> Array:
-        # As a product, since CuPy's own sums are tuned for the contiguous axis.
+        # This is a product, since CuPy's own sums are tuned for the contiguous axis.
         return self.matmul(self.xp.ones((1, len(D)), D.dtype), D)[0]
 
     def matmul(self, a: Array, b: Array, out: Array | None = None) -> Array:
@@ -68,14 +68,15 @@ class CudaBackend(ArrayBackend):
     def sparse_product(
         self, rows: Array, columns: Array, values: Array, B: Array, height: int
     ) -> Array:
-        """By atomic additions that are all exact, so that their order changes no bit.
+        """Computed by atomic additions that are all exact, so that their order changes no bit.
 
-        CuPy's cuSPARSE would need a copy of B by columns, and cannot be recorded in a graph.
+        CuPy's cuSPARSE would need a column-major copy of B, and cannot be recorded in a graph.
         """
         xp, terms = self.xp, (B[columns] * values[:, None]).astype(np.float64)
         total = xp.zeros((height, B.shape[1]), np.float64)
         for _ in range(2 if len(rows) else 0):
-            # Adding this rounds the terms so coarsely that any sum of them fits in a float64.
+            # Adding `large` rounds the terms so coarsely that any sum of them is exact in float64.
+            # The second pass adds up what that rounding has left over.
             large = abs(terms).max() * (4 * len(terms))
             leading, sums = (terms + large) - large, xp.zeros_like(total)
             xp.add.at(sums, rows, leading)

@@ -26,14 +26,14 @@ if TYPE_CHECKING:
     from .card import Card
 
 UPLOADED_ELEMENTS = 1 << 23
-"""How much of a host X is on its way to the card at a time."""
+"""How many elements of a host X are uploaded at a time."""
 
 BYTES_FOR_AN_ACTIVATION = 256
-"""Of the card's memory, on the per-layer route. With its Z and D, a chunk takes about 5% of it."""
-
+"""A per-layer chunk may have one activation for each so many bytes of the card's memory. With its
+Z and D, it then takes about 5% of that memory."""
 
 MOST_STACKED_ROWS = 1 << 26
-"""In one epoch of all the members that train together, since each row needs a number."""
+"""The most rows in one epoch of all the members that train together. Each row needs an index."""
 
 
 class CallKernels(NamedTuple):
@@ -110,8 +110,8 @@ class CudaEngine(ArrayEngine):
         return totals.sum()
 
     def stage(self, rows: Rows) -> Rows:
-        """All on the card, unless they would take over half of its free memory."""
-        if self._by_nonzeros(rows):  # Its batches are put together on the host.
+        """Copy the rows to the card, unless they would take over half of its free memory."""
+        if self._by_nonzeros(rows):  # Sparse batches are put together on the host.
             return rows.map(self.backend.to_host)
         if self.backend.holds(rows.X):
             return rows.refilled([rows.X, *map(self._on_card, rows.arrays[1:])])
@@ -125,7 +125,7 @@ class CudaEngine(ArrayEngine):
         return staged
 
     def permutation(self, rows: Rows, seed: int) -> Array:
-        """By sorting hashes, which never tie, so that the card and the host give one order."""
+        """Shuffle by sorting hashes, which never tie, so the card and the host give one order."""
         home = self._home(rows.X)
         low, high = np.random.SeedSequence(seed).generate_state(2)
         numbers = home.arange(len(rows.X), dtype=np.uint32)
@@ -173,7 +173,7 @@ class CudaEngine(ArrayEngine):
     def _kernels(
         self, observed: Observed, stages: Stages = (), inputs: bool = False
     ) -> CallKernels:
-        """The first call compiles and checks them, and so waits for the card."""
+        """The kernels of a gradient. The first call compiles and checks them, and so it waits."""
         card, plan = self.card, self.plan
         fused = routing.fused_kernel(card, self.precision, gradient_job(plan, observed, inputs))
         if isinstance(fused, FusedKernel):
@@ -204,7 +204,7 @@ class CudaEngine(ArrayEngine):
 
     def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
         batch, most = training.batch_size, self._rows_at_once(rows.X)
-        # The kernels of so large a batch take longer than Python does to launch them.
+        # So large a batch needs no graph: its kernels take longer than launching them does.
         if batch > most or batch * sum(self.plan.widths) > replay.MOST_ELEMENTS:
             return super()._steps(training, rows, order, table)
         if not self.backend.holds(rows.X):
@@ -218,10 +218,11 @@ class CudaEngine(ArrayEngine):
     def _queue_steps(
         self, kernels: CallKernels, training: Training, rows: Rows, table: Array
     ) -> Array:
-        """What a graph records. The update is fused, where it can be, on either route."""
+        """Queue the steps that a graph records. Either route uses the fused update if it can."""
         (fused, update, _), theta, state = kernels, training.theta, training.state
         totals = update.new_totals() if update else self.xp.zeros(1, np.float64)
-        cost = totals[0]  # A view, for what the update's kernels do not add up themselves.
+        # Costs that the update's kernels do not add up themselves are added through this view.
+        cost = totals[0]
         batches = map(rows.select, spans(len(rows.X), training.batch_size))
         for batch, coefficients in zip(batches, table, strict=True):
             if fused:
@@ -248,7 +249,7 @@ class CudaEngine(ArrayEngine):
         for span, following in zip(places, [*places[1:], None], strict=True):
             part = None if result is None else result[: span.stop - span.start]
             yield span, rows.refilled(chunk), part
-            # The next chunk sets off while this one computes, and before its result is awaited.
+            # Upload the next chunk while this one computes, before waiting for its result.
             if following:
                 chunk = uploader.put(rows.select(following).arrays)
             if part is not None:

@@ -12,9 +12,9 @@ from .replay import Replay
 
 
 class Stack:
-    """The members' vectors, one above another. They stay in place, for the graphs' sake.
+    """The members' parameters and states, stacked in arrays whose addresses the graphs hold.
 
-    To `Replay` this is one network, whose batch is every member's batch in turn.
+    To `Replay` this is one network, whose batch is all the members' batches, one after another.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Stack:
         orders: Sequence[Array],
         tables: Sequence[Array],
     ) -> Array:
-        """Each member's cost, or NaN if it has overflowed. The orders are of one length."""
+        """Returns each member's cost, or NaN after overflow. The orders have the same length."""
         xp, stacked, batch = self._xp, self._training, trainings[0].batch_size
         for i, training in enumerate(trainings):
             stacked.theta[i], stacked.state[i] = training.theta, training.state
