@@ -13,6 +13,8 @@ from fastbp.sklearn import TabularClassifier, TabularRegressor
 
 from ..helpers import assert_close
 
+pytestmark = pytest.mark.filterwarnings("ignore:fit ignores")
+
 QUICK = {"effort": 0.05, "random_state": 0}
 COUNT, TRAIN, TEST = 1000, slice(800), slice(800, None)
 RANDOM = np.random.default_rng(0)
@@ -178,7 +180,7 @@ def test_labels_keep_their_types(pandas):
     assert repr(labels.tolist()) == "[['+', True]]"
     assert TabularClassifier(**QUICK).fit(A[:, None], y["is_large"]).classes_.dtype == bool
     for gapped in (gaps(y["sign"]), y["is_large"].mask(IS_MISSING)):
-        with pytest.raises(ValueError, match=r"a label in each row|contains NaN"):
+        with pytest.raises(ValueError, match=f"y contains NaN in row {IS_MISSING.argmax()}"):
             TabularClassifier(**QUICK).fit(A[:, None], gapped)
 
 

@@ -1,11 +1,11 @@
 """`TabularClassifier` and `TabularRegressor`: scikit-learn's conventions, around the recipe."""
 
-from collections.abc import Iterator
-from typing import Any, Self
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_array, check_consistent_length, check_random_state
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
@@ -15,100 +15,111 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import spans
 
 from ... import _arguments
-from ..._data.columns import Columns, names_of
-from ..._data.inputs import refuse_query
 from ..._data.observations import by_label
-from . import cells
-from .cells import Column, Table
-from .features import FEW_ROWS, PIECE_ROWS, Features
+from . import old_pickles, targets
+from .cells import Kind
+from .features import BLOCK_ROWS, Features, encode
+from .frames import Frame
+from .observations import Observations
+from .reader import Reader, Table
 from .recipe import Blend, Recipe
 
 SUMMARY_COLUMNS = 8
 """The features see at most so many mixtures of the classes or the targets."""
 
 
+class _Training(NamedTuple):
+    """What `fit` was given, checked and read, without the rows that weigh 0."""
+
+    reader: Reader
+    table: Table
+    y: Array
+    weights: Array
+    groups: Array | None
+
+
 class _Tabular(BaseEstimator):  # type: ignore[misc]
     effort: float
+    kinds: Mapping[Any, Kind] | None
     random_state: Any
     backend: str
     threads: int | None
+    _reader: Reader
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = tags.target_tags.multi_output = True
         return tags
 
-    def _start_fit(
-        self, X: Any, y: Any, sample_weight: Any
-    ) -> tuple[Table, Array, Array, dict[str, Any]]:
-        """The table, y and the weights without the rows that weigh 0, and what was learned of X."""
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        return state | {"_reader": self._reader.stored()} if "_reader" in state else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = old_pickles.converted(state)
+        if "_reader" in state:
+            state["_reader"] = Reader.from_stored(state["_reader"])
+        super().__setstate__(state)
+
+    def _start_fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> _Training:
         _arguments.positive("effort", self.effort)
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
-        names, columns = names_of(X), _columns(X)
-        dtype = np.float64 if isinstance(self, RegressorMixin) else None
-        if dtype is None and hasattr(y, "iloc"):  # Nullable labels would become floats.
-            y = y.to_numpy(object, na_value=np.nan)
-        y = check_array(y, dtype=dtype, ensure_2d=False, input_name="y")
+        frame = Frame(X)
+        y = targets.numbers(y) if isinstance(self, RegressorMixin) else targets.labels(y)
         weights = np.ones(len(y))
         if sample_weight is not None:
             weights = check_array(
                 sample_weight, dtype=np.float64, ensure_2d=False, input_name="sample_weight"
             )
-        check_consistent_length(columns[0].values, y, weights)
+        check_consistent_length(range(frame.shape[0]), y, weights, groups)
         if weights.ndim != 1 or weights.min() < 0:
             raise ValueError("sample_weight must have one number for each row, and none below 0")
         if not (kept := weights > 0).any():
             raise ValueError("sample_weight must have a weight that is not zero, got all zeros")
-        columns = [column._replace(values=column.values[kept]) for column in columns]
-        kinds = [cells.kind_of(column) for column in columns]
-        learned = {"n_features_in_": len(kinds), "column_kinds_": kinds, "_names": names}
-        if names and all(isinstance(name, str) for name in names):
-            learned["feature_names_in_"] = np.array(names, object)
-        return cells.read(columns, kinds), y[kept], weights[kept], learned
+        groups = None if groups is None else targets.group_codes(groups, np.flatnonzero(kept))
+        reader, table, notes = Reader.fit(frame, y, weights, self.kinds)
+        for note in notes:
+            warnings.warn(note, stacklevel=3)
+        return _Training(reader, table, y[kept], weights[kept], groups)
 
-    def _end_fit(self, learned: dict[str, Any]) -> Self:
+    def _end_fit(self, reader: Reader, **learned: Any) -> Self:
         """Nothing changes before this, so a fit that fails leaves the last one whole."""
         self.__dict__.pop("feature_names_in_", None)
+        if reader.names and all(isinstance(name, str) for name in reader.names):
+            self.feature_names_in_ = np.array(reader.names, object)
+        self._reader, self.n_features_in_ = reader, len(reader.formats)
+        self.column_kinds_ = [each.kind for each in reader.formats]
+        self.ignored_columns_ = reader.ignored
         self.__dict__.update(learned)
         return self
 
-    def _trained(
-        self, table: Table, y: Array, weights: Array, outputs: int
-    ) -> tuple[Features, Blend]:
-        """`y` is as `Recipe` takes it."""
+    def _trained(self, reader: Reader, rows: Observations, outputs: int) -> tuple[Features, Blend]:
         random = np.random.default_rng(check_random_state(self.random_state).randint(2**31 - 1))
-        mixing = np.eye(outputs)
+        y, mixing = rows.y, np.eye(outputs)
         if outputs > SUMMARY_COLUMNS:
             mixing = random.standard_normal((outputs, SUMMARY_COLUMNS))
         elif y.ndim == 1 and outputs == 2:  # The first class follows from the second.
             mixing = mixing[:, 1:]
-        features = Features()
-        X = features.fit_transform(table, mixing[y] if y.ndim == 1 else y @ mixing, weights, random)
+        summary = mixing[y] if y.ndim == 1 else y @ mixing
+        encoded = encode(rows, summary, reader.category_counts, random)
         recipe = Recipe(
-            features=features,
-            X=X,
-            y=y,
-            weights=weights,
+            rows=rows,
+            encoded=encoded,
             outputs=outputs,
             effort=self.effort,
             random=random,
             placement={"backend": self.backend, "threads": self.threads},
         )
-        return features, recipe.run()
+        return encoded.features, recipe.run()
 
-    def _pieces(self, X: Any) -> Iterator[Table]:
+    def _row_blocks(self, X: Any) -> Iterator[Table]:
+        """X, in blocks that bound the memory which the features take."""
         check_is_fitted(self)
-        columns = _columns(Columns(self._names).matched(X)[0])
-        if len(columns) != self.n_features_in_:
-            raise ValueError(
-                f"X has {len(columns)} features, but {type(self).__name__} is expecting "
-                f"{self.n_features_in_} features as input"
-            )
-        table = cells.read(columns, self.column_kinds_)
-        return map(table.select, spans(len(table.numbers), PIECE_ROWS))
+        table = self._reader.read(Frame(X), type(self).__name__)
+        return map(table.select, spans(len(table.numbers), BLOCK_ROWS))
 
 
 class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
@@ -118,6 +129,8 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
     ----------
     effort : float, default 1
         The time that `fit` takes grows about in proportion, and the error falls a little.
+    kinds : dict, optional
+        How to read some of the columns, by name or by position, in the words of `column_kinds_`.
     class_weight : dict, Series or "balanced", optional
         A weight for each class, which multiplies `sample_weight`. With several targets, it may be
         a list with one for each.
@@ -129,7 +142,10 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
     ----------
     classes_ : array, or with several targets a list of arrays
     column_kinds_ : list of str
-        How each column was read, such as "number", "date", "category" or "identifier".
+        How each column was read: "number", "decimal-comma number", "date", "day-first date",
+        "category", "words" or "identifier".
+    ignored_columns_ : list
+        The names or positions of the columns that are not used, such as identifiers.
     n_features_in_, feature_names_in_
         As in scikit-learn.
     """
@@ -138,38 +154,42 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
         self,
         *,
         effort: float = 1.0,
+        kinds: Mapping[Any, Kind] | None = None,
         class_weight: Any = None,
         random_state: Any = None,
         backend: str = "auto",
         threads: int | None = None,
     ) -> None:
         self.effort, self.class_weight, self.random_state = effort, class_weight, random_state
-        self.backend, self.threads = backend, threads
+        self.kinds, self.backend, self.threads = kinds, backend, threads
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Train afresh.
 
         Parameters
         ----------
-        X : pandas or Polars frame, or array-like of shape (m, n)
+        X : data frame, list of dicts, or array-like of shape (m, n)
         y : array-like of shape (m,), or (m, k) for several targets
             Labels. Each target gets networks of its own.
         sample_weight : array-like of shape (m,), optional
+        groups : array-like of shape (m,), optional
+            Rows that share a value, such as one patient's, are held out together in validation.
 
         Returns
         -------
         self
         """
-        table, y, weights, learned = self._start_fit(X, y, sample_weight)
-        targets, every_classes, models = list(map(_labels, y.reshape(len(y), -1).T)), [], []
+        reader, table, y, weights, groups = self._start_fit(X, y, sample_weight, groups)
+        columns, every_classes, models = y.reshape(len(y), -1).T, [], []
         class_weights = self.class_weight
         if not isinstance(class_weights, list):
-            class_weights = [class_weights] * len(targets)
-        if len(class_weights) != len(targets):
+            class_weights = [class_weights] * len(columns)
+        if len(class_weights) != len(columns):
             raise ValueError(
-                f"class_weight must have an entry for each of the {len(targets)} targets"
+                f"class_weight must have an entry for each of the {len(columns)} targets"
             )
-        for target, class_weight in zip(targets, map(by_label, class_weights), strict=True):
+        for column, class_weight in zip(columns, map(by_label, class_weights), strict=True):
+            target = targets.typed(column)
             check_classification_targets(target)
             classes, labels = np.unique(target, return_inverse=True)
             by_class = compute_class_weight(
@@ -177,39 +197,37 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
             )
             if not (by_class.min() >= 0 and 0 < by_class.max() < np.inf):
                 raise ValueError("class_weight must be finite and not negative, and not all zero")
-            rows = _merged(table, labels, weights * by_class[labels])
-            models.append(self._trained(*rows, outputs=max(2, len(classes))))
+            rows = Observations.merged(table, labels, weights, groups)
+            rows = rows.reweighted(by_class[rows.y])
+            models.append(self._trained(reader, rows, outputs=max(2, len(classes))))
             every_classes.append(classes)
-        classes_ = every_classes if len(targets) > 1 else every_classes[0]
-        return self._end_fit(learned | {"classes_": classes_, "_models": models})
+        classes_ = every_classes if len(columns) > 1 else every_classes[0]
+        return self._end_fit(reader, classes_=classes_, _models=models)
 
     def predict_proba(self, X: Any) -> Any:
         """The probability of each class.
 
         Parameters
         ----------
-        X : frame or array-like
-            A frame's columns are matched by name.
+        X : data frame, list of dicts, or array-like
+            Columns that have names are matched by them.
 
         Returns
         -------
         array of shape (m, classes), or with several targets a list of them
         """
-        pieces, results = list(self._pieces(X)), []
-        is_single = len(self._models) == 1
-        every_classes = [self.classes_] if is_single else self.classes_
-        for (features, blend), classes in zip(self._models, every_classes, strict=True):
-            each = (blend.ensemble.predict(features.transform(p), each=True) for p in pieces)
-            mean = np.concatenate([np.tensordot(blend.shares, every, 1) for every in each])
+        blocks, results = list(self._row_blocks(X)), []
+        for (features, blend), classes in zip(self._models, self._every_classes, strict=True):
+            mean = np.concatenate([blend.predict(features.transform(each))[0] for each in blocks])
             results.append(mean if len(classes) > 1 else np.ones((len(mean), 1)))
-        return results[0] if is_single else results
+        return results[0] if len(results) == 1 else results
 
     def predict(self, X: Any) -> Array:
         """The likeliest class.
 
         Parameters
         ----------
-        X : frame or array-like
+        X : data frame, list of dicts, or array-like
 
         Returns
         -------
@@ -227,6 +245,16 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
         tags.classifier_tags.multi_label = True
         return tags
 
+    @property
+    def _every_classes(self) -> list[Array]:
+        return [self.classes_] if len(self._models) == 1 else self.classes_
+
+    def _onnx_graph(self) -> Any:
+        from .export import classifier_graph  # It needs the onnx package.
+
+        check_is_fitted(self)
+        return classifier_graph(self._reader, self._models, list(map(len, self._every_classes)))
+
 
 class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
     """A regressor for a raw table, which needs no preparation and no tuning.
@@ -235,6 +263,8 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
     ----------
     effort : float, default 1
         The time that `fit` takes grows about in proportion, and the error falls a little.
+    kinds : dict, optional
+        How to read some of the columns, by name or by position, in the words of `column_kinds_`.
     random_state : int or RandomState, optional
     backend, threads
         As for `fastbp.Network`.
@@ -242,7 +272,10 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
     Attributes
     ----------
     column_kinds_ : list of str
-        How each column was read, such as "number", "date", "category" or "identifier".
+        How each column was read: "number", "decimal-comma number", "date", "day-first date",
+        "category", "words" or "identifier".
+    ignored_columns_ : list
+        The names or positions of the columns that are not used, such as identifiers.
     n_features_in_, feature_names_in_
         As in scikit-learn.
     """
@@ -251,46 +284,45 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
         self,
         *,
         effort: float = 1.0,
+        kinds: Mapping[Any, Kind] | None = None,
         random_state: Any = None,
         backend: str = "auto",
         threads: int | None = None,
     ) -> None:
         self.effort, self.random_state = effort, random_state
-        self.backend, self.threads = backend, threads
+        self.kinds, self.backend, self.threads = kinds, backend, threads
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Train afresh, for the least squared error.
 
         Parameters
         ----------
-        X : pandas or Polars frame, or array-like of shape (m, n)
+        X : data frame, list of dicts, or array-like of shape (m, n)
         y : array-like of shape (m,), or (m, k) for several targets
             At any scale.
         sample_weight : array-like of shape (m,), optional
+        groups : array-like of shape (m,), optional
+            Rows that share a value, such as one patient's, are held out together in validation.
 
         Returns
         -------
         self
         """
-        table, y, weights, learned = self._start_fit(X, y, sample_weight)
-        table, targets, weights = _merged(table, y.reshape(len(y), -1), weights)
-        scaler = StandardScaler().set_output(transform="default")
-        scaled = scaler.fit_transform(targets, sample_weight=weights)
-        learned |= {
-            "_model": self._trained(table, scaled, weights, outputs=targets.shape[1]),
-            "_mean": scaler.mean_,
-            "_spread": np.sqrt(scaler.var_),
-            "_row_shape": y.shape[1:],
-        }
-        return self._end_fit(learned)
+        reader, table, y, weights, groups = self._start_fit(X, y, sample_weight, groups)
+        rows = Observations.merged(table, y.reshape(len(y), -1), weights, groups)
+        standardised, mean, spread = targets.standardised(rows.y, rows.weights)
+        model = self._trained(reader, rows._replace(y=standardised), outputs=len(mean))
+        return self._end_fit(
+            reader, _model=model, _mean=mean, _spread=spread, _row_shape=y.shape[1:]
+        )
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The expected targets.
 
         Parameters
         ----------
-        X : frame or array-like
-            A frame's columns are matched by name.
+        X : data frame, list of dicts, or array-like
+            Columns that have names are matched by them.
         return_std : bool, default False
             Whether to give the standard deviation of each prediction's error too. It has the noise
             in y, and the members' disagreement.
@@ -299,11 +331,11 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
         -------
         array of shape (m,) or (m, k), as y was; with `return_std`, two of them
         """
-        pieces, means, variances = self._pieces(X), [], []
+        blocks, means, variances = self._row_blocks(X), [], []
         features, blend = self._model
-        for coded in map(features.transform, pieces):
-            each = blend.ensemble.predict(coded, each=True)
-            means.append(mean := np.tensordot(blend.shares, each, 1))
+        for coded in map(features.transform, blocks):
+            mean, each = blend.predict(coded)
+            means.append(mean)
             if return_std:
                 noise = np.exp(blend.noise.predict(coded))
                 variances.append(noise + np.tensordot(blend.shares, (each - mean) ** 2, 1))
@@ -313,38 +345,8 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
             return prediction
         return prediction, (np.sqrt(np.concatenate(variances)) * self._spread).reshape(shape)
 
+    def _onnx_graph(self) -> Any:
+        from .export import regressor_graph  # It needs the onnx package.
 
-def _columns(X: Any) -> list[Column]:
-    refuse_query("X", X)
-    if names_of(X) is None:
-        if isinstance(X, list | tuple):  # NumPy would turn numbers beside text into text.
-            X = np.array(X, object)
-        elif np.ma.is_masked(X):
-            X = np.where(X.mask, None, X.data)
-        X = np.asarray(check_array(X, dtype=None, ensure_all_finite=False, input_name="X"))
-    elif 0 in X.shape:
-        raise ValueError(f"X must not be empty, got shape {X.shape}")
-    return cells.columns_of(X)
-
-
-def _labels(target: Array) -> Array:
-    """One column of y. Numbers or booleans among Python objects get their own dtype back."""
-    if target.dtype != object or all(isinstance(label, str) for label in target):
-        return target
-    if (typed := np.array(target.tolist())).dtype.kind not in "biuf":
-        raise ValueError("y must have a label in each row, all text or all numbers, got others")
-    return typed
-
-
-def _merged(table: Table, y: Array, weights: Array) -> tuple[Table, Array, Array]:
-    """Without rows that weigh 0. If few are distinct, each comes once with its total weight."""
-    kept = np.flatnonzero(weights)
-    firsts: dict[str, int] = {}
-    totals = np.zeros(len(y))
-    for row in map(int, kept):
-        key = repr([part[row].tolist() for part in (*table, y)])
-        totals[firsts.setdefault(key, row)] += weights[row]
-        if len(firsts) > FEW_ROWS:
-            return table.select(kept), y[kept], weights[kept]
-    rows = [firsts[key] for key in sorted(firsts)]
-    return table.select(rows), y[rows], totals[rows]
+        check_is_fitted(self)
+        return regressor_graph(self._reader, self._model, self._mean, self._spread)

@@ -1,181 +1,230 @@
-"""From a `Table` to a network's X, through scikit-learn's transformers.
+"""From a `Table` to a network's X. What is fitted is kept as plain arrays, which any version opens.
 
 Numbers are scaled robustly and clipped softly, as in RealMLP, and also get a piecewise-linear code,
 as in TabM. A small forest says how much each column matters, and one that matters gets more bins.
 """
 
-import contextlib
-from typing import Any
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
-from sklearn.ensemble import ExtraTreesRegressor
-from sklearn.feature_extraction.text import CountVectorizer
-from sklearn.impute import MissingIndicator, SimpleImputer
-from sklearn.model_selection import KFold
-from sklearn.preprocessing import OneHotEncoder, RobustScaler, SplineTransformer, TargetEncoder
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import spans
 
-from .cells import Table
+from .observations import Observations
+from .reader import Table
 
-FEW_ROWS = 50
-"""A table with no more distinct rows than this has none to spare for validation."""
+MOST_LEVELS, FEWEST_USES = 64, 3
+"""A column's one-hot code has at most so many levels. Rarer categories share the last."""
 
-MOST_LEVELS, ENCODED_LEVELS, MOST_WORDS = 64, 16, 128
-"""A column's commonest categories are one-hot. With over the second number, it is also encoded by
-the mean of the target. Free text gives so many words."""
+ENCODED_LEVELS = 16
+"""A column with more categories than this is also encoded by the mean of the target."""
 
 MOST_BINS, BINS_IN_ALL = 96, 400
-FOREST_ROWS, PIECE_ROWS = 6000, 8192
+FOREST_ROWS, BLOCK_ROWS = 6000, 8192
+
+SOFT_LIMIT, HARD_LIMIT = 3.0, 1e100
+"""Scaled numbers approach the first. The second keeps their squares finite on the way."""
 
 
-class Features:
-    """`fit_transform` comes first. The attributes have an entry for each column of X."""
-
-    importances: Array
-    """Of the table's column that it comes from. They are about 1 on average, and at least 0.1."""
-    is_ramp: Array
-    """Whether it belongs to a piecewise-linear code."""
-
-    def fit_transform(
-        self, table: Table, targets: Array, weights: Array, random: np.random.Generator
-    ) -> Array:
-        """`targets` is a few columns of numbers that sum up y."""
-        count, seed = len(targets), int(random.integers(2**31))
-        self._fit_text(table)
-        encoded = self._fit_target_encoders(table, targets, seed)
-        numbers = np.hstack([table.numbers, encoded])
-        self._numbers = ScaledNumbers(numbers) if numbers.shape[1] else None
-
-        sample = random.permutation(count)[:FOREST_ROWS]
-        plain = self._plain(table.select(sample), encoded[sample])
-        importances = _importances(plain, targets[sample], weights[sample], seed)
-        self._kept = np.flatnonzero(importances)
-        self._fit_splines(plain[:, : table.numbers.shape[1]], importances, count)
-
-        ramps = [
-            i for i, spline in self._splines.items() for _ in range(spline.n_features_out_ - 1)
-        ]
-        self.importances = importances[[*self._kept, *ramps]] if len(self._kept) else np.ones(1)
-        self.is_ramp = np.arange(len(self.importances)) >= max(1, len(self._kept))
-        X = np.empty((count, len(self.importances)), np.float32)
-        for span in spans(count, PIECE_ROWS):
-            X[span] = self._coded(self._plain(table.select(span), encoded[span]))
-        return X
-
-    def transform(self, table: Table) -> Array:
-        many = table.categories[:, self._encoded_columns]
-        encoded = _joined(len(many), [encoder.transform(many) for encoder in self._encoders])
-        return self._coded(self._plain(table, encoded))
-
-    def _fit_text(self, table: Table) -> None:
-        self._one_hot = None
-        if table.categories.shape[1]:
-            self._one_hot = OneHotEncoder(
-                handle_unknown="infrequent_if_exist",
-                min_frequency=3 if len(table.categories) > FEW_ROWS else None,
-                max_categories=MOST_LEVELS,
-                sparse_output=False,
-            ).fit(table.categories)
-            self._one_hot.set_output(transform="default")
-        self._vectorizers = {}
-        for i, texts in enumerate(table.words.T):
-            vectorizer = CountVectorizer(binary=True, min_df=5, max_features=MOST_WORDS)
-            with contextlib.suppress(ValueError):  # No word is common enough.
-                self._vectorizers[i] = vectorizer.fit(texts)
-
-    def _fit_target_encoders(self, table: Table, targets: Array, seed: int) -> Array:
-        """Returns the training rows' codes, each from other rows, so that none holds its own y."""
-        levels = [len(set(column)) for column in table.categories.T]
-        self._encoded_columns = [i for i, count in enumerate(levels) if count > ENCODED_LEVELS]
-        self._encoders: list[Any] = []
-        if not self._encoded_columns or len(targets) <= FEW_ROWS:
-            return np.empty((len(targets), 0))
-        many, codes = table.categories[:, self._encoded_columns], []
-        for target in targets.T:
-            encoder, code = TargetEncoder(target_type="continuous"), np.empty(many.shape)
-            encoder.set_output(transform="default")
-            for others, own in KFold(5, shuffle=True, random_state=seed).split(many):
-                code[own] = encoder.fit(many[others], target[others]).transform(many[own])
-            codes.append(code)
-            self._encoders.append(encoder.fit(many, target))
-        return np.hstack(codes)
-
-    def _fit_splines(self, numbers: Array, importances: Array, count: int) -> None:
-        """Splines of degree 1, with knots at quantiles."""
-        usual = min(3.5 * count ** (1 / 3), count / 20, BINS_IN_ALL / max(1, numbers.shape[1]))
-        self._splines = {}
-        for i, column in enumerate(numbers.T):
-            bins = min(MOST_BINS, int(usual * importances[i] ** 0.5))
-            knots = np.quantile(column, np.linspace(0, 1, bins + 1), method="nearest")
-            if len(knots := np.unique(knots.round(6))) > 2:
-                spline = SplineTransformer(degree=1, knots=knots[:, None])
-                self._splines[i] = spline.fit(column[:, None]).set_output(transform="default")
-
-    def _plain(self, table: Table, encoded: Array) -> Array:
-        """The table's numbers come first."""
-        parts = []
-        if self._numbers:
-            parts += self._numbers.transform(np.hstack([table.numbers, encoded]))
-        if self._one_hot:
-            parts.append(self._one_hot.transform(table.categories))
-        parts += [v.transform(table.words[:, i]).toarray() for i, v in self._vectorizers.items()]
-        return _joined(len(encoded), parts)
-
-    def _coded(self, plain: Array) -> Array:
-        """A network needs a column, even if the table has none that varies."""
-        parts = [plain[:, self._kept] if len(self._kept) else np.zeros((len(plain), 1))]
-        # Running sums turn the splines' hats into ramps, so that neighbouring bins share.
-        for i, spline in self._splines.items():
-            parts.append(spline.transform(plain[:, [i]]).cumsum(axis=1)[:, :-1])
-        return np.hstack(parts)
-
-
+@dataclass
 class ScaledNumbers:
     """Gives values from -3 to 3, with 0 for a gap, and flags for the columns that had gaps."""
 
-    def __init__(self, numbers: Array) -> None:
-        self._units = np.array([_unit(column) for column in numbers.T])
-        numbers = self._bounded(numbers)
-        self._flags = MissingIndicator(error_on_new=False).fit(numbers)
-        self._imputer = SimpleImputer(strategy="median", keep_empty_features=True).fit(numbers)
-        # The scaler skips gaps, but not a column of nothing else.
-        self._scaler = RobustScaler().fit(np.where(np.isnan(numbers).all(axis=0), 0, numbers))
-        for transformer in (self._flags, self._imputer, self._scaler):
-            transformer.set_output(transform="default")
+    centres: Array
+    scales: Array
+    flagged: Array
+    """The indices of the columns that had gaps."""
 
-    def transform(self, numbers: Array) -> list[Array]:
-        numbers = self._bounded(numbers)
-        scaled = self._scaler.transform(self._imputer.transform(numbers))
-        return [scaled / np.hypot(1, scaled / 3), self._flags.transform(numbers)]
+    @classmethod
+    def fit(cls, numbers: Array) -> Self:
+        centres, scales = np.reshape([_centre_and_scale(each) for each in numbers.T], (-1, 2)).T
+        return cls(centres, scales, np.flatnonzero(np.isnan(numbers).any(axis=0)))
 
     @np.errstate(over="ignore")
-    def _bounded(self, numbers: Array) -> Array:
-        """Infinity is just the farthest of outliers."""
-        return np.clip(numbers / self._units, -1e100, 1e100)
+    def transform(self, numbers: Array) -> list[Array]:
+        """Infinity is treated as the farthest of outliers."""
+        is_gap = np.isnan(numbers)
+        scaled = np.where(is_gap, 0, (numbers - self.centres) / self.scales)
+        scaled = scaled.clip(-HARD_LIMIT, HARD_LIMIT)
+        return [scaled / np.hypot(1, scaled / SOFT_LIMIT), is_gap[:, self.flagged]]
 
 
-def _unit(column: Array) -> float:
-    """A usual distance from the median. `RobustScaler` takes 1 where the quartiles are close."""
-    finite = column[np.isfinite(column)]
-    distances = abs(finite - np.median(finite)) if len(finite) else finite
-    return float(np.median(distances[distances > 0])) if distances.any() else 1.0
+@dataclass
+class Features:
+    """Encodes a table in two steps.
+
+    The base columns are the scaled numbers and target means, the flags for gaps, the one-hot
+    levels, and the words. X has the base columns that vary, and then the ramps. A lookup table has
+    an entry for each category's code, and a last one for a category that is new.
+    """
+
+    target_means: list[tuple[int, Array]]
+    """Pairs of a column of the table's categories, and a lookup table of a target's means."""
+    numbers: ScaledNumbers
+    levels: list[Array]
+    """For each column of categories, a lookup table of the one-hot level, or -1 for none."""
+    kept: Array
+    """The indices of the base columns that X has."""
+    ramp_columns: Array
+    ramp_starts: Array
+    ramp_ends: Array
+    """A ramp falls from 1 to 0 as its base column crosses one bin, from its start to its end."""
+
+    def transform(self, table: Table) -> Array:
+        means = [lookup[table.categories[:, [i]]] for i, lookup in self.target_means]
+        base = _base_columns(table, np.hstack([table.numbers, *means]), self.numbers, self.levels)
+        return self._from_base(base)
+
+    def _from_base(self, base: Array) -> Array:
+        if not len(self.kept):  # A network needs a column, even if the table has none that varies.
+            return np.zeros((len(base), 1))
+        ramps = (self.ramp_ends - base[:, self.ramp_columns]) / (self.ramp_ends - self.ramp_starts)
+        return np.hstack([base[:, self.kept], ramps.clip(0, 1)])
 
 
-def _importances(plain: Array, targets: Array, weights: Array, seed: int) -> Array:
-    """0 for a constant column."""
-    varies = (plain != plain[0]).any(axis=0)
-    importances, count = varies.astype(float), int(varies.sum())
-    if len(plain) > FEW_ROWS and count:
-        tried = min(64, -(-count // 2))
-        forest = ExtraTreesRegressor(30, min_samples_leaf=5, max_features=tried, random_state=seed)
-        # The forest subtracts sums of weights, in which much lighter rows would vanish.
-        weights = np.maximum(weights / weights.max(), 1e-6)
-        forest.fit(plain[:, varies], targets[:, 0] if targets.shape[1] == 1 else targets, weights)
-        importances[varies] = forest.feature_importances_ * count + 0.1
-    return importances
+@dataclass
+class Encoded:
+    """The training rows as X, and for each of its columns what the recipe needs to know."""
+
+    features: Features
+    X: Array
+    importances: Array
+    """Of the base column that it comes from. They are about 1 on average, and at least 0.1."""
+    is_ramp: Array
 
 
-def _joined(count: int, parts: list[Array]) -> Array:
-    return np.hstack([np.empty((count, 0)), *parts])
+def encode(
+    rows: Observations, targets: Array, category_counts: list[int], random: np.random.Generator
+) -> Encoded:
+    """Fit the features. `targets` is a few columns of numbers that summarise y."""
+    table, count = rows.table, len(targets)
+    target_means, held_out_means = _fit_target_means(rows, targets, category_counts, random)
+    numbers = np.hstack([table.numbers, *held_out_means])
+    scaler = ScaledNumbers.fit(numbers)
+    levels = [
+        _one_hot_levels(codes, categories, 1 if rows.has_few_rows else FEWEST_USES)
+        for codes, categories in zip(table.categories.T, category_counts, strict=True)
+    ]
+
+    sample = random.permutation(count)[:FOREST_ROWS]
+    base = _base_columns(table.select(sample), numbers[sample], scaler, levels)
+    importances = (base != base[0]).any(axis=0).astype(float)
+    kept = np.flatnonzero(importances)
+    if len(kept) and not rows.has_few_rows:
+        importances[kept] = _importances(
+            base[:, kept], targets[sample], rows.weights[sample], random
+        )
+    ramps = _fit_ramps(base[:, : table.numbers.shape[1]], importances, count)
+    features = Features(target_means, scaler, levels, kept, *ramps)
+
+    importances = importances[[*kept, *features.ramp_columns]] if len(kept) else np.ones(1)
+    X = np.empty((count, len(importances)), np.float32)
+    for span in spans(count, BLOCK_ROWS):
+        base = _base_columns(table.select(span), numbers[span], scaler, levels)
+        X[span] = features._from_base(base)
+    return Encoded(features, X, importances, np.arange(len(importances)) >= max(1, len(kept)))
+
+
+def ramps_between(knots: dict[int, Array]) -> tuple[Array, Array, Array]:
+    """The columns, starts and ends of the ramps between each base column's neighbouring knots."""
+    columns = [column for column, each in knots.items() for _ in each[1:]]
+    starts = [knot for each in knots.values() for knot in each[:-1]]
+    ends = [knot for each in knots.values() for knot in each[1:]]
+    return np.array(columns, int), np.array(starts), np.array(ends)
+
+
+def _base_columns(
+    table: Table, numbers: Array, scaler: ScaledNumbers, levels: list[Array]
+) -> Array:
+    one_hot = [
+        lookup[codes, None] == np.arange(lookup.max() + 1)
+        for lookup, codes in zip(levels, table.categories.T, strict=True)
+    ]
+    return np.hstack([*scaler.transform(numbers), *one_hot, table.words])
+
+
+def _centre_and_scale(column: Array) -> tuple[float, float]:
+    """The median and the interquartile range, or if that is 0, a usual distance from the median."""
+    # Quartered, any two finite numbers can be added or subtracted.
+    finite = column[np.isfinite(column)] / 4
+    if not len(finite):
+        return 0.0, 1.0
+    lower, centre, upper = np.quantile(finite, [0.25, 0.5, 0.75])
+    distances = abs(finite - centre)
+    usual = np.median(distances[distances > 0]) if distances.any() else 0.25
+    scale = upper - lower if upper - lower > 1e-14 * usual else usual
+    return 4 * centre, 4 * min(scale, np.finfo(float).max / 4)
+
+
+def _one_hot_levels(codes: Array, categories: int, fewest_uses: int) -> Array:
+    """A new category counts as a rare one, or as none if there were no rare ones."""
+    uses = np.bincount(codes, minlength=categories)
+    commonest = np.argsort(-uses, kind="stable")[: MOST_LEVELS - 1]
+    common = np.sort(commonest[uses[commonest] >= fewest_uses])
+    levels = np.full(categories + 1, len(common) if len(common) < np.count_nonzero(uses) else -1)
+    levels[common] = np.arange(len(common))
+    return levels
+
+
+def _fit_target_means(
+    rows: Observations, targets: Array, category_counts: list[int], random: np.random.Generator
+) -> tuple[list[tuple[int, Array]], list[Array]]:
+    """The lookup tables, and the training rows' values, which come from other folds' targets."""
+    columns = [i for i, count in enumerate(category_counts) if count > ENCODED_LEVELS]
+    if not columns or rows.has_few_rows:
+        return [], []
+    # Folds that balanced y would give each fold's rows a hint of their own targets.
+    folds = rows._replace(y=np.zeros(len(targets))).folds(5, random)
+    lookups, held_out = [], []
+    for target in targets.T:
+        for i in columns:
+            codes, count = rows.table.categories[:, i], category_counts[i]
+            values = np.empty((len(target), 1))
+            for fold in folds:
+                others = (np.delete(each, fold) for each in (codes, target, rows.weights))
+                values[fold, 0] = _shrunk_means(count, *others)[codes[fold]]
+            lookups.append((i, _shrunk_means(count, codes, target, rows.weights)))
+            held_out.append(values)
+    return lookups, held_out
+
+
+def _shrunk_means(categories: int, codes: Array, target: Array, weights: Array) -> Array:
+    """Each category's mean, shrunk towards the overall mean by empirical Bayes.
+
+    This is what scikit-learn's `TargetEncoder` gives, except that that takes no weights.
+    """
+    weights = weights / weights.max()
+    totals = np.bincount(codes, weights, categories + 1)
+
+    def by_category(values: Array) -> Array:
+        return np.bincount(codes, weights * values, len(totals)) / np.where(totals > 0, totals, 1)
+
+    overall, means = np.average(target, weights=weights), by_category(target)
+    variance = np.average((target - overall) ** 2, weights=weights)
+    evidence = variance * np.bincount(codes, minlength=len(totals))
+    both = evidence + by_category((target - means[codes]) ** 2)
+    return overall + (means - overall) * evidence / np.where(both > 0, both, 1)
+
+
+def _importances(X: Array, targets: Array, weights: Array, random: np.random.Generator) -> Array:
+    from sklearn.ensemble import ExtraTreesRegressor  # It is slow to import, and only fit needs it.
+
+    tried, seed = min(64, (X.shape[1] + 1) // 2), int(random.integers(2**31))
+    forest = ExtraTreesRegressor(30, min_samples_leaf=5, max_features=tried, random_state=seed)
+    # The forest subtracts sums of weights, in which much lighter rows would vanish.
+    weights = np.maximum(weights / weights.max(), 1e-6)
+    forest.fit(X, targets[:, 0] if targets.shape[1] == 1 else targets, weights)
+    return forest.feature_importances_ * X.shape[1] + 0.1
+
+
+def _fit_ramps(numbers: Array, importances: Array, rows: int) -> tuple[Array, Array, Array]:
+    """The knots are quantiles. A column that would get one bin needs no ramp."""
+    usual = min(3.5 * rows ** (1 / 3), rows / 20, BINS_IN_ALL / max(1, numbers.shape[1]))
+    knots = {}
+    for i, column in enumerate(numbers.T):
+        bins = min(MOST_BINS, int(usual * importances[i] ** 0.5))
+        quantiles = np.quantile(column, np.linspace(0, 1, bins + 1), method="nearest")
+        knots[i] = np.unique(quantiles.round(6))
+    return ramps_between({i: each for i, each in knots.items() if len(each) > 2})

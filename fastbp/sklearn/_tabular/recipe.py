@@ -20,17 +20,20 @@ from ..._model.blocks import Scaled
 from ..._network import Network
 from ..._training.optimizers import AdamW
 from ...schedules import Cosine, WarmUp
-from .features import FEW_ROWS, Features
+from .features import Encoded
+from .observations import Observations
 
 HIDDEN, ACTIVATION, RATE = (128, 128, 128), "silu", 6e-3
 
 USUAL_ROWS = 3000
-"""The size of table for which `STYLES` are given. A larger one gets less of each."""
+"""`STYLES` suit tables of up to so many rows. A larger table is regularised less."""
 
 ROWS_SEEN, FEWEST_EPOCHS, MOST_EPOCHS = 640_000, 8, 60
-"""A member takes as many epochs as show it so many rows, within these bounds."""
+"""A member trains until it has seen so many rows, within these bounds on the epochs."""
 
 BLEND_VOTES = 16
+
+NOISE_MEMBERS = 4
 
 
 class Style(NamedTuple):
@@ -56,23 +59,26 @@ STYLES = (
 
 
 class Blend(NamedTuple):
-    """What a fit leaves."""
+    """The trained networks."""
 
     ensemble: Ensemble
     shares: Array
-    """Of each member in the prediction. They add up to 1."""
+    """Each member's weight in the prediction. They add up to 1."""
     noise: Ensemble | None
     """For regression, it predicts the log of each target's squared error."""
+
+    def predict(self, X: Array) -> tuple[Array, Array]:
+        """The weighted mean of the members' predictions, and those predictions."""
+        each = self.ensemble.predict(X, each=True)
+        return np.tensordot(self.shares, each, 1), each
 
 
 @dataclass(kw_only=True)
 class Recipe:
-    """One fit. `y` is class labels, or columns of standardised targets."""
+    """One fit. For regression, the targets are standardised."""
 
-    features: Features
-    X: Array
-    y: Array
-    weights: Array
+    rows: Observations
+    encoded: Encoded
     outputs: int
     effort: float
     random: np.random.Generator
@@ -80,20 +86,20 @@ class Recipe:
     """Keywords for `Network`."""
 
     def run(self) -> Blend:
-        if len(self.X) <= FEW_ROWS:
+        if self.rows.has_few_rows:
             return self._run_on_few_rows()
-        # Effort goes in equal parts to more epochs and to more members. Small tables gain more from
-        # members, and these cost them less.
+        # Effort goes in equal parts to more epochs and to more members. A small table gets more
+        # members, because they are cheap there and help more.
         count = len(self.X)
-        plenty = self.effort**0.5 * (1 if count > 8000 else 2 if count > 2000 else 3)
-        searched, bagged = max(1, round(plenty)), 2 * max(1, round(2 * plenty))
+        members = self.effort**0.5 * (1 if count > 8000 else 2 if count > 2000 else 3)
+        searched, bagged = max(1, round(members)), 2 * max(1, round(2 * members))
         folds = self._folds(searched + bagged)
         search_folds, bag_folds = folds[:searched] * len(STYLES), folds[searched:]
 
         search = self._trained([style for style in STYLES for _ in range(searched)], search_folds)
         by_style = self._out_of_fold(search, search_folds).reshape(len(STYLES), -1, self.outputs)
         votes = self._votes(by_style, np.concatenate(folds[:searched]))
-        # Evenly spaced points along the votes give the bag their proportions.
+        # Systematic sampling gives the bag the styles in proportion to their votes.
         chosen = np.searchsorted(votes.cumsum(), (np.arange(bagged) + 0.5) / bagged)
         bag = self._trained([STYLES[i] for i in chosen], bag_folds)
 
@@ -103,41 +109,62 @@ class Recipe:
         return self._blend(search.members + bag.members, shares, noise)
 
     @property
+    def X(self) -> Array:
+        return self.encoded.X
+
+    @property
+    def y(self) -> Array:
+        return self.rows.y
+
+    @property
+    def weights(self) -> Array:
+        return self.rows.weights
+
+    @property
     def _classifies(self) -> bool:
         return bool(self.y.ndim == 1)
 
     def _run_on_few_rows(self) -> Blend:
-        """With no rows to spare, L2 is a prior that weighs less as the rows weigh more."""
-        ensemble, epochs = (
-            self._ensemble(STYLES[-1:] * 4, HIDDEN[:2]),
-            math.ceil(30 + 70 * self.effort),
-        )
-        prior = 1.0 if self._classifies else 0.1
+        """No rows can be spared for early stopping, so the members train on all of them."""
+        ensemble = self._trained_with_prior([None] * 4)
+        noise = None if self._classifies else self._noise_of_few_rows(ensemble)
+        return self._blend(ensemble.members, np.ones(len(ensemble)), noise)
+
+    def _trained_with_prior(self, folds: Sequence[Array | None]) -> Ensemble:
+        """Each member leaves out its fold. The L2 penalty weakens as the observations grow."""
+        ensemble = self._ensemble(STYLES[-1:] * len(folds), HIDDEN[:2])
+        epochs, prior = math.ceil(30 + 70 * self.effort), 1.0 if self._classifies else 0.1
+        every_row = np.arange(len(self.X))
         ensemble.fit(
             self.X,
             self.y,
             sample_weight=self.weights,
+            rows=[None if fold is None else np.delete(every_row, fold) for fold in folds],
             epochs=epochs,
             batch_size=None,
             optimizer=AdamW(Cosine(2 * RATE, epochs), beta2=0.99, weight_decay=0),
-            l2=prior / max(len(self.X), self.weights.sum()),
+            l2=prior / self.rows.counts.sum(),
         )
-        noise = None
-        if not self._classifies:
-            errors = (ensemble.predict(self.X) - self.y) ** 2
-            # Errors on the training rows are too small, so a few rows' worth of y's own variance
-            # is mixed in.
-            noise = self._constant_noise((self.weights @ errors + 2) / (self.weights.sum() + 2))
-        return self._blend(ensemble.members, np.ones(len(ensemble)), noise)
+        return ensemble
+
+    def _noise_of_few_rows(self, trained: Ensemble) -> Ensemble:
+        """One variance for each target, by cross-validation."""
+        predictions, counts = trained.predict(self.X), self.rows.counts
+        if self.rows.groups.any():
+            folds = self.rows.folds(10, self.random)
+            rows = np.concatenate(folds)
+            held_out = self._out_of_fold(self._trained_with_prior(folds), folds)
+            # A row that stands for many observations would be in the training rows of any fold.
+            predictions[rows] = np.where(counts[rows, None] > 1, predictions[rows], held_out)
+        variances = np.average((predictions - self.y) ** 2, axis=0, weights=self.weights)
+        # So few errors may be small by luck, so two observations of y's own variance are added.
+        return self._constant_noise((counts.sum() * variances + 2) / (counts.sum() + 2))
 
     def _folds(self, count: int) -> list[Array]:
-        """Validation rows for so many members. Each has a fair share of every range of y."""
-        rows, folds = len(self.X), list[Array]()
-        parts = max(10, rows // 4000)
+        """Validation rows for so many members."""
+        folds = list[Array]()
         while len(folds) < count:
-            order = self.random.permutation(rows)
-            order = order[np.argsort(self.y.reshape(rows, -1)[order, 0], kind="stable")]
-            folds += [order[first::parts] for first in self.random.permutation(parts)]
+            folds += self.rows.folds(max(10, len(self.X) // 4000), self.random)
         return folds[:count]
 
     def _trained(self, styles: list[Style], folds: list[Array]) -> Ensemble:
@@ -145,7 +172,7 @@ class Recipe:
         epochs = math.ceil(
             self.effort**0.5 * min(MOST_EPOCHS, max(FEWEST_EPOCHS, ROWS_SEEN / count))
         )
-        less = min(1, USUAL_ROWS / count)
+        strength = min(1, USUAL_ROWS / count)
         ensemble.fit(
             self.X,
             self.y,
@@ -158,12 +185,12 @@ class Recipe:
                 AdamW(
                     WarmUp(Cosine(RATE, epochs), 1),
                     beta2=0.99,
-                    weight_decay=style.weight_decay * less,
+                    weight_decay=style.weight_decay * strength,
                 )
                 for style in styles
             ],
-            dropout=[style.dropout * less**0.5 for style in styles],
-            l2=[style.prior * less / count for style in styles],
+            dropout=[style.dropout * strength**0.5 for style in styles],
+            l2=[style.prior * strength / count for style in styles],
         )
         return ensemble
 
@@ -192,8 +219,11 @@ class Recipe:
         rows = np.concatenate(bag_folds)
         squares = (self._out_of_fold(bag, bag_folds) - self.y[rows]) ** 2
         ensemble = self._constant_noise(np.average(squares, axis=0, weights=self.weights[rows]))
-        _, places = np.unique(rows, return_inverse=True)  # A row may be there more than once.
-        folds = [places % len(ensemble) == k for k in range(len(ensemble))]
+        # A row may be there more than once, and stays on one side of these folds with its group.
+        distinct, groups = np.unique(self.rows.groups[rows], return_inverse=True)
+        if len(distinct) < NOISE_MEMBERS:
+            return ensemble
+        folds = [groups % NOISE_MEMBERS == k for k in range(NOISE_MEMBERS)]
         ensemble.fit(
             self.X[rows],
             squares,
@@ -208,7 +238,7 @@ class Recipe:
         return ensemble
 
     def _constant_noise(self, variances: Array) -> Ensemble:
-        ensemble = self._ensemble(STYLES[-1:] * 4, (32,))
+        ensemble = self._ensemble(STYLES[-1:] * NOISE_MEMBERS, (32,))
         for member in ensemble.members:
             member.weights[-1][...] = 0
             member.biases[-1] = np.log(variances + 1e-12)
@@ -228,8 +258,8 @@ class Recipe:
         )
 
     def _first_layer(self, style: Style) -> Scaled:
-        """It centres X, and gives each column its size. So all styles share one X."""
-        sizes, is_ramp = self.features.importances**style.focus, self.features.is_ramp
+        """It centres X and scales each column for the style, so that all styles can share one X."""
+        sizes, is_ramp = self.encoded.importances**style.focus, self.encoded.is_ramp
         sizes /= np.sqrt(np.mean(sizes[~is_ramp] ** 2))
         sizes[is_ramp] *= style.ramps
         # Two rows are enough to give `Scaled` any mean and spread.
@@ -246,7 +276,7 @@ class Recipe:
         return Blend(ensemble, shares[kept] / shares.sum(), noise)
 
     def _for_predictions(self, member: Network) -> Network:
-        """With no optimizer's state, and in float64, so that a row's company does not matter."""
+        """Without the optimizer's state. In float64, predictions do not depend on the batch."""
         network = Network(member.layers, ACTIVATION, member.loss, dtype="float64", **self.placement)
         network.assign(member)
         return network

@@ -1,0 +1,197 @@
+"""Reading a raw table as arrays, with the formats that `fit` settled for its columns."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, get_args
+
+import numpy as np
+
+from fastbp_kernels.aliases import Array
+
+from ... import _arguments
+from .amounts import NumberFormat
+from .cells import Column, Kind, text_of
+from .dates import DateFormat
+from .frames import Frame, Name, place_of
+from .kinds import Format, Ignored, settle
+from .labels import CategoryFormat, WordsFormat
+
+STORED_FORMATS: dict[str, type[Format]] = {
+    "number": NumberFormat,
+    "date": DateFormat,
+    "category": CategoryFormat,
+    "words": WordsFormat,
+    "ignored": Ignored,
+}
+"""Pickles hold these keys and the formats' fields, so those names must stay."""
+
+
+class Table(NamedTuple):
+    """A table that has been read. Each array has a row for each of its rows."""
+
+    numbers: Array
+    """float64, with NaN for a gap. A date gives several columns."""
+    categories: Array
+    """Integer codes."""
+    words: Array
+    """Booleans, with a column for each word of each column of free text."""
+
+    def select(self, rows: Any) -> "Table":
+        return Table(*(part[rows] for part in self))
+
+
+@dataclass(frozen=True)
+class Reader:
+    """What `fit` learned of X's columns."""
+
+    names: tuple[Name, ...] | None
+    formats: list[Format]
+    """One for each column of X."""
+    order: list[int]
+    """The places of the columns that are not ignored, in the order that a `Table` has them."""
+
+    @classmethod
+    def fit(
+        cls, frame: Frame, y: Array, weights: Array, kinds: Mapping[Name, Kind] | None
+    ) -> tuple[Self, Table, list[str]]:
+        """Also gives the rows that weigh more than 0, and what the user should be warned of."""
+        names = frame.names or range(frame.shape[1])
+        given, rows = _kinds_by_place(kinds, frame), np.flatnonzero(weights)
+        columns = [frame.column_at(place, name).select(rows) for place, name in enumerate(names)]
+        distinct_rows = _distinct_rows(columns, y[rows])
+
+        formats, blocks, unused, notes = list[Format](), {}, [], []
+        for place, column in enumerate(columns):
+            settled = settle(column, distinct_rows, given.get(place))
+            if isinstance(settled, Ignored):
+                unused += [] if place in given else [f"{column.name!r} (an identifier)"]
+            elif reason := _why_useless(settled, block := settled.read(column)):
+                settled = Ignored(settled.kind)
+                unused.append(f"{column.name!r} ({reason})")
+            else:
+                blocks[place] = block
+            if isinstance(settled, NumberFormat | DateFormat) and settled.gap_words:
+                words = ", ".join(map(repr, settled.gap_words[:10]))
+                notes.append(f"fit takes {words} as missing in the column {column.name!r}")
+            formats.append(settled)
+        if unused:
+            notes.append(f"fit ignores these columns: {', '.join(unused)}")
+
+        # Ordered by their contents, the columns give the same model however X has them.
+        order = sorted(blocks, key=lambda place: _signature(blocks[place], weights[rows]))
+        reader = cls(frame.names, formats, order)
+        return reader, reader._table(map(blocks.__getitem__, order), len(rows)), notes
+
+    def read(self, frame: Frame, estimator: str) -> Table:
+        """Each row is read alone: nothing depends on the other rows, or on the columns' dtypes."""
+        frame.unpack_single_row()
+        if frame.has_names(self.names):
+            columns = [frame.column_named(self.name_at(place)) for place in self.order]
+        elif frame.shape[1] == len(self.formats):
+            if self._has_only_plain_numbers and (floats := frame.as_floats()) is not None:
+                return self._table([floats[:, self.order]], len(floats))
+            columns = [frame.column_at(place, self.name_at(place)) for place in self.order]
+        else:
+            raise ValueError(
+                f"X has {frame.shape[1]} features, but {estimator} is expecting "
+                f"{len(self.formats)} features as input"
+            )
+        blocks = (each.read(column) for each, column in zip(self.used, columns, strict=True))
+        return self._table(blocks, frame.shape[0])
+
+    def name_at(self, place: int) -> Name:
+        return self.names[place] if self.names else place
+
+    @functools.cached_property
+    def used(self) -> list[NumberFormat | DateFormat | CategoryFormat | WordsFormat]:
+        """The formats of the columns in `order`."""
+        formats = (self.formats[place] for place in self.order)
+        return [each for each in formats if not isinstance(each, Ignored)]
+
+    @property
+    def category_counts(self) -> list[int]:
+        return [each.count for each in self.used if isinstance(each, CategoryFormat)]
+
+    @property
+    def ignored(self) -> list[Name]:
+        return [self.name_at(i) for i, each in enumerate(self.formats) if isinstance(each, Ignored)]
+
+    def stored(self) -> dict[str, Any]:
+        """Of built-in types alone, so that a pickle names no private module."""
+        keys = {kind: key for key, kind in STORED_FORMATS.items()}
+        formats = [(keys[type(each)], dataclasses.asdict(each)) for each in self.formats]
+        return {"names": self.names, "formats": formats, "order": self.order}
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        formats = [STORED_FORMATS[key](**fields) for key, fields in stored["formats"]]
+        return cls(stored["names"], formats, stored["order"])
+
+    @functools.cached_property
+    def _has_only_plain_numbers(self) -> bool:
+        return all(isinstance(each, NumberFormat) and each.is_plain for each in self.used)
+
+    @staticmethod
+    def _table(blocks: Iterable[Array], count: int) -> Table:
+        """Each block goes to the part of the table that has its dtype."""
+        parts = {np.dtype(kind): [np.empty((count, 0), kind)] for kind in (float, np.int32, bool)}
+        for block in blocks:
+            parts[block.dtype].append(block)
+        return Table(*(np.concatenate(part, axis=1) for part in parts.values()))
+
+
+def row_numbers(columns: Iterable[Array], count: int) -> Array:
+    """Numbers from 0 that equal rows share, in the rows' sorted order. NaN equals NaN."""
+    numbers = np.zeros(count, np.int64)
+    for column in columns:
+        values, ranks = np.unique(column, return_inverse=True)
+        distinct, numbers = np.unique(numbers * len(values) + ranks, return_inverse=True)
+        if len(distinct) == count:
+            break
+    return numbers
+
+
+def sortable(values: Array) -> Array:
+    """Python objects, which may be of mixed types, become their text."""
+    if values.dtype != object:
+        return values
+    return np.array([text_of(cell) for cell in values], object)
+
+
+def _distinct_rows(columns: list[Column], y: Array) -> Array:
+    """The first of each set of copies."""
+    if len(columns) == 1:  # Every category would seem to be an identifier if it decided y.
+        return np.arange(len(y))
+    parts = [*y.reshape(len(y), -1).T, *(column.values for column in columns)]
+    _, firsts = np.unique(row_numbers(map(sortable, parts), len(y)), return_index=True)
+    return np.sort(firsts)
+
+
+def _kinds_by_place(kinds: Mapping[Name, Kind] | None, frame: Frame) -> dict[int, Kind]:
+    if kinds is None:
+        return {}
+    if not isinstance(kinds, Mapping):
+        raise TypeError(f"kinds must be a dict from columns to kinds, got a {type(kinds).__name__}")
+    by_place = {}
+    for name, kind in kinds.items():
+        _arguments.one_of(f"kinds[{name!r}]", kind, get_args(Kind))
+        names = frame.names or ()
+        if isinstance(name, int | np.integer) and name not in names:
+            names = tuple(range(frame.shape[1]))
+        by_place[place_of(name, names, "for kinds, X")] = kind
+    return by_place
+
+
+def _why_useless(settled: Format, block: Array) -> str | None:
+    is_gap = np.isnan(block)
+    if is_gap.all():
+        return "no word is common" if isinstance(settled, WordsFormat) else "empty"
+    return "constant" if (block == block[0]).all() else None
+
+
+def _signature(block: Array, weights: Array) -> tuple[object, ...]:
+    """What tells columns apart, whatever the order of the rows and however copies are given."""
+    values, ranks = np.unique(block[:, 0], return_inverse=True)
+    return len(values), np.bincount(ranks, weights)[:100].tolist(), values[:100].tolist()

@@ -1,0 +1,346 @@
+"""How the tabular estimators read cells: rightly, or with an error that says where."""
+
+import datetime
+import io
+import re
+import unicodedata
+from decimal import Decimal
+
+import numpy as np
+import pytest
+from babel.dates import format_date
+from babel.numbers import format_currency, format_decimal
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastbp.sklearn import TabularRegressor
+from fastbp.sklearn._tabular.frames import Frame
+from fastbp.sklearn._tabular.reader import Reader
+
+RANDOM = np.random.default_rng(0)
+AMOUNTS = (RANDOM.choice([-1, 1], 60) * 10 ** RANDOM.uniform(1, 6.5, 60)).round(2).tolist()
+EPOCH = datetime.datetime(1970, 1, 1)
+MOMENTS = [
+    datetime.datetime(2019, 1, 1) + datetime.timedelta(minutes=int(minutes))
+    for minutes in RANDOM.integers(1500 * 1440, size=60)
+]
+EUROPEAN = str.maketrans(",.", ".,")
+
+
+class Fitted:
+    """The reader of one column named "c", without any networks."""
+
+    def __init__(self, cells, kind=None):
+        frame, y = Frame([{"c": cell} for cell in cells]), np.arange(len(cells))
+        self.reader, table, self.notes = Reader.fit(frame, y, np.ones(len(y)), kind and {"c": kind})
+        self.kind, self.values = self.reader.formats[0].kind, self.first_column(table)
+
+    def read(self, *cells):
+        return self.first_column(self.reader.read(Frame([{"c": cell} for cell in cells]), ""))
+
+    @staticmethod
+    def first_column(table):
+        return np.hstack(table)[:, :1].ravel().tolist()
+
+
+def days(moments):
+    return pytest.approx([(each - EPOCH).total_seconds() / 86400 for each in moments], abs=1e-9)
+
+
+def midnight(moment):
+    return datetime.datetime(moment.year, moment.month, moment.day)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        lambda a: f"{a:.2f}".replace(".", ","),
+        lambda a: f"{a:,.2f} €".translate(EUROPEAN),
+        lambda a: f"{a:,.2f}".replace(",", " "),
+        lambda a: f"CHF{a:,.2f}".replace(",", "’"),
+        lambda a: f"{a:.10E}".replace(".", ","),
+        lambda a: f"-${-a:,.2f}" if a < 0 else f"${a:,.2f}",
+        lambda a: f"${a:,.2f}",
+        lambda a: f"({-a:,.2f})" if a < 0 else f" {a:,.2f} ",
+        lambda a: f"$ ({-a:,.2f})" if a < 0 else f"+{a}",
+        lambda a: f"{-a:,.2f}-" if a < 0 else a,
+        lambda a: f"{a}".replace("-", "−").replace("1", "１").replace(".", "．"),
+        lambda a: f"USD {a}",
+        lambda a: f"Rs.{a}",
+        lambda a: f"{a}%",
+        lambda a: f"{a} m²",
+        lambda a: Decimal(str(a)),
+        lambda a: str(a).encode(),
+    ],
+)
+def test_amounts_as_people_write_them(written):
+    fitted = Fitted(cells := list(map(written, AMOUNTS)))
+    assert fitted.values == AMOUNTS == [value for cell in cells for value in fitted.read(cell)]
+
+
+@pytest.mark.parametrize(
+    "locale", ["en_US", "en_IN", "de_DE", "fr_FR", "nl_NL", "pt_BR", "sv_SE", "pl_PL"]
+)
+@given(st.lists(st.integers(-(10**11), 10**11), max_size=5))
+def test_amounts_in_each_locale(locale, cents):
+    values = [*AMOUNTS[:25], *(each / 100 for each in cents)]
+    assert Fitted([format_decimal(each, locale=locale) for each in values]).values == values
+    for currency in ("EUR", "BRL"):
+        cells = [format_currency(each, currency, locale=locale) for each in values]
+        assert Fitted(cells).values == values
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "values"),
+    [
+        (["1,200", "950"], "number", [1200, 950]),
+        (["$1,234", "$950", "$ -"], "number", [1234, 950, 0]),
+        (["1.200 €", "950 €"], "decimal-comma number", [1200, 950]),
+        (["1.234", "950"], "number", [1.234, 950]),
+        (["1.234", "1.234.567"], "decimal-comma number", [1234, 1234567]),
+        (["1,234", "0,125"], "decimal-comma number", [1.234, 0.125]),
+        (["6:30", "1:15 PM", datetime.time(0, 45)], "number", [6.5, 13.25, 0.75]),
+        (["2 days 06:00:00", datetime.timedelta(hours=12)], "number", [2.25, 0.5]),
+        (["TRUE", "false", True], "number", [1, 0, 1]),
+    ],
+)
+def test_all_the_cells_settle_a_format(cells, kind, values):
+    fitted = Fitted(cells)
+    assert (fitted.kind, fitted.values) == (kind, values)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%m/%d/%Y %H:%M",
+        "%m/%d/%y %I:%M:%S %p",
+        "%d.%m.%Y %H:%M",
+        "%d-%m-%y %H:%M",
+        "%Y/%m/%d %H:%M",
+        "%H:%M %d/%m/%Y",
+        "%Y-%m-%dT%H:%M:%SZ",
+        "%d-%b-%y %H:%M",
+        "%B %d, %Y at %I:%M %p",
+        "%a, %d %b %Y %H:%M:%S GMT",
+        "%a %b %d %H:%M:%S %Y",
+        "%Y年%m月%d日 %H:%M",
+    ],
+)
+@pytest.mark.parametrize("case", [str, str.lower])
+def test_dates_as_people_write_them(form, case):
+    fitted = Fitted(cells := [case(each.strftime(form)) for each in MOMENTS])
+    assert fitted.values == days(MOMENTS)
+    assert fitted.values == [value for cell in cells for value in fitted.read(cell)]
+    assert fitted.read(*MOMENTS) == fitted.values
+
+
+@pytest.mark.parametrize("locale", ["en_GB", "de_DE", "fr_FR", "es_ES", "it_IT", "nl_NL", "pt_BR"])
+@pytest.mark.parametrize("length", ["short", "medium", "long"])
+def test_dates_in_each_locale(locale, length):
+    cells = [format_date(each, length, locale) for each in MOMENTS]
+    assert Fitted(cells).values == days(map(midnight, MOMENTS))
+
+
+@pytest.mark.parametrize("form", ["%d.%m.%Y", "%m/%d/%Y", "%d/%m/%y", "%b-%y", "%B %Y", "%m/%Y"])
+def test_the_first_of_each_month(form):
+    months = [datetime.datetime(1995 + i // 12, i % 12 + 1, 1) for i in range(100)]
+    assert Fitted([each.strftime(form) for each in months]).values == days(months)
+
+
+def test_years_of_two_digits_keep_their_order():
+    births = [datetime.datetime(year, 5, 17) for year in range(1935, 2010)]
+    assert Fitted([each.strftime("%m/%d/%y") for each in births]).values == days(births)
+
+
+def test_zones_become_utc():
+    cells = ["8 May 2020 08:00 EDT", "8 May 2020 14:00 GMT+0200", "2020-05-08T17:30+05:30"]
+    assert Fitted([*cells, "2021-01-01"]).values[:3] == days(
+        [datetime.datetime(2020, 5, 8, 12)] * 3
+    )
+
+
+@pytest.mark.parametrize(
+    ("cells", "readings"),
+    [
+        (["1,234", "950"], {"number": [1234, 950], "decimal-comma number": [1.234, 950]}),
+        (["1/2/1970", "2/1/1970"], {"date": [1, 31], "day-first date": [31, 1]}),
+        (["19-01-20", "19-01-21"], {"date": [17916, 17917], "day-first date": [18280, 18646]}),
+        (["1/2/70", "2/1/70"], {"date": [1, 31], "day-first date": [31, 1]}),
+    ],
+)
+def test_two_readings_are_refused_until_kinds_chooses(cells, readings):
+    with pytest.raises(ValueError, match="column 'c' can be read in two ways") as raised:
+        Fitted(cells)
+    for kind, values in readings.items():
+        assert f"kinds={{'c': {kind!r}}}" in str(raised.value)
+        assert Fitted(cells, kind).values == values
+
+
+DECIMALS = [f"{a:.2f}" for a in AMOUNTS]
+GROUPED = ["1.234", "950", "12,5"]
+MONTH_FIRST = [each.strftime("%m/%d/%Y") for each in MOMENTS]
+
+
+@pytest.mark.parametrize(
+    ("cells", "unreadable"),
+    [
+        (DECIMALS, ["1400,5", "1,400", "about 3", "<5", "12%", "3 kg", "red", "1_2", MOMENTS[0]]),
+        ([f"${text}" for text in DECIMALS], ["€3.50"]),
+        ([f"{text}%" for text in DECIMALS], [0.12]),
+        ([text.replace(".", ",") for text in DECIMALS], ["12.5", "1.234"]),
+        (GROUPED, [1.234, 1.2]),
+        (["1,234", "2,500"], ["950", 1.5]),
+        (MONTH_FIRST, ["25/03/2023", "02/30/2020", "May 8", "soon", 43844, "1 May 2020 8:00 XYZ"]),
+        ([str(each) for each in MOMENTS], ["03/04/2023", "2020-13-01"]),
+        (["01/01/2020", "02/02/2020"], ["03/04/2023"]),
+        (["3.1", "3.10", "beta"] * 3, [3.1]),
+        ([str(10**17), "none of them"] * 3, [1e17]),
+    ],
+)
+def test_an_unreadable_cell_is_named_in_one_row_as_in_many(cells, unreadable):
+    fitted = Fitted(cells)
+    for cell in unreadable:
+        for before in ([], cells):
+            with pytest.raises(ValueError, match=rf"column 'c' .* in row {len(before)}$"):
+                fitted.read(*before, cell)
+
+
+@pytest.mark.parametrize(
+    ("cells", "stray"),
+    [(DECIMALS, "about 3"), (DECIMALS, "3,5"), (DECIMALS, "1.2k"), (MONTH_FIRST, "25/03/2020")],
+)
+def test_no_number_or_date_becomes_a_gap_in_fit(cells, stray):
+    with pytest.raises(ValueError, match=re.escape(f"got {stray!r} in row 60")):
+        Fitted([*cells, stray])
+
+
+@pytest.mark.parametrize("cells", [DECIMALS, MONTH_FIRST])
+def test_words_that_fit_saw_are_gaps(cells):
+    fitted = Fitted([*cells, *["Unknown"] * 30, "#DIV/0!"])
+    assert fitted.notes == ["fit takes 'unknown' as missing in the column 'c'"]
+    assert np.isnan(fitted.values).tolist() == [False] * 60 + [True] * 31
+    assert np.isnan(fitted.read("UNKNOWN", " ", "n/a", None, np.nan)).all()
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind"),
+    [
+        (["1", "2", "3+"] * 20, "category"),
+        (["3G", "4G", "5G"] * 20, "category"),
+        (["May", "June"] * 20, "category"),
+        (["10-20", "20-30", "1.2.3"] * 20, "category"),
+        ([f"{i}{'ABC'[i % 3]}" for i in range(60)], "identifier"),
+        ([f"{1000 + i}-{'XYZ'[i % 3]}Q" for i in range(60)], "identifier"),
+        ([f"{i}" if i % 4 else f"PC{i}" for i in range(60)], "identifier"),
+        ([f"{i} May Street" for i in range(60)], "words"),
+    ],
+)
+def test_text_with_digits_that_is_no_number_and_no_date(cells, kind):
+    assert Fitted(cells).kind == kind
+
+
+def test_a_category_has_one_code_however_it_is_written():
+    spellings = [
+        ["São Paulo", "SÃO  PAULO ", unicodedata.normalize("NFD", "são\u00a0paulo")],
+        ["Straße", "STRASSE", "Ｓtraße."],
+        ["01000", 1000, 1000.0, "1000"],
+        ["250.10", 250.1],
+        ["true", True, "TRUE", 1],
+        [None, np.nan, "", "N/A"],
+        ["2020-01-31", datetime.datetime(2020, 1, 31)],
+        [str(10**17 + 1), 10**17 + 1],
+        [str(10**17)],
+    ]
+    fitted = Fitted([each[0] for each in spellings] * 3)
+    assert [set(fitted.read(*each)) for each in spellings] == [{c} for c in fitted.values[:9]]
+    assert len({*fitted.values, *fitted.read("new")}) == 10
+    assert len(set(Fitted(["Paris", "PARIS", "007", 7, "None", None] * 3).values)) == 4
+
+
+@pytest.fixture(scope="module")
+def sales():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(
+        {
+            "Zip Code": RANDOM.choice(["01000", "01001", "2A004", ""], 60),
+            "price": [f"{a:,.2f}".translate(EUROPEAN) for a in AMOUNTS],
+            "size": RANDOM.choice(["1", "2", "3.5", "true"], 60),
+            "sold": MONTH_FIRST,
+            "note": [f"{'Big' if a > 0 else 'small'} flat {i}" for i, a in enumerate(AMOUNTS)],
+            "code": [f"x{i}" for i in range(60)],
+            "empty": "",
+        }
+    )
+
+    def as_read(rows):
+        return pandas.read_csv(io.StringIO(frame.iloc[rows].to_csv(index=False)))
+
+    with pytest.warns(UserWarning, match=r"ignores .* 'code' \(an identifier\), 'empty' \(empty\)"):
+        model = TabularRegressor(effort=0.02, random_state=0).fit(as_read(slice(None)), AMOUNTS)
+    return model, as_read
+
+
+def test_a_row_predicts_the_same_in_any_batch(sales):
+    model, as_read = sales
+    wanted = model.predict(as_read(slice(None)))
+    for rows in [*([i] for i in range(20)), *([i, i + 1] for i in range(20))]:
+        frame = as_read(rows)
+        for X in (frame, frame.to_dict("records"), frame.map(str).map(str.upper)):
+            assert np.allclose(model.predict(X), wanted[rows], rtol=1e-9, atol=0)
+
+
+def test_columns_are_found_by_name_and_ignored_ones_are_not_read(sales):
+    model, as_read = sales
+    frame = as_read(slice(5))
+    assert model.ignored_columns_ == ["code", "empty"]
+    for X in (
+        frame.assign(empty="call back"),
+        frame.drop(columns=["code", "empty"]),
+        frame.rename(columns={"Zip Code": "zip_code", "price": " PRICE"}),
+    ):
+        for form in (X, X.to_dict("records")):
+            assert np.array_equal(model.predict(form), model.predict(frame))
+    records = frame.to_dict("records")
+    del records[3]["price"]
+    with pytest.raises(ValueError, match="row 3 of X must have one column 'price'"):
+        model.predict(records)
+    with pytest.raises(TypeError, match=r"pass \[row\]"):
+        model.predict(records[0])
+
+
+def test_long_whole_numbers_keep_their_digits_beside_a_gap():
+    pandas, polars = pytest.importorskip("pandas"), pytest.importorskip("polars")
+    ids = [10**17, 10**17 + 1, None]
+    reader = Fitted(ids, "category").reader
+    for X in (
+        pandas.DataFrame({"c": pandas.array(ids, "Int64")}),
+        pandas.DataFrame({"c": pandas.Categorical(pandas.array(ids, "Int64"))}),
+        polars.DataFrame({"c": ids}),
+    ):
+        assert reader.read(Frame(X), "").categories.ravel().tolist() == [1, 2, 0]
+
+
+def test_kinds_by_name_and_by_position():
+    rows = [{"zip": 1000 + i % 3, "id": i, "x": i / 7} for i in range(30)]
+    model = TabularRegressor(effort=0.02, kinds={"zip": "category", 1: "number", "x": "identifier"})
+    assert model.fit(rows, range(30)).column_kinds_ == ["category", "number", "identifier"]
+    for kinds, message in [
+        ({"zap": "number"}, "for kinds, X must have one column 'zap'"),
+        ({"zip": "text"}, r"kinds\['zip'\] must be"),
+        ({"x": "date"}, "'x' must hold month-first dates"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.set_params(kinds=kinds).fit(rows, range(30))
+
+
+def test_errors_count_the_rows_that_weigh_nothing():
+    X, weights = [[text] for text in ["junk 1", *DECIMALS, "junk 2"]], [0] + [1] * 61
+    with pytest.raises(ValueError, match="'junk 2' in row 61"):
+        TabularRegressor().fit(X, range(62), weights)
+
+
+def test_targets_are_read_like_any_amounts():
+    X, model = np.array(AMOUNTS)[:, None], TabularRegressor(effort=0.02, random_state=0)
+    wanted = model.fit(X, AMOUNTS).predict(X)
+    written = [f"{a:,.2f} €".translate(EUROPEAN) for a in AMOUNTS]
+    assert np.array_equal(model.fit(X, written).predict(X), wanted)
