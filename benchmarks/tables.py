@@ -4,9 +4,12 @@
 """
 
 import argparse
+import contextlib
+import functools
 import statistics
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +17,7 @@ import numpy as np
 
 from fastbp_kernels.cpu.threads import default_count
 
-from .harness import processes
+from .harness import Arena, processes
 from .report import markdown_header, markdown_row
 
 
@@ -72,24 +75,24 @@ def load(name: str, folder: Path) -> tuple[Any, Any]:
     return X, frame[table.target]
 
 
-def estimator(model: str, classifies: bool) -> Any:
+def estimator(model: str, classifies: bool, seed: int = 0) -> Any:
     task = "Classifier" if classifies else "Regressor"
     if model == "fastbp":
         import fastbp.sklearn
 
-        return getattr(fastbp.sklearn, f"Tabular{task}")(random_state=0, backend="numba")
+        return getattr(fastbp.sklearn, f"Tabular{task}")(random_state=seed, backend="numba")
     if model == "boosting":
         from sklearn import ensemble
 
-        return getattr(ensemble, PEERS[model] + task)(random_state=0)
+        return getattr(ensemble, PEERS[model] + task)(random_state=seed)
     import pytabkit
 
     return getattr(pytabkit, PEERS[model] + task)(
-        random_state=0, device="cpu", n_threads=default_count()
+        random_state=seed, device="cpu", n_threads=default_count()
     )
 
 
-def measure(model: str, name: str, folder: Path) -> Result:
+def measure(model: str, name: str, folder: Path, seed: int) -> Result:
     """Scored on a quarter of the rows. Compiling kernels and importing are left out of the time."""
     from sklearn.metrics import log_loss, root_mean_squared_error
     from sklearn.model_selection import train_test_split
@@ -101,7 +104,7 @@ def measure(model: str, name: str, folder: Path) -> Result:
     X, test_X, y, test_y = train_test_split(X, y, random_state=0)
     if model == "fastbp":
         estimator(model, classifies).set_params(effort=0.01).fit(X[:3000], y[:3000])
-    fitted, start = estimator(model, classifies), (time.perf_counter(), time.process_time())
+    fitted, start = estimator(model, classifies, seed), (time.perf_counter(), time.process_time())
     fitted.fit(X, np.asarray(y))
     times = time.perf_counter() - start[0], time.process_time() - start[1]
     if classifies:
@@ -111,32 +114,74 @@ def measure(model: str, name: str, folder: Path) -> Result:
     return Result(root_mean_squared_error(test_y, fitted.predict(test_X)), *times)
 
 
+def measure_seeds(model: str, name: str, folder: Path, seeds: int) -> Result:
+    """The mean over the model's seeds. The split stays the same."""
+    results = [measure(model, name, folder, seed) for seed in range(seeds)]
+    return Result(*np.mean(results, axis=0).tolist())
+
+
+def one_row_prediction(model: str, form: str) -> Callable[[], object]:
+    """For a table of 45 columns. It is small, so fastbp has its largest number of networks."""
+    import pandas
+
+    numbers = np.random.default_rng(0).random((1500, 45))
+    X: Any = numbers if form == "array" else pandas.DataFrame(numbers).rename(columns=str)
+    if form == "frame with 15 categories":
+        for name in X.columns[:15]:
+            X[name] = pandas.cut(X[name], 8, labels=list("abcdefgh"))
+    fitted = estimator(model, classifies=False).fit(X, numbers.sum(axis=1))
+    return functools.partial(fitted.predict, X[:1])
+
+
+def compare_one_row() -> None:
+    print(markdown_header("one row of 45 columns", "fastbp, ms", "boosting, ms"))
+    with contextlib.closing(Arena(["fastbp", "boosting"])) as arena:
+        for form in ("array", "frame of numbers", "frame with 15 categories"):
+            seconds = arena.time_calls(one_row_prediction, form)
+            print(markdown_row(form, *(f"{1e3 * each:.2f}" for each in seconds)), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="a folder of NAME.csv files")
+    task = parser.add_mutually_exclusive_group(required=True)
+    task.add_argument("--data", type=Path, help="a folder of NAME.csv files")
+    task.add_argument("--one-row", action="store_true", help="time the prediction of one row")
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument(
         "--tables", nargs="+", choices=TABLES, help="by default, all that are there"
     )
     parser.add_argument("--peer", choices=PEERS, default="boosting")
     options = parser.parse_args()
+    if options.one_row:
+        compare_one_row()
+        return
     names = options.tables or [name for name in TABLES if (options.data / f"{name}.csv").exists()]
     if not names:
         parser.error(f"{options.data} has none of the tables")
 
-    peer, ratios = options.peer, []
+    peer, ratios = options.peer, {}
     times = "fastbp, s (CPU)", f"{peer}, s (CPU)"
     print(markdown_header("table", "fastbp's error", f"{peer}'s", "ratio", *times))
     with processes(["fastbp", peer]) as running:
         for name in names:
             ours, theirs = (
-                process.submit(measure, model, name, options.data).result()
+                process.submit(measure_seeds, model, name, options.data, options.seeds).result()
                 for model, process in running.items()
             )
-            ratios.append(ours.error / theirs.error)
-            errors = f"{ours.error:.5g}", f"{theirs.error:.5g}", f"{ratios[-1]:.3f}"
+            ratios[name] = ours.error / theirs.error
+            errors = f"{ours.error:.5g}", f"{theirs.error:.5g}", f"{ratios[name]:.3f}"
             seconds = (f"{each.seconds:.2f} ({each.cpu_seconds:.1f})" for each in (ours, theirs))
             print(markdown_row(name, *errors, *seconds), flush=True)
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.3f}, worst {max(ratios):.3f}.")
+    print()
+    held_out = [name for name in names if name in UNTOUCHED]
+    for title, part in {
+        "Tuned on": [name for name in names if name in TUNED_ON],
+        "Held out": held_out,
+        "Held-out regressions": [name for name in held_out if not TABLES[name].classifies],
+    }.items():
+        if each := [ratios[name] for name in part]:
+            mean = statistics.geometric_mean(each)
+            print(f"{title}: geometric mean {mean:.3f}, worst {max(each):.3f}.")
 
 
 if __name__ == "__main__":
