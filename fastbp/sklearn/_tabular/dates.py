@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 from babel.dates import get_month_names
-from dateutil import parser  # type: ignore[import-untyped]
+from dateutil import parser
 
 from fastbp_kernels.aliases import Array
 
