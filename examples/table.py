@@ -1,4 +1,4 @@
-"""A raw table, with text, gaps, dates and any scale, in one line."""
+"""Fit a raw table that has text, gaps and dates, and predict with error bars."""
 
 import numpy as np
 import pandas as pd
@@ -25,11 +25,14 @@ by_area = np.where(district == "suburb", 3000, 5000) + days + np.where(has_lift,
 price = area * by_area * random.lognormal(0, 0.08, count)
 frame, new, price, new_price = train_test_split(frame, price, random_state=0)
 
-model = TabularRegressor(random_state=0).fit(frame, price)
+# fit would find the identifier by itself, and warn that it ignores it.
+model = TabularRegressor(kinds={"listing": "identifier"}, random_state=0).fit(frame, price)
 
 predicted, std = model.predict(new, return_std=True)
 covered = np.mean(abs(predicted - new_price) < 2 * std)
 print(dict(zip(frame.columns, model.column_kinds_, strict=True)))
 print(f"R² {model.score(new, new_price):.3f}, and {covered:.0%} lie within two deviations")
+listing = {"area": 80, "district": "Harbour", "floor": None, "lift": True, "sold": "2 May 2023"}
+print(f"A new listing is worth {model.predict([listing])[0]:,.0f}")
 assert model.score(new, new_price) > 0.93
 assert 0.9 < covered < 0.995

@@ -344,3 +344,12 @@ def test_targets_are_read_like_any_amounts():
     wanted = model.fit(X, AMOUNTS).predict(X)
     written = [f"{a:,.2f} €".translate(EUROPEAN) for a in AMOUNTS]
     assert np.array_equal(model.fit(X, written).predict(X), wanted)
+    for unclear in (["1,234", "2,500"], ["1,234", "950"], ["1.5", "about 2"]):
+        with pytest.raises(ValueError, match="y must hold numbers"):
+            model.fit(X[:2], unclear)
+
+
+def test_a_list_in_a_cell_reads_the_same_in_one_row_as_in_many():
+    frame = Frame(X := pytest.importorskip("polars").DataFrame({"c": [[1, 2], [3]] * 3}))
+    reader, table, _ = Reader.fit(frame, np.arange(6), np.ones(6), None)
+    assert reader.read(Frame(X[1:2]), "").categories == table.categories[1]

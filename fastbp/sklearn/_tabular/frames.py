@@ -84,8 +84,8 @@ class Frame:
             return self.column_named(name)
         series = self._frame.get_column(self._frame.columns[place])
         values, dtype = series.to_numpy(), series.dtype
-        # With a gap among them, NumPy would round long whole numbers to floats.
-        if values.dtype.kind == "f" and not dtype.is_float():
+        # NumPy would round long whole numbers that have a gap among them, and make arrays of lists.
+        if (values.dtype.kind == "f" and not dtype.is_float()) or dtype.is_nested():
             values = _objects(series.to_list())
         is_categorical = isinstance(dtype, narwhals.Categorical | narwhals.Enum)
         return Column(name, values, rows, is_categorical)

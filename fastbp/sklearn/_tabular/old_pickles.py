@@ -1,4 +1,4 @@
-"""Converting pickles of version 0.1, which hold scikit-learn's fitted transformers.
+"""Converting older pickles, which hold scikit-learn's fitted transformers.
 
 Only the transformers' attributes are read, since their methods may not run in another version.
 """
@@ -20,7 +20,7 @@ from .reader import Reader
 def converted(state: dict[str, Any]) -> dict[str, Any]:
     """An estimator's attributes, as a fit would now leave them."""
     state = {"kinds": None, **state}
-    if "_names" not in state:  # It is not fitted, or is of a later version.
+    if "_names" not in state:  # It is not fitted, or needs no converting.
         return state
     models = state["_models"] if "_models" in state else [state["_model"]]
     reader = _reader(state.pop("_names"), state["column_kinds_"], [old for old, _ in models])

@@ -56,7 +56,7 @@ class Reader:
     def fit(
         cls, frame: Frame, y: Array, weights: Array, kinds: Mapping[Name, Kind] | None
     ) -> tuple[Self, Table, list[str]]:
-        """Also gives the rows that weigh more than 0, and what the user should be warned of."""
+        """The reader, a table of the rows that weigh more than 0, and warnings for the user."""
         names = frame.names or range(frame.shape[1])
         given, rows = _kinds_by_place(kinds, frame), np.flatnonzero(weights)
         columns = [frame.column_at(place, name).select(rows) for place, name in enumerate(names)]
@@ -66,7 +66,8 @@ class Reader:
         for place, column in enumerate(columns):
             settled = settle(column, distinct_rows, given.get(place))
             if isinstance(settled, Ignored):
-                unused += [] if place in given else [f"{column.name!r} (an identifier)"]
+                if place not in given:
+                    unused.append(f"{column.name!r} (an identifier)")
             elif reason := _why_useless(settled, block := settled.read(column)):
                 settled = Ignored(settled.kind)
                 unused.append(f"{column.name!r} ({reason})")
@@ -153,7 +154,7 @@ def row_numbers(columns: Iterable[Array], count: int) -> Array:
     return numbers
 
 
-def sortable(values: Array) -> Array:
+def _sortable(values: Array) -> Array:
     """Python objects, which may be of mixed types, become their text."""
     if values.dtype != object:
         return values
@@ -162,10 +163,12 @@ def sortable(values: Array) -> Array:
 
 def _distinct_rows(columns: list[Column], y: Array) -> Array:
     """The first of each set of copies."""
-    if len(columns) == 1:  # Every category would seem to be an identifier if it decided y.
+    if (
+        len(columns) == 1
+    ):  # If a lone column decides y, merging would make it look like an identifier.
         return np.arange(len(y))
     parts = [*y.reshape(len(y), -1).T, *(column.values for column in columns)]
-    _, firsts = np.unique(row_numbers(map(sortable, parts), len(y)), return_index=True)
+    _, firsts = np.unique(row_numbers(map(_sortable, parts), len(y)), return_index=True)
     return np.sort(firsts)
 
 

@@ -17,12 +17,24 @@ def numbers(y: Any) -> Array:
     """As float64. Text such as "$1,200" is read as it would be in a column of X."""
     values = np.asarray(y)
     if values.dtype.kind in "OUS" and values.ndim in (1, 2) and values.size:
-        columns = [Column("y", each, range(len(each))) for each in values.reshape(len(y), -1).T]
-        read = [NumberFormat.settle(column, None, ()).read(column) for column in columns]
-        y = values = np.hstack(read).reshape(values.shape)
+        columns = [_amounts(column) for column in values.reshape(len(y), -1).T]
+        y = values = np.hstack(columns).reshape(values.shape)
     if values.dtype.kind == "f" and values.ndim:
         _refuse_gaps(np.isnan(values))
     return check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
+
+
+def _amounts(cells: Array) -> Array:
+    column = Column("y", cells, range(len(cells)))
+    message = "y must hold numbers, or amounts that are all written in one unambiguous way"
+    try:
+        settled = NumberFormat.settle(column, None, ())
+        values = settled.read(column)
+    except ValueError as error:  # Its advice to pass kinds= is for X alone.
+        raise ValueError(message) from error
+    if settled.is_undecided:
+        raise ValueError(f"{message}, got only cells such as {cells[0]!r}")
+    return values
 
 
 def labels(y: Any) -> Array:
