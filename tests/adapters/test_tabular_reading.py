@@ -96,7 +96,9 @@ def test_amounts_in_each_locale(locale, cents):
         (["1,200", "950"], "number", [1200, 950]),
         (["$1,234", "$950", "$ -"], "number", [1234, 950, 0]),
         (["1.200 €", "950 €"], "decimal-comma number", [1200, 950]),
-        (["1.234", "950"], "number", [1.234, 950]),
+        (["1.200", "950"], "decimal-comma number", [1200, 950]),
+        (["$1.200", "$950"], "decimal-comma number", [1200, 950]),
+        (["1.234", "2.500"], "number", [1.234, 2.5]),
         (["1.234", "1.234.567"], "decimal-comma number", [1234, 1234567]),
         (["1,234", "0,125"], "decimal-comma number", [1.234, 0.125]),
         (["6:30", "1:15 PM", datetime.time(0, 45)], "number", [6.5, 13.25, 0.75]),
@@ -163,6 +165,7 @@ def test_zones_become_utc():
     ("cells", "readings"),
     [
         (["1,234", "950"], {"number": [1234, 950], "decimal-comma number": [1.234, 950]}),
+        (["1.234", "950"], {"number": [1.234, 950], "decimal-comma number": [1234, 950]}),
         (["1/2/1970", "2/1/1970"], {"date": [1, 31], "day-first date": [31, 1]}),
         (["19-01-20", "19-01-21"], {"date": [17916, 17917], "day-first date": [18280, 18646]}),
         (["1/2/70", "2/1/70"], {"date": [1, 31], "day-first date": [31, 1]}),

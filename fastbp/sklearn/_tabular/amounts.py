@@ -251,10 +251,13 @@ def _best_marks(amounts: list[Amount], unit: str) -> list[str]:
     if counts["."] != counts[","]:
         return [max(counts, key=counts.__getitem__)]
     separated = [amount.digits for amount in amounts if amount.has_one_separator]
+    if not separated or counts["."] < len(amounts):
+        return ["."]
     has_commas = any("," in digits for digits in separated)
-    # `read_csv` takes a bare 1.234 as a float, and the same cells as text must agree with that.
-    is_bare = not has_commas and not unit
-    if not separated or counts["."] < len(amounts) or is_bare or unit in POINT_CURRENCIES:
+    if has_commas and unit in POINT_CURRENCIES:
+        return ["."]
+    # Three decimals in every cell, as in 1.234 and 2.500, is how programs write floats.
+    if not has_commas and len(separated) == len(amounts) and unit in {"", *POINT_CURRENCIES}:
         return ["."]
     # Whoever writes 950 with no decimals would write 1,2 and not 1,200. So 1,200 is thousands.
     has_integers = any(amount.digits.isdecimal() and amount.value(".") for amount in amounts)
