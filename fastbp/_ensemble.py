@@ -11,21 +11,21 @@ from fastbp_kernels.aliases import Array
 
 from . import _arguments
 from ._backends import Placement
-from ._data.observations import ClassWeight
+from ._data.observations import ClassWeight, Given
 from ._formulas import Activation, Loss, RowLoss
 from ._model import files
 from ._model.architecture import LossLike, initial_parameters
 from ._model.description import refuse_unlike
 from ._model.files import PathLike
 from ._model.history import History
+from ._model.placing import joined
 from ._model.progress import Progress
 from ._model.snapshots import Members, Snapshot
 from ._network import Network, _placement
 from ._operations import Backend
-from ._ranks import ALONE
-from ._training.ensemble.arguments import assignments
-from ._training.ensemble.fit import EnsembleFit
+from ._training.fit import fit
 from ._training.lbfgs import LBFGS
+from ._training.members import settings_of_each
 from ._training.optimizers import Adam, Optimizer
 from ._training.settings import FitSettings
 
@@ -132,48 +132,40 @@ class Ensemble:
         FloatingPointError
             If every member diverges.
         """
-        keywords: dict[str, Any] = {
-            "optimizer": optimizer,
-            "l2": l2,
-            "dropout": dropout,
-            "validation": validation,
-        }
         settings = FitSettings(
             epochs=epochs,
             batch_size=batch_size,
+            optimizer=optimizer,
             loss=loss,
+            l2=l2,
             shuffle=shuffle,
             class_weight=class_weight,
+            dropout=dropout,
+            validation=validation,
             patience=patience,
-            callback=None,
-            progress_bar=False,
+            callback=callback,
+            progress_bar=progress_bar,
             checkpoint=checkpoint,
             restart=restart,
-            **keywords,
+            rows=rows,
+            validation_rows=validation_rows,
         )
-        models, ranks = [member._model for member in self._members], ALONE
+        models = [member._model for member in self._members]
+        histories, given = [History() for _ in models], Given(X, y, sample_weight, mask)
         with contextlib.ExitStack() as stack:
             for model in models:
                 stack.enter_context(model.trainer_lock())
-                ranks = model.join(comm)
-                ranks.insist_on("number of members", len(models))
+            ranks = stack.enter_context(joined(models, comm))
             stack.enter_context(models[0].backend.active())
-            with ranks.together():
-                each = assignments(len(models), settings, rows, validation_rows)
-            fit = EnsembleFit(
-                models,
-                each,
-                (X, y, sample_weight, mask),
-                ranks=ranks,
-                callback=callback,
-                progress_bar=progress_bar,
-            )
+            each = settings_of_each(len(models), settings, len(models[0].architecture.hidden))
             try:
-                histories = fit.run()
+                fit(
+                    models, each, given, histories, models[0].backend, ranks=ranks, is_ensemble=True
+                )
             finally:
                 self._diverged = [
                     history.diverged or (before and not history.loss)
-                    for history, before in zip(fit.histories, self._diverged, strict=True)
+                    for history, before in zip(histories, self._diverged, strict=True)
                 ]
         if all(history.diverged for history in histories):
             self._refuse_all_diverged()
@@ -199,8 +191,7 @@ class Ensemble:
         with backend.active():
             result = first.predict(X, logits=logits)
             if each:
-                xp = backend.xp if backend.holds(result) else np
-                every = xp.empty((count, *result.shape), result.dtype)
+                every = backend.module_of(result).empty((count, *result.shape), result.dtype)
                 every[0] = result
                 for i, member in enumerate(others, 1):
                     every[i] = member.predict(X, logits=logits)

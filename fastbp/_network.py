@@ -1,8 +1,6 @@
 """The network, as users call it."""
 
-import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
@@ -11,16 +9,14 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.backend import ArrayBackend
-from fastbp_kernels.engine import Route, Rows
-from fastbp_kernels.formulas.losses import UPSTREAM
+from fastbp_kernels.engine import Route
 from fastbp_kernels.formulas.rows import OutOfRange
 
 from . import _arguments
 from ._backends import Placement, on_backend, open_backend
 from ._data import inputs as _inputs
-from ._data.columns import naming_errors_in
-from ._data.observations import ClassWeight, observe, refuse_bad_rows
-from ._model import derivatives, files, outputs, parts, pickles
+from ._data.observations import ClassWeight, Given
+from ._model import backpropagation, derivatives, files, outputs, parts, pickles
 from ._model.architecture import (
     ActivationLike,
     Architecture,
@@ -29,20 +25,21 @@ from ._model.architecture import (
     initial_parameters,
 )
 from ._model.files import PathLike
-from ._model.gradients import Gradients, from_flat
+from ._model.gradients import Gradients
 from ._model.history import History
 from ._model.model import Model
 from ._model.parameters import NamedViews, Views, by_name
+from ._model.placing import joined
 from ._model.progress import Progress
 from ._model.snapshots import Snapshot
 from ._model.trace import Trace
 from ._operations import Backend
-from ._training import inspection, objectives
-from ._training.fit import Fit
+from ._training import inspection
+from ._training.fit import fit, minimize
 from ._training.lbfgs import LBFGS
-from ._training.monitor import Monitor
 from ._training.optimizers import Adam, Optimizer
 from ._training.settings import FitSettings, check_optimizer_and_callback
+from ._training.steps import step
 
 _TAKES_MEAN = {"mean": True, "sum": False}
 
@@ -306,14 +303,8 @@ class Network:
         array of shape (m, n_out)
             On a GPU if X is, and otherwise NumPy's.
         """
-        model = self._model
-        # One row would notice a decorator, and even the search for names.
-        with model.backend.active():
-            if type(X) is np.ndarray:
-                return outputs.predict(model, X, out, logits)
-            X, _ = model.progress.columns.matched(X)
-            with naming_errors_in(X):
-                return outputs.predict(model, X, out, logits)
+        with self._backend.active():
+            return outputs.predict(self._model, self._model.engines, X, out, logits)
 
     @on_backend
     def jacobian(self, X: ArrayLike) -> Array:
@@ -328,7 +319,7 @@ class Network:
         array of shape (m, n_out, n_in)
             [r, k, i] is ∂a_k/∂x_i at row r.
         """
-        return derivatives.jacobian(self._model, X)
+        return derivatives.jacobian(self._model, self._model.engines, X)
 
     @on_backend
     def hessian(self, X: ArrayLike) -> Array:
@@ -343,7 +334,7 @@ class Network:
         array of shape (m, n_out, n_in, n_in)
             [r, k, i, j] is ∂²a_k/∂x_i∂x_j at row r.
         """
-        return derivatives.hessian(self._model, X)
+        return derivatives.hessian(self._model, self._model.engines, X)
 
     def gradients(
         self,
@@ -387,30 +378,18 @@ class Network:
         -------
         Gradients
         """
-        model, given = self._model, X
-        ranks, columns = model.join(comm), model.progress.columns
-        with ranks.together():
-            l2 = _arguments.non_negative("l2", l2)
-            takes_mean = _arguments.choice("reduction", reduction, _TAKES_MEAN)
-            engine, mask = model.engine_for(loss), columns.matched_mask(mask, y)
-            X, y = columns.matched(X, y)
-        ranks.insist_on("settings", (l2, takes_mean, class_weight is None, engine.plan.loss.name))
-        with model.backend.active(), naming_errors_in(X, y):
-            seen = observe(
-                engine.plan, model.backend, X, y, sample_weight, class_weight, ranks, mask
+        model = self._model
+        with joined([model], comm) as ranks, model.backend.active():
+            return backpropagation.gradients(
+                model,
+                model.engines.with_loss(model.plan, loss),
+                Given(X, y, sample_weight, mask),
+                l2=_arguments.non_negative("l2", l2),
+                takes_mean=_arguments.choice("reduction", reduction, _TAKES_MEAN),
+                class_weight=class_weight,
+                with_inputs=inputs,
+                ranks=ranks,
             )
-            scale = 1 / seen.positive_mass if takes_mean else seen.factor
-            dX = model.engine.empty_beside(seen.rows.X, seen.rows.X.shape[1]) if inputs else None
-            compute = functools.partial(
-                model.gradient, engine=engine, scale=scale, l2=l2, ranks=ranks, dX=dX
-            )
-            if comm is None:
-                flat, cost = model.read(compute, seen, sees_trials=True)
-            else:
-                with model.trainer_lock():  # Ranks could not agree to compute a second time.
-                    ranks.copy_first(model.backend, model.theta)
-                    flat, cost = compute(model.theta, seen)
-            return self._result(seen.rows, flat, cost, columns.unmatched(dX, given))
 
     @on_backend
     def backward(self, X: ArrayLike, dA: ArrayLike, *, inputs: bool = True) -> Gradients:
@@ -429,20 +408,7 @@ class Network:
         Gradients
             Rows are summed, not averaged, and its `loss` is Σ dA ⊙ A.
         """
-        model, given = self._model, X
-        n_in, n_out = model.plan.n_in, model.plan.n_out
-        columns, engine = model.progress.columns, model.variant(loss=UPSTREAM)
-        X, _ = columns.matched(X)
-        with naming_errors_in(X):
-            features = _inputs.matrix("X", X, model.backend, n_in)
-            rows = Rows(features, _inputs.shaped("dA", dA, model.backend, (len(features), n_out)))
-            dX = model.engine.empty_beside(features, n_in) if inputs else None
-            compute = functools.partial(engine.gradients, scale=1, l2=0, dX=dX)
-            flat, loss = model.read(compute, rows, sees_trials=True)
-            if not math.isfinite(loss):
-                _inputs.refuse_bad_features(model.plan, features)
-                _inputs.refuse_non_finite(self.dtype, dA=rows.y)
-        return self._result(rows, flat, loss, columns.unmatched(dX, given))
+        return backpropagation.backward(self._model, self._model.engines, X, dA, inputs)
 
     @on_backend
     def trace(self, X: ArrayLike, y: ArrayLike | None = None) -> Trace:
@@ -457,17 +423,7 @@ class Network:
         -------
         Trace
         """
-        model = self._model
-        X, y = model.progress.columns.matched(X, y)
-        with naming_errors_in(X, y):
-            if with_loss := y is not None:
-                given = observe(model.plan, model.backend, X, y).rows
-            else:
-                given = Rows(_inputs.matrix("X", X, model.backend, model.plan.n_in))
-            refuse_bad_rows(model.plan, given)
-        groups = model.read(functools.partial(model.engine.trace, with_loss=with_loss), given)
-        Z, A, D = ([model.backend.beside(given.X, a).copy() for a in group] for group in groups)
-        return Trace(Z, A, D or None)
+        return backpropagation.trace(self._model, self._model.engines, X, y)
 
     def step(self, gradients: Gradients, optimizer: Optimizer) -> None:
         """Apply one update. The optimizer's state carries on as it does in `fit`.
@@ -484,7 +440,7 @@ class Network:
                 f"optimizer must be fastbp's SGD, Adam or AdamW, got {optimizer!r}{hint}"
             )
         with self._model.trainer_lock():
-            objectives.step(self._model, gradients, optimizer)
+            step(self._model, gradients, optimizer)
 
     def minimize(
         self,
@@ -516,10 +472,16 @@ class Network:
         if not callable(objective):
             raise TypeError(f"objective must be a function, got a {type(objective).__name__}")
         check_optimizer_and_callback(optimizer, callback)
-        model, steps = self._model, _arguments.whole("steps", steps, 0)
-        monitor = Monitor(model=model, epochs=steps, callback=callback, progress_bar=progress_bar)
-        with model.trainer_lock(), model.restarting(restart):
-            return objectives.minimize(monitor, objective, optimizer)
+        with self._model.trainer_lock():
+            return minimize(
+                self._model,
+                objective,
+                optimizer,
+                steps=_arguments.whole("steps", steps, 0),
+                callback=callback,
+                progress_bar=progress_bar,
+                restart=restart,
+            )
 
     def assign(self, source: "Network", rate: float = 1.0) -> None:
         """Move the parameters towards another network's: θ ← θ + rate (source's θ − θ).
@@ -626,10 +588,12 @@ class Network:
             checkpoint=checkpoint,
             restart=restart,
         )
-        with self._model.trainer_lock():
-            ranks = self._model.join(comm)
-            with self._backend.active():
-                return Fit(self._model, ranks, settings, X, y, sample_weight, mask).run()
+        model, history = self._model, History()
+        with model.trainer_lock(), joined([model], comm) as ranks, model.backend.active():
+            checked = settings.checked(len(model.architecture.hidden))
+            given = Given(X, y, sample_weight, mask)
+            fit([model], [checked], given, [history], model.backend, ranks=ranks)
+        return history
 
     def __getitem__(self, index: slice) -> Self:
         """A copy of a run of layers, as a network of its own.
@@ -680,10 +644,6 @@ class Network:
     @property
     def _backend(self) -> ArrayBackend:
         return self._model.backend
-
-    def _result(self, rows: Rows, flat: Array, loss: float, dX: Array) -> Gradients:
-        model = self._model
-        return from_flat(loss, model.backend.beside(rows.X, flat), model.plan, model.backend, dX)
 
 
 def _placement(

@@ -1,23 +1,22 @@
-"""The processes that train one network. Here there is one, and `distributed` has MPI's."""
+"""The processes that train together. Here there is one, and `distributed` has MPI's."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from typing import TypeVar
 
 from fastbp_kernels.aliases import Array
-from fastbp_kernels.backend import NO_CONTEXT, ArrayBackend
-from fastbp_kernels.engine import Engine, Rows
+from fastbp_kernels.backend import ArrayBackend
+from fastbp_kernels.engine import Engine, EpochResults, Rows, Training
 
 T = TypeVar("T")
 
 
 class Ranks:
-    """How the processes talk. Each must make the same calls, in the same order."""
+    """How the processes talk. Each must make the same calls, in the same order.
+
+    If one of them fails, the others raise an error at their next call.
+    """
 
     rank, size = 0, 1
-
-    def together(self) -> AbstractContextManager[None]:
-        """If the block raises anywhere, it raises everywhere. It must not itself talk to others."""
-        return NO_CONTEXT
 
     def gather(self, value: T) -> list[T]:
         """Every rank's, in order."""
@@ -25,25 +24,35 @@ class Ranks:
 
     def share(self, value: T) -> T:
         """The first rank's."""
-        return value
+        return self.gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+    def wait(self) -> None:
+        """Go on only once every rank has come this far."""
+        self.gather(None)
 
     def insist_on(self, what: str, value: object) -> None:
         """Raise unless every rank has this value."""
+        first, *others = self.gather(value)
+        for rank, theirs in enumerate(others, 1):
+            if theirs != first:
+                raise ValueError(
+                    f"ranks must have the same {what}: 0 has {first}, and {rank} {theirs}"
+                )
 
     def copy_first(self, backend: ArrayBackend, array: Array) -> None:
         """Overwrite the array with the first rank's."""
-
-    def connect(self, backend: ArrayBackend) -> None:
-        """Get ready to add up this backend's arrays."""
-
-    def add_up(self, array: Array) -> None:
-        """Overwrite the array with the sum of every rank's."""
 
     def gradients(
         self, engine: Engine, theta: Array, rows: Rows, scale: float, l2: float, dX: Array = None
     ) -> tuple[Array, float]:
         """`Engine.gradients`, over the rows of every rank."""
         return engine.gradients(theta, rows, scale, l2, dX)
+
+    def train(
+        self, engine: Engine, trainings: Sequence[Training], rows: Rows, sizes: Array
+    ) -> list[EpochResults]:
+        """`Engine.train`. A row of `sizes` says how many rows each rank brings to one step."""
+        return engine.train(trainings, rows)
 
 
 ALONE = Ranks()

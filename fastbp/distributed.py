@@ -1,9 +1,10 @@
 """Training across processes and machines, over an mpi4py communicator. Pass it as `comm=`."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Self, TypeAlias, TypeVar
+from itertools import pairwise
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 from mpi4py import MPI
@@ -11,7 +12,7 @@ from mpi4py import MPI
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.arrays.engine import NumpyBackend
 from fastbp_kernels.backend import ArrayBackend
-from fastbp_kernels.engine import Engine, Rows
+from fastbp_kernels.engine import FIRST, Engine, EpochResults, Rows, Training
 
 from ._backends import Placement
 from ._ranks import Ranks
@@ -22,6 +23,20 @@ T = TypeVar("T")
 CardSum: TypeAlias = Callable[[Array], None]
 
 _RANKS = MPI.Comm.Create_keyval()
+
+
+_KNOWN_TO_ALL = "fastbp_known_to_all_ranks"
+"""An error with this attribute has been sent or received, so no rank waits to hear of it."""
+
+
+class _Failure(NamedTuple):
+    kind: type[Exception]
+    message: str
+
+    def as_error(self, rank: int) -> Exception:
+        error = self.kind(f"on rank {rank}: {self.message}")
+        setattr(error, _KNOWN_TO_ALL, True)
+        return error
 
 
 class MpiRanks(Ranks):
@@ -62,50 +77,73 @@ class MpiRanks(Ranks):
 
     @contextmanager
     def together(self) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all.
+
+        Every exchange begins with a gather. A rank that fails sends its error in place of its next
+        value, and so the others hear of it wherever they have come to.
+        """
         try:
             yield
         except BaseException as error:
-            kind = next(
-                (k for k in (TypeError, ValueError, OSError) if isinstance(error, k)), RuntimeError
-            )
-            self.comm.allgather((kind, str(error) or repr(error)))
+            if not hasattr(error, _KNOWN_TO_ALL):
+                kinds = (k for k in (TypeError, ValueError, OSError) if isinstance(error, k))
+                self.comm.allgather(_Failure(next(kinds, RuntimeError), str(error) or repr(error)))
+                setattr(error, _KNOWN_TO_ALL, True)
             raise
-        for rank, failure in enumerate(self.comm.allgather(None)):
-            if failure:
-                raise failure[0](f"on rank {rank}: {failure[1]}")
+        self.wait()
 
     def gather(self, value: T) -> list[T]:
-        return self.comm.allgather(value)
-
-    def share(self, value: T) -> T:
-        shared: T = self.comm.bcast(value)
-        return shared
-
-    def insist_on(self, what: str, value: object) -> None:
-        first, *others = self.gather(value)
-        for rank, theirs in enumerate(others, 1):
-            if theirs != first:
-                raise ValueError(
-                    f"ranks must have the same {what}: 0 has {first}, and {rank} {theirs}"
-                )
+        values: list[T] = self.comm.allgather(value)
+        for rank, each in enumerate(values):
+            if isinstance(each, _Failure):
+                raise each.as_error(rank)
+        return values
 
     def copy_first(self, backend: ArrayBackend, array: Array) -> None:
         on_host = backend.to_host(array)
+        self.wait()
         self.comm.Bcast(on_host)
         array[...] = backend.asarray(on_host, array.dtype)
 
     def gradients(
         self, engine: Engine, theta: Array, rows: Rows, scale: float, l2: float, dX: Array = None
     ) -> tuple[Array, float]:
-        self.connect(engine.backend)
-        coefficients = engine.plain_coefficients(scale, l2)
-        with self.together():
-            gradient, total = engine.sums(theta, rows, coefficients, dX)
-        self.add_up(gradient)
-        cost = sum(self.gather(float(total))) * scale
-        return gradient, cost + float(engine.penalise(gradient, theta, coefficients) if l2 else 0)
+        self._connect(engine.backend)
+        gradient, cost = engine.gradients(theta, rows, scale, l2 if self.rank == 0 else 0, dX)
+        cost = sum(self.gather(cost))
+        self._add_up(gradient)
+        return gradient, cost
 
-    def connect(self, backend: ArrayBackend) -> None:
+    def train(
+        self, engine: Engine, trainings: Sequence[Training], rows: Rows, sizes: Array
+    ) -> list[EpochResults]:
+        if sizes is None:  # A communicator of one rank.
+            return engine.train(trainings, rows)
+        (training,) = trainings
+        theta, state, (table,) = training.theta, training.state, training.table
+        table[:, FIRST] = sizes[:, : self.rank].sum(axis=1)
+        edges = pairwise([0, *np.cumsum(sizes[:, self.rank]).tolist()])
+        table, spare = engine.xp.asarray(table), engine.xp.zeros_like(theta)
+        own_cost, penalty, owed = 0.0, 0.0, len(table)
+        self._connect(engine.backend)
+        try:
+            for (start, stop), coefficients in zip(edges, table, strict=True):
+                gradient, cost = engine.sums(theta, rows.select(slice(start, stop)), coefficients)
+                self._add_up(gradient)
+                owed, own_cost = owed - 1, own_cost + cost
+                penalty += engine.update(training.stages, gradient, theta, state, coefficients)
+        finally:
+            # For speed, steps gather nothing. So a rank that fails still takes part in every sum.
+            for _ in range(owed):
+                self._add_up(spare)
+        # Different processors may round an update differently.
+        for array in (theta, state):
+            self.copy_first(engine.backend, array)
+        total = sum(self.gather(float(own_cost + (penalty if self.rank == 0 else 0))))
+        return [EpochResults([total], [], [])]
+
+    def _connect(self, backend: ArrayBackend) -> None:
+        """Get ready to add up this backend's arrays."""
         card = getattr(backend, "card", None)
         self.insist_on("kind of device", "a GPU" if card else "a CPU")
         if card:
@@ -116,7 +154,7 @@ class MpiRanks(Ranks):
                 self._nccl_sums[cards] = self._open_nccl() if len(set(cards)) == self.size else None
             self._nccl_sum, self._backend = self._nccl_sums[cards], backend
 
-    def add_up(self, array: Array) -> None:
+    def _add_up(self, array: Array) -> None:
         if isinstance(array, np.ndarray):
             self.comm.Allreduce(MPI.IN_PLACE, array)
         elif self._nccl_sum:

@@ -11,7 +11,7 @@ import fastbp_kernels
 LAYERS = [
     ["fastbp.__main__", "fastbp.sklearn", "fastbp.torch"],
     ["fastbp.onnx"],
-    ["fastbp._ensemble"],
+    ["fastbp._adapting", "fastbp._ensemble"],
     ["fastbp._network"],
     ["fastbp._operations", "fastbp._training"],
     ["fastbp._model"],

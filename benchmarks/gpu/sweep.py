@@ -8,7 +8,7 @@ from fastbp_kernels.cuda.codegen import compiler, kernels
 from fastbp_kernels.cuda.codegen.compiler import GpuTarget
 from fastbp_kernels.cuda.codegen.kernels import FusedJob, Tuning
 from fastbp_kernels.cuda.launches import FusedKernel
-from fastbp_kernels.engine import Rows
+from fastbp_kernels.engine import Rows, plain_coefficients
 from fastbp_kernels.graph.heads import Observed
 
 from ..harness import median_seconds
@@ -48,7 +48,7 @@ def compiled(workload: Workload, tuning: Tuning, target: GpuTarget) -> None:
 @functools.cache
 def staged(workload: Workload) -> tuple[Any, Rows]:
     model, (X, y, _, _) = workload.network("cupy")._model, workload.problem()
-    return model, model.engine.stage(Rows(X, y.reshape(len(y), -1)))
+    return model, model.engine.stage(Rows(X, y.reshape(len(y), -1)), gathers=False)
 
 
 def measure(workload: Workload, tuning: Tuning) -> tuple[str, dict[str, Any]]:
@@ -60,7 +60,7 @@ def measure(workload: Workload, tuning: Tuning) -> tuple[str, dict[str, Any]]:
     fused = FusedKernel.load(card(), job, tuning)
     if not self_check.kernel_agrees(fused):
         raise AssertionError("the kernel disagrees with the reference")
-    coefficients = model.engine.plain_coefficients(1, 0)
+    coefficients = plain_coefficients(model.engine, scale=1)
     seconds = median_seconds(lambda: float(fused.run(model.theta, rows, coefficients)[0, -1]))
     return "", details | {"seconds": seconds}
 

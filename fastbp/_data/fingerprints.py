@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fastbp_kernels.aliases import Array, DType
-from fastbp_kernels.backend import ArrayBackend
+from fastbp_kernels.backend import on_host
 from fastbp_kernels.engine import Rows, spans
 from fastbp_kernels.sparse import SparseRows
 
@@ -26,7 +26,7 @@ STRETCHES, ELEMENTS_IN_STRETCH = 32, 1 << 13
 CHUNKS_SAMPLED = 8
 
 
-def fingerprint(rows: Rows, backend: ArrayBackend, dtype: DType) -> str:
+def fingerprint(rows: Rows, dtype: DType) -> str:
     """It depends on the values in `dtype`, and not on their container or memory order."""
     digest = hashlib.sha256()
     for name, array in rows._asdict().items():
@@ -37,11 +37,11 @@ def fingerprint(rows: Rows, backend: ArrayBackend, dtype: DType) -> str:
         size = max(1, ELEMENTS_IN_STRETCH // max(1, width))
         starts = np.linspace(0, max(0, count - size), min(STRETCHES, -(-count // size)))
         for start in np.round(starts).astype(int).tolist():
-            digest.update(_values(array[start : min(count, start + size)], backend, dtype))
+            digest.update(_values(array[start : min(count, start + size)], dtype))
     return digest.hexdigest()[:32]
 
 
-def whole_digests(rows: Rows, backend: ArrayBackend, dtype: DType) -> dict[str, str]:
+def whole_digests(rows: Rows, dtype: DType) -> dict[str, str]:
     """By name, of the arrays that are not on disk. A sparse one's is of its nonzeros."""
     digests = {}
     for name, array in rows._asdict().items():
@@ -54,7 +54,7 @@ def whole_digests(rows: Rows, backend: ArrayBackend, dtype: DType) -> dict[str, 
             if is_sparse:
                 places, piece = _nonzeros(piece)
                 digest.update(places)
-            digest.update(_values(piece, backend, dtype))
+            digest.update(_values(piece, dtype))
         digests[f"{name} nonzeros" if is_sparse else name] = digest.hexdigest()[:32]
     return digests
 
@@ -68,8 +68,8 @@ def _nonzeros(piece: SparseRows) -> tuple[Array, Array]:
 
 
 @np.errstate(over="ignore")  # Training reports the infinity.
-def _values(piece: Array, backend: ArrayBackend, dtype: DType) -> Array:
-    return np.ascontiguousarray(backend.to_host(piece), dtype)
+def _values(piece: Array, dtype: DType) -> Array:
+    return np.ascontiguousarray(on_host(piece), dtype)
 
 
 class WatchedChunks:

@@ -12,7 +12,7 @@ import numpy as np
 
 from fastbp_kernels.aliases import Array, DType
 from fastbp_kernels.arrays.engine import NumpyBackend
-from fastbp_kernels.backend import ArrayBackend
+from fastbp_kernels.backend import ArrayBackend, on_host
 from fastbp_kernels.engine import spans
 from fastbp_kernels.graph.indexing import Category, Nonzeros
 from fastbp_kernels.graph.plan import Plan
@@ -44,12 +44,12 @@ def refuse_query(argument: str, value: Any) -> None:
 
 def _unwrapped(argument: str, value: Any, backend: ArrayBackend) -> Array:
     def read(part: Any) -> Array:
-        array = _on_host(argument, part)
+        array = _as_numpy(argument, part)
         return array if array.dtype.kind in "biuf" else _made_real(argument, array, part)
 
     if is_frame(value):
         is_large = math.prod(value.shape) > LARGE_FRAME
-        return _from_large_frame(value, read) if is_large else _on_host(argument, value)
+        return _from_large_frame(value, read) if is_large else _as_numpy(argument, value)
     refuse_query(argument, value)
     if hasattr(value, "requires_grad"):
         value = value.detach()
@@ -62,7 +62,7 @@ def _unwrapped(argument: str, value: Any, backend: ArrayBackend) -> Array:
     in_memory = any(hasattr(value, name) for name in ("__dlpack__", "to_numpy"))
     if not in_memory and isinstance(getattr(value, "dtype", None), np.dtype) and value.shape:
         return from_store(value, read)
-    return _on_host(argument, value)
+    return _as_numpy(argument, value)
 
 
 def _from_large_frame(frame: Any, read: Callable[[Any], Array]) -> Array:
@@ -73,7 +73,7 @@ def _from_large_frame(frame: Any, read: Callable[[Any], Array]) -> Array:
         return Lazy(lambda rows: read(by_place[rows]), frame.shape, np.dtype(np.float64))
 
 
-def _on_host(argument: str, value: Any) -> Array:
+def _as_numpy(argument: str, value: Any) -> Array:
     if hasattr(value, "iloc") and value.ndim == 2:
         # pandas would make Python objects of a frame that has both booleans and numbers.
         types = set(value.dtypes.tolist())
@@ -193,7 +193,7 @@ def refuse_out_of_range(plan: Plan, X: Array, argument: str = "X") -> None:
         node.indexing for node in plan.lookups if not isinstance(node.indexing, Nonzeros)
     ):
         for first_row, piece in pieces(X):
-            piece = piece.get() if hasattr(piece, "get") else piece
+            piece = on_host(piece)
             read = piece[:, indexing.columns]
             read = read.astype(np.float64 if isinstance(indexing, Category) else plan.dtype)
             if not (is_right := indexing.accepts(np, read)).all():

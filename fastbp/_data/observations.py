@@ -1,15 +1,15 @@
 """X, y and the weights of the rows, checked against one another and against the loss."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.arrays.engine import NumpyBackend
-from fastbp_kernels.backend import ArrayBackend
-from fastbp_kernels.engine import Rows, spans
+from fastbp_kernels.backend import ArrayBackend, on_host
+from fastbp_kernels.engine import Rows
 from fastbp_kernels.formulas.losses import LOSSES
 from fastbp_kernels.formulas.rows import OutOfRange, RowwiseLoss
 from fastbp_kernels.graph.plan import Plan
@@ -22,29 +22,31 @@ from .lazy import Lazy, as_column, pieces
 ClassWeight: TypeAlias = Mapping[int, float] | Sequence[float] | str | None
 
 
+class Given(NamedTuple):
+    """As the user passed them. With no y, X may be an iterable of chunks."""
+
+    X: Any
+    y: Any = None
+    sample_weight: Any = None
+    mask: Any = None
+
+
 class Observations(NamedTuple):
     """This process's rows. The numbers are of every process's."""
 
     rows: Rows
     total: int
-    mass: float
-    factor: float = 1.0
-    """What was taken out of the weights."""
+    total_weight: float
+    weight_unit: float = 1.0
+    """What the weights have been divided by."""
     indices: Array = None
-    """The numbers of the rows that count, if not all do. They live where X does."""
+    """On the host, those of the rows that count, if not all do."""
 
     @property
-    def positive_mass(self) -> float:
-        if self.mass == 0:
+    def positive_weight(self) -> float:
+        if self.total_weight == 0:
             raise ValueError("sample_weight must have a positive sum to take a mean, got all zeros")
-        return self.mass
-
-    def pieces(self, size: int) -> Iterator[Rows]:
-        """The rows that count. Picked ones are copies, so they come `size` at a time."""
-        if self.indices is None:
-            yield self.rows
-        else:
-            yield from (self.rows.select(self.indices[span]) for span in spans(self.total, size))
+        return self.total_weight
 
 
 def observe(
@@ -57,17 +59,16 @@ def observe(
     ranks: Ranks = ALONE,
     mask: object = None,
 ) -> Observations:
-    with ranks.together():
-        features = _inputs.matrix("X", X, backend, plan.n_in, least=ranks.size == 1)
-        count, weights = len(features), None
-        rows = Rows(features, _targets(plan, y, backend, count))
-        if mask is not None:
-            rows = rows._replace(mask=_mask(plan, mask, backend, count, class_weight))
-        _check_range(plan, rows)
-        if sample_weight is not None:
-            weights = as_column(_inputs.shaped("sample_weight", sample_weight, backend, (count,)))
-            _inputs.largest_within("sample_weight", weights, math.inf, "be finite and not negative")
-        by_class = None if class_weight is None else _class_weights(plan, class_weight)
+    features = _inputs.matrix("X", X, backend, plan.n_in, least=ranks.size == 1)
+    count, weights = len(features), None
+    rows = Rows(features, _targets(plan, y, backend, count))
+    if mask is not None:
+        rows = rows._replace(mask=_mask(plan, mask, backend, count, class_weight))
+    _check_range(plan, rows)
+    if sample_weight is not None:
+        weights = as_column(_inputs.shaped("sample_weight", sample_weight, backend, (count,)))
+        _inputs.largest_within("sample_weight", weights, math.inf, "be finite and not negative")
+    by_class = None if class_weight is None else _class_weights(plan, class_weight)
     if not (total := sum(ranks.gather(count))):
         raise ValueError("X must not be empty, got no rows on any rank")
     if class_weight is None and not any(ranks.gather(weights is not None)):
@@ -79,34 +80,56 @@ def observe(
     heaviest = max(
         ranks.gather(max((float(piece.max()) for _, piece in pieces(weights)), default=0))
     )
-    # Only ratios matter to the sums, and in float32 extreme weights would lose them.
-    factor = 1.0 if heaviest == 0 or 1e-6 < heaviest < 1e6 else heaviest
-    if factor != 1:
-        weights = _whole(backend, weights) / factor
-    mass = sum(
-        ranks.gather(sum(float(piece.sum(dtype=np.float64)) for _, piece in pieces(weights)))
-    )
-    return Observations(rows._replace(weights=weights), total, mass, factor)
+    if (unit := weight_unit(heaviest)) != 1:
+        weights = _whole(backend, weights) / unit
+    weight = sum(ranks.gather(total_weight(weights)))
+    return Observations(rows._replace(weights=weights), total, weight, unit)
 
 
-def picked(
-    plan: Plan, backend: ArrayBackend, seen: Observations, indices: Array, *, balanced: bool
+def weight_unit(heaviest: float) -> float:
+    """Only the weights' ratios matter to the sums, and in float32 extreme ones would be lost."""
+    return 1.0 if heaviest == 0 or 1e-6 < heaviest < 1e6 else heaviest
+
+
+def total_weight(weights: Array) -> float:
+    return sum(float(piece.sum(dtype=np.float64)) for _, piece in pieces(weights))
+
+
+def row_indices(argument: str, given: Any, count: int) -> Array:
+    """From numbers below `count`, or from a boolean for each row."""
+    indices = np.asarray(given)
+    if indices.ndim != 1:
+        raise ValueError(f"{argument} must have a list of row numbers for each member")
+    if indices.dtype.kind == "b":
+        if len(indices) != count:
+            raise ValueError(f"{argument} must have {count} booleans, got {len(indices)}")
+        indices = np.flatnonzero(indices)
+    if not len(indices):
+        raise ValueError(f"{argument} must pick at least one row, got none")
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"{argument} must hold integers or booleans, got {indices.dtype}")
+    for extreme in (indices.min(), indices.max()):
+        if not 0 <= extreme < count:
+            raise ValueError(f"{argument} must be from 0 to {count - 1}, got {extreme}")
+    # The kernels trust these, so they are a copy that no callback can change.
+    return np.array(indices, np.int64)
+
+
+def selected(
+    plan: Plan, backend: ArrayBackend, whole: Observations, indices: Array, balanced: bool
 ) -> Observations:
-    """Some of the rows, by number, with no copy of X. `balanced` weighs their classes equally."""
-    rows, mass = seen.rows, float(len(indices))
+    """Some of the rows, with no copy of X. `balanced` weighs their classes equally."""
+    rows, weight = whole.rows, float(len(indices))
     if balanced or rows.weights is not None:
-        weights = np.ones((seen.total, 1)) if rows.weights is None else rows.weights
+        weights = np.ones((whole.total, 1)) if rows.weights is None else rows.weights
         own = _whole(backend, weights)[indices]
         if balanced:
             y = np.asarray(backend.to_host(rows.y))[indices]
             own = _weighted_by_class(plan, backend, y, own, None, ALONE)
-            rows = rows._replace(weights=np.zeros((seen.total, 1), plan.dtype))
+            rows = rows._replace(weights=np.zeros((whole.total, 1), plan.dtype))
             rows.weights[indices] = own
-        mass = float(own.sum())
-    if backend.holds(rows.X):
-        rows = rows.map(backend.xp.asarray)
-        indices = backend.xp.asarray(indices)
-    return Observations(rows, len(indices), mass, seen.factor, indices)
+        weight = float(own.sum())
+    return Observations(rows, len(indices), weight, whole.weight_unit, indices)
 
 
 def refuse_bad_rows(plan: Plan, rows: Rows, note: str = "") -> None:
@@ -181,9 +204,7 @@ def _known_targets(rows: Rows) -> Array:
         return rows.y
 
     def read(index: slice) -> Array:
-        parts = (array[index] for array in (rows.mask, rows.y))
-        known, y = (part.get() if hasattr(part, "get") else part for part in parts)
-        return np.where(known, y, 0)
+        return np.where(on_host(rows.mask[index]), on_host(rows.y[index]), 0)
 
     return Lazy(read, rows.y.shape, rows.y.dtype)
 

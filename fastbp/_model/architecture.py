@@ -19,7 +19,6 @@ from .._data.columns import Columns, Names, names_side_by_side
 from .._formulas import Activation, Huber, Loss, Quantile, RowLoss
 from .blocks import Block, Dense, Scaled, checked_width
 from .encodings import SideBySide
-from .units import gradient_unit
 
 MAX_LAYERS, MAX_PARAMETERS = 1024, 1 << 31
 FLOATS = "float32", "float64"
@@ -95,10 +94,6 @@ class Architecture:
         plan = Plan(blocks[0]._n_in, tuple(entries), losses.UPSTREAM, np.dtype(self.dtype))
         return replace(plan, loss=loss_for(plan, self.loss))
 
-    @cached_property
-    def gradient_unit(self) -> float:
-        return gradient_unit(self.plan)
-
     def __reduce__(self) -> tuple[Any, ...]:
         return self.checked, self.arguments
 
@@ -137,8 +132,12 @@ class Architecture:
         return activation_for(argument, self.output)
 
 
-def loss_for(plan: Plan, given: LossLike) -> losses.TermwiseLoss | rows.RowwiseLoss:
+def loss_for(
+    plan: Plan, given: LossLike | losses.TermwiseLoss
+) -> losses.TermwiseLoss | rows.RowwiseLoss:
     """The loss as backends take it, if it suits the plan's output."""
+    if isinstance(given, losses.TermwiseLoss):  # The estimators bring scikit-learn's own.
+        return given
     if isinstance(given, RowLoss):
         return given.formula(plan.n_in, plan.n_out)
     loss = _termwise(given)

@@ -18,7 +18,7 @@ from .description import Refusal, architecture_from, custom_formulas, describe, 
 from .migrations import from_version_2
 from .progress import Progress
 from .saving import open_for_reading, write_atomically
-from .snapshots import Members, Run, Snapshot, refuse_inconsistent, reordered
+from .snapshots import Members, RunRecord, Snapshot, refuse_inconsistent, reordered
 
 FORMAT, VERSION = "fastbp", 3
 HEADER_CHARACTERS = 1 << 20
@@ -200,15 +200,15 @@ def _check_tensors(entry: _Entry, plan: Plan) -> None:
             raise Refusal(f"is inconsistent: its tensor {name!r} is missing or does not fit")
 
 
-def _run(metadata: Mapping[str, str], tensors: Tensors) -> Run | None:
+def _run(metadata: Mapping[str, str], tensors: Tensors) -> RunRecord | None:
     if "run" in metadata:
         losses = tensors["history.loss"], tensors["history.validation_loss"]
-        return Run(*losses, tensors.get("best"), dict(json.loads(metadata["run"])))
+        return RunRecord(*losses, tensors.get("best"), dict(json.loads(metadata["run"])))
     if "history" not in metadata:
         return None
     # Version 1 kept the losses as text, and no record of the data or the settings.
     history = json.loads(metadata["history"])
-    return Run(
+    return RunRecord(
         loss=np.array(history["loss"], np.float64),
         validation_loss=np.array(history["validation_loss"], np.float64),
         best=tensors.get("best"),

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from fastbp_kernels.aliases import Array
-from fastbp_kernels.backend import ArrayBackend
+from fastbp_kernels.backend import ArrayBackend, on_host
 from fastbp_kernels.graph.plan import Plan
 
 from .parameters import NamedViews, Views, by_name
@@ -56,8 +58,12 @@ class Gradients:
     inputs: Array = None
     others: dict[str, Array] = field(default_factory=dict)
 
-    # This is not a field, so that a copy with other arrays does not inherit it.
+    # These are not fields, so that a copy with other arrays does not inherit them.
     _packing: ClassVar[_Packing | None] = None
+    _unit: ClassVar[float] = 0.0
+    """That of `gradient_unit` for the loss that was taken, or 0 if that is unknown."""
+    _fault: ClassVar[str] = ""
+    """If the loss is not finite, at which row that is first so."""
     # NumPy's scalars then leave `scalar * gradients` to this class.
     __array_ufunc__: ClassVar[None] = None
 
@@ -120,6 +126,11 @@ def from_flat(
     return gradients
 
 
+def annotated(gradients: Gradients, unit: float, fault: str) -> Gradients:
+    vars(gradients).update(_unit=unit, _fault=fault)
+    return gradients
+
+
 def to_flat(gradients: Gradients, plan: Plan, backend: ArrayBackend) -> Array:
     """The flat vector, on the backend. It may be the gradients' own, and is then not checked."""
     if not isinstance(gradients, Gradients):
@@ -144,6 +155,8 @@ def packed(gradients: Gradients, plan: Plan, backend: ArrayBackend) -> Array:
 
 def _combined(function: Callable[..., Any], *terms: Gradients) -> Gradients:
     """`function` of the terms' losses, and of each of their arrays."""
+    # A sum is as large as its largest term.
+    unit, fault = max(g._unit for g in terms), next((g._fault for g in terms if g._fault), "")
     loss, inputs = function(*(g.loss for g in terms)), [g.inputs for g in terms]
     shared = all(dX is not None and dX.shape == inputs[0].shape for dX in inputs)
     dX = function(*inputs) if shared else None
@@ -152,11 +165,11 @@ def _combined(function: Callable[..., Any], *terms: Gradients) -> Gradients:
         weights = list(map(function, *(g.weights for g in terms)))
         biases = list(map(function, *(g.biases for g in terms)))
         others = {name: function(*(g.others[name] for g in terms)) for name in terms[0].others}
-        return Gradients(loss, weights, biases, dX, others)
+        return annotated(Gradients(loss, weights, biases, dX, others), unit, fault)
     first = packings[0]
     with first.backend.active():
         flat = function(*(packing.flat for packing in packings))
-        return from_flat(loss, flat, first.plan, first.backend, dX)
+        return annotated(from_flat(loss, flat, first.plan, first.backend, dX), unit, fault)
 
 
 def _intact(gradients: Gradients) -> _Packing | None:
@@ -176,7 +189,6 @@ def _shapes(gradients: Gradients) -> list[tuple[int, ...]]:
 
 
 def _side_by_side(*arrays: Any) -> tuple[Any, ...]:
-    """On the host, if only some are on a card. CuPy's arrays are those that have `get`."""
-    if all(hasattr(array, "get") for array in arrays):
-        return arrays
-    return tuple(array.get() if hasattr(array, "get") else array for array in arrays)
+    """On the host, if only some are on a card."""
+    are_alike = len({isinstance(array, np.ndarray) for array in arrays}) == 1
+    return arrays if are_alike else tuple(map(on_host, arrays))

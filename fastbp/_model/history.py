@@ -22,6 +22,9 @@ class History:
         Whether `patience` or the callback ended the run.
     diverged : bool
         Whether a member of an `Ensemble` stopped because its next epoch was not finite.
+    reason : str or None
+        Why the run ended: "epochs", "patience" or "callback"; with `LBFGS` also "converged",
+        "no descent" or "evaluations"; and for a member of an `Ensemble` also "diverged".
     """
 
     loss: list[float] = field(default_factory=list)
@@ -29,6 +32,7 @@ class History:
     best_epoch: int | None = None
     stopped_early: bool = False
     diverged: bool = False
+    reason: str | None = None
 
     def plot(self, axes: Any = None) -> Any:
         """Draw the losses with Matplotlib.
@@ -55,10 +59,10 @@ class History:
         axes.legend()
         return axes
 
-    def _judge(self, epoch: int, patience: int) -> bool:
-        """Apply `patience` to the next epoch. Returns whether that is the best so far."""
+    def _judge(self, epoch: int, patience: int) -> None:
+        """Apply `patience` to the next epoch."""
         watched, best = self.validation_loss or self.loss, self.best_epoch
         if best is None or watched[epoch] < watched[best] or math.isnan(watched[best]):
             self.best_epoch = best = epoch
-        self.stopped_early = epoch - best >= patience
-        return best == epoch
+        if epoch - best >= patience:
+            self.stopped_early, self.reason = True, "patience"

@@ -22,7 +22,7 @@ def from_version_2(snapshot: Snapshot) -> Snapshot:
         factor, offset = 1.0, np.log(spread).sum()
     else:
         # The optimizer's state is that of another objective, and would give steps of any size.
-        progress = progress.restarted()._replace(clocks=progress.clocks)
+        progress = progress.without_state()
         # This is exact for one column of any loss but Huber's, and near enough for `patience`.
         before, now = (
             on_numpy.evaluate(expression_of(loss.terms, 2), errors, 0 * errors)[0].sum()

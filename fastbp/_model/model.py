@@ -6,26 +6,24 @@ computes again on a copy of its own.
 """
 
 import dataclasses
-import math
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from fastbp_kernels.aliases import Array
+from fastbp_kernels.backend import ArrayBackend, on_host
 from fastbp_kernels.engine import Engine
 from fastbp_kernels.graph.plan import Plan
 
 from .._backends import Placement, open_backend
-from .._data.observations import Observations, refuse_bad_rows
-from .._ranks import ALONE, Ranks
-from .architecture import LossLike, loss_for
-from .description import describe
+from .engines import EngineChoice
 from .progress import Progress
 from .snapshots import Snapshot
+from .working_copy import WorkingCopy
 
 T = TypeVar("T")
 
@@ -38,20 +36,10 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-@dataclasses.dataclass
-class Draft:
-    """The copies that an epoch works on. They are kept, so that the next touches no new pages."""
-
-    theta: Array
-    state: Array
-    random: np.random.Generator = dataclasses.field(default_factory=np.random.default_rng)
-    """Each epoch sets it to the progress's stream before it draws."""
-
-
 class Model:
     progress: Progress
     plan: Plan
-    engine: Engine
+    _working_copy: WorkingCopy | None
 
     def __init__(self, snapshot: Snapshot, placement: Placement) -> None:
         """It takes the snapshot's parameters for its own."""
@@ -60,25 +48,13 @@ class Model:
         self._stamp: object = object()
         # The thread that is trying a point, and the parameters from before that.
         self._trial: tuple[int, Array] | None = None
-        self._draft: Draft | None = None
         self._trainer_locks: dict[int, threading.RLock] = {}
         self._place(snapshot, placement)
 
-    def variant(self, **changes: Any) -> Engine:
-        """The engine for a plan with dropout, another loss or another query."""
-        key = tuple(changes.items())
-        if (engine := self._variants.get(key)) is None:
-            if len(self._variants) >= 32:
-                self._variants.clear()
-            engine = self.backend.engine(dataclasses.replace(self.plan, **changes))
-            self._variants[key] = engine
-        return engine
-
-    def engine_for(self, loss: LossLike | None, dropout: tuple[float, ...] = ()) -> Engine:
-        """With no `loss`, for the network's own."""
-        if loss is not None:
-            return self.variant(loss=loss_for(self.plan, loss), dropout=dropout)
-        return self.variant(dropout=dropout) if dropout else self.engine
+    @property
+    def engine(self) -> Engine:
+        """For the network's own plan and backend, and a dense X."""
+        return self.engines.engine(self.plan)
 
     def freeze(self, count: int) -> None:
         """L-BFGS's pairs go, since they describe the curvature in other parameters."""
@@ -86,51 +62,27 @@ class Model:
             self.progress = self.progress._replace(frozen=count, pairs=())
             self._plan()
 
-    def join(self, comm: Any) -> Ranks:
-        """The ranks of an MPI communicator. The model moves to this rank's share of its host."""
-        if comm is None:
-            return ALONE
-        from ..distributed import MpiRanks
+    def move(self, placement: Placement) -> None:
+        """Compute elsewhere from now on. Copies keep the placement that was asked for."""
+        if placement != self._placed:
+            with self.backend.active():
+                theta, progress = on_host(self.theta), self.progress.moved(on_host)
+            self._place(Snapshot(self.architecture, theta, progress), placement)
 
-        ranks = MpiRanks.of(comm)
-        ranks.insist_on("network", describe(self.architecture))
-        with ranks.together():
-            if (placement := ranks.share_of_host(self.placement, self.backend)) != self._placed:
-                with self.backend.active():
-                    theta = self.backend.to_host(self.theta)
-                    progress = self.progress.moved(self.backend.to_host)
-                self._place(Snapshot(self.architecture, theta, progress), placement)
-        return ranks
-
-    def gradient(
-        self,
-        theta: Array,
-        seen: Observations,
-        *,
-        engine: Engine,
-        scale: float,
-        l2: float = 0.0,
-        ranks: Ranks = ALONE,
-        dX: Array = None,
-    ) -> tuple[Array, float]:
-        """The flat gradient and the cost. If that is not finite, bad input is looked for."""
-        flat, loss = ranks.gradients(engine, theta, seen.rows, scale, l2, dX)
-        if not math.isfinite(loss):
-            with ranks.together():
-                refuse_bad_rows(self.plan, seen.rows)
-        return flat, loss
-
-    def read(self, compute: Callable[[Array, Any], T], rows: Any, sees_trials: bool = False) -> T:
-        """`compute(theta, rows)`, at the parameters of one whole epoch. It may be called twice.
+    def read(
+        self, backend: ArrayBackend, compute: Callable[[Array], T], sees_trials: bool = False
+    ) -> T:
+        """`compute(theta)` on a backend, at the parameters of one whole epoch. It may run twice.
 
         With `sees_trials`, a point that another thread is trying counts too: an objective may
         share its terms among threads.
         """
+        dtype = self.plan.dtype
         if stamp := self._stamp:
-            result = compute(self.theta, rows)
+            result = compute(backend.asarray(self.theta, dtype))
             if self._stamp is stamp:
                 return result
-        return compute(self._whole_theta(sees_trials), rows)
+        return compute(backend.asarray(self._whole_theta(sees_trials), dtype))
 
     def snapshot(self) -> Snapshot:
         with self.backend.active(), _COPYING:
@@ -146,31 +98,30 @@ class Model:
             process, threading.RLock()
         )
 
-    def commit(
-        self,
-        theta: Array,
-        progress: Progress,
-        state: Array = None,
-        quick_copy: Callable[[], object] | None = None,
-    ) -> None:
-        """Copy `theta` in, and any `state` into the progress's own. Views of them stay valid.
-
-        `quick_copy` is another way to copy `theta` in, which Ctrl-C may interrupt.
-        """
-        stamp, is_copied = object(), False
+    def commit(self, theta: Array, progress: Progress, state: Array = None) -> None:
+        """Copy `theta` in, and any `state` into the progress's own. Views of them stay valid."""
+        stamp = object()
         with _COPYING:
-            try:
-                self._stamp = None
-                if quick_copy:
-                    quick_copy()
-                    is_copied = True
-            finally:
-                # Python looks for Ctrl-C only at calls and loops, and there are none from here on.
-                if not is_copied:
-                    self.theta[:] = theta
-                if state is not None:
-                    progress.state[:] = state
-                self.progress, self._trial, self._stamp = progress, None, stamp
+            # Python looks for Ctrl-C only at calls and loops, and there are none from here on.
+            self._stamp = None
+            self.theta[:] = theta
+            if state is not None:
+                progress.state[:] = state
+            self.progress, self._trial, self._stamp = progress, None, stamp
+
+    def working_copy(self, backend: ArrayBackend, state_vectors: int) -> WorkingCopy:
+        copy = self._working_copy
+        if not (copy and copy.backend.xp is backend.xp and len(copy.state) == state_vectors):
+            copy = WorkingCopy(backend, self.plan.size, state_vectors, self.plan.dtype)
+            self._working_copy = copy
+        return copy
+
+    def commit_copy(self, copy: WorkingCopy, progress: Progress) -> None:
+        theta, state = (copy.backend.beside(self.theta, a) for a in (copy.theta, copy.state))
+        if len(state) and progress.state is None:
+            progress = progress._replace(state=self.backend.empty(state.shape, state.dtype))
+        self.commit(theta, progress, state if len(state) else None)
+        copy.equal_state = progress.state
 
     def restore(self, snapshot: Snapshot) -> None:
         self.freeze(snapshot.progress.frozen)
@@ -197,31 +148,10 @@ class Model:
             try:
                 with _COPYING:
                     self._stamp, self._trial = None, (threading.get_ident(), accepted)
-                    self.theta[:] = theta
+                    self.theta[:] = self.to_backend(theta)
                 yield
             finally:
                 self.commit(accepted, self.progress)
-
-    @contextmanager
-    def restarting(self, restart: bool) -> Iterator[None]:
-        """Forget the optimizer's state and the clocks, unless the block fails before an epoch."""
-        before = self.progress
-        try:
-            self.progress = before.restarted() if restart else before
-            yield
-        except BaseException:
-            if self.progress.epochs == before.epochs:
-                self.progress = before
-            raise
-
-    def draft(self, state_vectors: int) -> Draft:
-        if self._draft is None or len(self._draft.state) != state_vectors:
-            size, dtype, backend = self.plan.size, self.plan.dtype, self.backend
-            self._draft = Draft(
-                theta=backend.empty((size,), dtype),
-                state=backend.empty((state_vectors, size), dtype),
-            )
-        return self._draft
 
     def to_backend(self, array: Array) -> Array:
         return self.backend.asarray(array, self.plan.dtype)
@@ -238,13 +168,11 @@ class Model:
             theta = backend.aligned(backend.asarray(snapshot.theta, dtype))
             progress = snapshot.progress.moved(lambda state: backend.asarray(state, dtype))
         self.backend, self.theta, self.progress = backend, theta, progress
-        self._placed, self._draft = placement, None
+        self.engines, self._placed = EngineChoice({}, backend), placement
+        self._working_copy = None
         self._plan()
 
     def _plan(self) -> None:
         """A plan counts the input's own block too, which freezes with the first layer."""
         plan, frozen = self.architecture.plan, self.progress.frozen
         self.plan = dataclasses.replace(plan, frozen=frozen + 1) if frozen else plan
-        with self.backend.active():
-            self.engine = self.backend.engine(self.plan)
-        self._variants: dict[tuple[Any, ...], Engine] = {}

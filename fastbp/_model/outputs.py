@@ -1,6 +1,5 @@
 """Predictions, in a new array or in a user's own."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -9,20 +8,36 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import Engine, spans
 from fastbp_kernels.graph.plan import Query
 
-from .._data import inputs as _inputs
+from .._data import inputs
+from .._data.columns import naming_errors_in
+from .engines import EngineChoice
 from .model import Model
 
 PIECE_ELEMENTS = 1 << 22
 
 
-def predict(model: Model, X: Any, out: Any, logits: bool) -> Any:
-    engine = model.variant(query=Query(logits=True)) if logits else model.engine
-    features = _inputs.matrix("X", X, model.backend, model.plan.n_in)
-    if out is not None:
-        return _predict_into(model, engine, features, out)
-    out, probe = model.read(engine.predict, features)
-    if probe != 0:
-        _inputs.refuse_bad_features(model.plan, features)
+def predict(model: Model, choice: EngineChoice, X: Any, out: Any, logits: bool) -> Any:
+    plan, backend = model.plan, choice.backend
+    X, _ = model.progress.columns.matched(X)
+    with naming_errors_in(X):
+        features = inputs.matrix("X", X, backend, plan.n_in)
+        choice = choice.changed(query=Query(logits=True)) if logits else choice
+        engine = choice.predictor(plan, features)
+        if out is None:
+            return model.read(backend, lambda theta: checked_prediction(engine, theta, features))
+        check_out(out, (len(features), plan.n_out))
+        are_arrays = isinstance(features, np.ndarray) and isinstance(out, np.ndarray)
+        if are_arrays and np.may_share_memory(features, out):
+            raise ValueError("out must not share memory with X")
+        model.read(backend, lambda theta: _fill(engine, out, theta, features))
+        return out
+
+
+def checked_prediction(engine: Engine, theta: Array, X: Array, rows: slice | None = None) -> Array:
+    """For these rows of X, or for all. An error counts rows from the start of X."""
+    out, check = engine.predict(theta, X if rows is None else X[rows])
+    if check != 0:
+        inputs.refuse_bad_features(engine.plan, X)
     return out
 
 
@@ -33,20 +48,7 @@ def check_out(out: Any, shape: tuple[int, ...]) -> None:
         raise ValueError(f"out must be floats of shape {shape}, got {out.dtype} of {out.shape}")
 
 
-def _predict_into(model: Model, engine: Engine, X: Array, out: Any) -> Any:
-    """In pieces, so that `out` may be on disk. Each is checked before it is stored."""
-    check_out(out, (len(X), model.plan.n_out))
-    if isinstance(X, np.ndarray) and isinstance(out, np.ndarray) and np.may_share_memory(X, out):
-        raise ValueError("out must not share memory with X")
-    model.read(functools.partial(_fill, engine, out), X)
-    return out
-
-
 def _fill(engine: Engine, out: Any, theta: Array, X: Array) -> None:
-    backend = engine.backend
+    """In pieces, so that `out` may be on disk. Each is checked before it is stored."""
     for span in spans(len(X), max(1, PIECE_ELEMENTS // out.shape[1])):
-        A, probe = engine.predict(theta, X[span])
-        if probe != 0:
-            _inputs.refuse_bad_features(engine.plan, X)
-        on_card = backend.holds(out)
-        out[span] = backend.asarray(A, A.dtype) if on_card else backend.to_host(A)
+        out[span] = engine.backend.beside(out, checked_prediction(engine, theta, X, span))

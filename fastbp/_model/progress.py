@@ -49,19 +49,12 @@ class Progress(NamedTuple):
         generator.bit_generator.state = self.stream
         return generator
 
-    def clock(self, schedule: str | None) -> int:
-        """How many epochs a schedule has run for. A new one starts at 0."""
-        return self.clocks.get(schedule, self.clocks.get(ANY_SCHEDULE, 0)) if schedule else 0
-
-    def clocks_after(self, epochs: int, schedule: str | None) -> Mapping[str, int]:
-        if not (schedule or ANY_SCHEDULE in self.clocks):
-            return self.clocks
-        others = [item for item in self.clocks.items() if item[0] not in (schedule, ANY_SCHEDULE)]
-        own = [(schedule, self.clock(schedule) + epochs)] if schedule else []
-        return dict((others + own)[-MOST_CLOCKS:])
+    def without_state(self) -> Self:
+        """With no memory of any optimizer."""
+        return self._replace(kind=None, state=None, steps=0, pairs=())
 
     def restarted(self) -> Self:
-        return self._replace(kind=None, state=None, steps=0, pairs=(), clocks={})
+        return self.without_state()._replace(clocks={})
 
     def moved(self, move: Callable[[Array], Array]) -> Self:
         """With a copy of the state, wherever `move` puts it."""

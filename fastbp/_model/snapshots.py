@@ -11,7 +11,7 @@ from .architecture import Architecture
 from .progress import Progress
 
 
-class Run(NamedTuple):
+class RunRecord(NamedTuple):
     """What a checkpoint holds beyond the network."""
 
     loss: Array
@@ -28,7 +28,7 @@ class Snapshot(NamedTuple):
     architecture: Architecture
     theta: Array
     progress: Progress
-    run: Run | None = None
+    run: RunRecord | None = None
 
 
 class Members(NamedTuple):

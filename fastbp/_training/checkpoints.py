@@ -1,168 +1,144 @@
-"""Saving a run after its epochs, and resuming it only if the file is of the same run."""
+"""Saving runs after their epochs, and resuming them only if the file is of the same runs."""
 
 import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
-
-from .._data.fingerprints import WatchedChunks
 from .._model import files
+from .._model.description import describe
 from .._model.history import History
-from .._model.model import Model
-from .._model.snapshots import Members, Run, Snapshot
+from .._model.snapshots import Members, RunRecord, Snapshot
+from .identity import Identity
+from .runs import Run, Standing
+from .settings import FitSettings
 
 EPOCHS_ALL_SAVED = 1 << 14
 """A longer history would outweigh the network, so saves then come further and further apart."""
 
 
-class Resumed(NamedTuple):
-    """Where a stored run stands, under the `patience` of the call that resumes it."""
-
-    snapshot: Snapshot
-    history: History
-    best: Array = None
-    was_stopped_by_callback: bool = False
-
-
 class Checkpoint:
-    """`settings` is plain data with all that decides the run, the data's fingerprints included.
-
-    `digests` are of whole arrays, by their role and then their name. Another call may have the
-    same values on disk, so only those that both calls have are compared.
-    """
+    """One file, for a network or for all of an ensemble's members."""
 
     def __init__(
         self,
         path: files.PathLike,
-        model: Model,
-        *,
-        settings: Mapping[str, Any],
-        digests: Mapping[str, Mapping[str, str]],
-        chunks: WatchedChunks | None,
-        has_callback: bool,
+        runs: Sequence[Run],
+        identities: Sequence[Identity],
+        settings: FitSettings,
+        is_ensemble: bool,
     ) -> None:
-        self.path, self.model, self.settings, self.chunks = Path(path), model, settings, chunks
-        self._has_callback, self._callback_edits = has_callback, False
-        self._digests, self._saved_epochs = digests, 0
-        # These grow with the history, so that no save converts all of it.
-        self._losses = array.array("d"), array.array("d")
+        self._path, self._runs, self._identities = Path(path), runs, identities
+        self._has_callback, self._is_ensemble = settings.callback is not None, is_ensemble
+        self._callback_edits, self._saved_epochs = False, 0
+        # These grow with the histories, so that no save has to convert all of them.
+        self._losses = [(array.array("d"), array.array("d")) for _ in runs]
 
-    def read(self, *, epochs: int, patience: int | None) -> Resumed | None:
-        if (stored := self.contents()) is None:
+    def read(self) -> tuple[list[Standing], bool] | None:
+        """Where each run stands, and whether a callback stopped them. None if there is no file."""
+        if not self._path.exists():
+            self._path.resolve().parent.stat()  # A missing folder should not cost an epoch to find.
             return None
-        if isinstance(stored, Members):
-            raise self.refusal("it is of an ensemble")
-        return self.resumed(stored, epochs=epochs, patience=patience)
-
-    def contents(self) -> Snapshot | Members | None:
-        if not self.path.exists():
-            self.path.resolve().parent.stat()  # A missing folder should not cost an epoch to find.
-            return None
-        return files.read(self.path, like=self.model.architecture)
-
-    def resumed(self, snapshot: Snapshot, *, epochs: int, patience: int | None) -> Resumed:
-        if (run := snapshot.run) is None:
-            raise ValueError(
-                f"{self.path} is a saved network, not a checkpoint: choose another path"
+        stored = files.read(self._path, like=self._runs[0].model.architecture)
+        if isinstance(stored, Members) != self._is_ensemble:
+            raise self._refusal(
+                f"it is of {'a single network' if self._is_ensemble else 'an ensemble'}"
             )
-        self._refuse_another_run(run)
-        if len(run.loss) > epochs:
-            raise self.refusal(f"it has {len(run.loss)} epochs, and this one is to have {epochs}")
-        history = History(run.loss.tolist(), run.validation_loss.tolist())
-        for epoch in range(len(history.loss) if patience else 0):
-            if history.stopped_early:
-                raise self.refusal(f"with patience={patience} it would have ended sooner")
-            history._judge(epoch, patience or 0)
-        if patience and history.best_epoch != run.record["best_epoch"]:
-            raise self.refusal("it had no patience, so it did not keep its best weights")
-        self._callback_edits = self._has_callback and run.record.get("callback_edits", False)
-        # A version 1 file knows no seed, and this network's is the one to hold later calls to.
-        progress = snapshot.progress._replace(seed=self.model.progress.seed)
-        return Resumed(
-            snapshot=snapshot._replace(progress=progress, run=None),
-            history=history,
-            best=run.best if patience else None,
-            was_stopped_by_callback=run.record.get("stopped_by_callback", False),
-        )
+        snapshots, diverged = stored if isinstance(stored, Members) else ([stored], [False])
+        if len(snapshots) != len(self._runs):
+            raise self._refusal(f"it has {len(snapshots)} members, not {len(self._runs)}")
+        each = zip(self._runs, self._identities, snapshots, diverged, strict=True)
+        standings = [self._standing(*run) for run in each]
+        record = snapshots[0].run.record if snapshots[0].run else {}
+        self._callback_edits = self._has_callback and record.get("callback_edits", False)
+        return standings, record.get("stopped_by_callback", False)
 
     @contextmanager
-    def saving(self, history: History, best: Array, *, is_last: bool) -> Iterator[None]:
-        """Save an epoch. The block runs the callback, whose edits to the network are part of it.
+    def saving(self) -> Iterator[None]:
+        """Save an epoch. The block runs the callback, whose edits to a network are part of it.
 
         The callback finds the file written, unless it is known to edit: a crash between the save
         and the edit would lose the edit.
         """
-        model, is_due = self.model, is_last or self.is_due(history)
+        is_due = self._is_due()
         if self._callback_edits:
             yield
             if is_due:
-                self.save(history, best)
+                self.save()
             return
         if is_due:
-            self.save(history, best)
-        theta, progress = model.theta.copy() if self._has_callback else None, model.progress
+            self.save()
+        watched = [run.model for run in self._runs] if self._has_callback else []
+        before = [(model, model.theta.copy(), model.progress) for model in watched]
         try:
             yield
         finally:
-            if theta is not None and (
-                model.progress is not progress or (model.theta != theta).any()
-            ):
+            if any(m.progress is not was or (m.theta != theta).any() for m, theta, was in before):
                 self._callback_edits = True
-                self.save(history, best)
+                self.save()
 
-    def is_due(self, history: History) -> bool:
-        epochs = len(history.loss)
-        return epochs - self._saved_epochs > epochs // max(EPOCHS_ALL_SAVED, self.model.plan.size)
-
-    def save(self, history: History, best: Array, *, stopped_by_callback: bool = False) -> None:
-        is_first = not self._saved_epochs
-        files.write(self.path, self.to_store(history, best, stopped_by_callback), tidy=is_first)
-
-    def to_store(self, history: History, best: Array, stopped_by_callback: bool) -> Snapshot:
-        """What the file is to hold. These epochs then count as saved."""
-        for kept, losses in zip(self._losses, (history.loss, history.validation_loss), strict=True):
-            kept.extend(losses[len(kept) :])
-        run = Run(
-            loss=np.array(self._losses[0]),
-            validation_loss=np.array(self._losses[1]),
-            best=None if best is None else self.model.backend.to_host(best),
-            record={
-                "settings": self.settings,
-                "digests": self._digests,
-                "chunks": self.chunks and self.chunks.fingerprint,
+    def save(self, *, stopped_by_callback: bool = False) -> None:
+        snapshots = []
+        for run, identity, losses in zip(self._runs, self._identities, self._losses, strict=True):
+            history = run.history
+            for kept, whole in zip(losses, (history.loss, history.validation_loss), strict=True):
+                kept.extend(whole[len(kept) :])
+            record = {
+                "settings": identity.settings,
+                "digests": identity.digests,
+                "chunks": identity.chunks and identity.chunks.fingerprint,
                 "best_epoch": history.best_epoch,
                 "stopped_by_callback": stopped_by_callback,
                 "callback_edits": self._callback_edits,
-            },
-        )
-        self._saved_epochs = len(history.loss)
-        return self.model.snapshot()._replace(run=run)
+            }
+            stored = RunRecord(np.array(losses[0]), np.array(losses[1]), run.best, record)
+            snapshots.append(run.model.snapshot()._replace(run=stored))
+        members = Members(snapshots, [run.history.diverged for run in self._runs])
+        is_first = not self._saved_epochs
+        files.write(self._path, members if self._is_ensemble else snapshots[0], tidy=is_first)
+        self._saved_epochs = self._epochs()
 
-    def _refuse_another_run(self, run: Run) -> None:
-        if "settings" not in run.record:  # Version 1 tells only this much.
-            if bool(len(run.validation_loss)) != bool(self.settings["validation"]):
-                raise self.refusal("its validation differs")
-            return
-        for name, value in self.settings.items():
-            if (stored := run.record["settings"].get(name)) != value:
-                is_opaque = name in ("data", "validation", "loss")  # Digests and traced formulas.
-                raise self.refusal(
-                    f"its {name} differs" if is_opaque else f"its {name} is {stored}, not {value}"
-                )
-        for role, stored_digests in run.record.get("digests", {}).items():
-            own = self._digests.get(role, {})
-            if any(own.get(name, digest) != digest for name, digest in stored_digests.items()):
-                raise self.refusal(f"its {role} differs")
-        if self.chunks and not self.chunks.carries_on(run.record["chunks"]):
-            raise self.refusal("its data differs")
+    def _epochs(self) -> int:
+        return max(len(run.history.loss) for run in self._runs)
 
-    def refusal(self, reason: str) -> ValueError:
+    def _is_due(self) -> bool:
+        epochs, size = self._epochs(), self._runs[0].model.plan.size
+        is_last = not any(run.is_running for run in self._runs)
+        return is_last or epochs - self._saved_epochs > epochs // max(EPOCHS_ALL_SAVED, size)
+
+    def _standing(
+        self, run: Run, identity: Identity, snapshot: Snapshot, diverged: bool
+    ) -> Standing:
+        """Where a stored run stands, under the `patience` of the call that resumes it."""
+        if (stored := snapshot.run) is None:
+            raise ValueError(
+                f"{self._path} is a saved network, not a checkpoint: choose another path"
+            )
+        if describe(snapshot.architecture) != describe(run.model.architecture):
+            raise self._refusal("its architecture differs")
+        if difference := identity.difference_from(stored):
+            raise self._refusal(difference)
+        if (epochs := len(stored.loss)) > run.epochs:
+            raise self._refusal(f"it has {epochs} epochs, and this one is to have {run.epochs}")
+        history = History(stored.loss.tolist(), stored.validation_loss.tolist())
+        if run.patience:
+            for epoch in range(epochs):
+                if history.stopped_early:
+                    raise self._refusal(f"with patience={run.patience} it would have ended sooner")
+                history._judge(epoch, run.patience)
+            if history.best_epoch != stored.record["best_epoch"]:
+                raise self._refusal("it had no patience, so it did not keep its best weights")
+        if diverged:
+            history.diverged, history.reason = True, "diverged"
+        # A version 1 file knows no seed, and this network's is the one to hold later calls to.
+        progress = snapshot.progress._replace(seed=run.model.progress.seed)
+        snapshot = snapshot._replace(progress=progress, run=None)
+        return Standing(snapshot, history, stored.best if run.patience else None)
+
+    def _refusal(self, reason: str) -> ValueError:
         return ValueError(
-            f"{self.path} is the checkpoint of another run: {reason}. Choose another path, delete "
+            f"{self._path} is the checkpoint of another run: {reason}. Choose another path, delete "
             "the file, or open it with fastbp.load to train on from it"
         )

@@ -1,328 +1,134 @@
-"""One call of `fit`: its data, its checkpoint, and the optimizer that takes its epochs."""
+"""`fit` and `minimize`: each makes its runs, and hands them to the loop."""
 
+import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
 
-import numpy as np
+from fastbp_kernels.backend import ArrayBackend
 
-from fastbp_kernels.aliases import Array
-from fastbp_kernels.backend import NO_CONTEXT
-from fastbp_kernels.engine import Engine, Rows, Validation
-from fastbp_kernels.formulas.rows import RowwiseLoss
-
-from .._data import inputs as _inputs
-from .._data.columns import ElementError, naming_errors_in
-from .._data.datasets import Chunks, Dataset, OnDisk
-from .._data.fingerprints import WatchedChunks, fingerprint, whole_digests
-from .._data.observations import Observations, observe, refuse_bad_rows
-from .._model.description import describe_formula
+from .._data.columns import Columns, ElementError
+from .._data.datasets import Dataset
+from .._data.observations import Given
+from .._model.engines import EngineChoice
+from .._model.gradients import Gradients
 from .._model.history import History
 from .._model.model import Model
-from .._ranks import Ranks
-from .checkpoints import Checkpoint, Resumed
-from .epochs import Epochs, refuse_all_frozen, refuse_standstill
-from .lbfgs import LBFGS, Iterations, quiet_blas
-from .monitor import Monitor
+from .._ranks import ALONE, Ranks
+from .binding import Binding
+from .checkpoints import Checkpoint
+from .epochs import Epochs
+from .identity import Identities
+from .lbfgs import LBFGS, Iterations
+from .loop import Loop
+from .objectives import MeanCost, UsersCost
 from .optimizers import Optimizer
+from .runs import Run
 from .settings import FitSettings
+from .steps import Steps
+from .threads import QUIET_BLAS
+from .trainers import Trainer
 
-PIECE_ELEMENTS = 1 << 20
-"""How much of X is copied at a time, for a loss over picked rows."""
+
+def fit(
+    models: Sequence[Model],
+    settings: Sequence[FitSettings],
+    given: Given,
+    histories: Sequence[History],
+    backend: ArrayBackend,
+    *,
+    ranks: Ranks = ALONE,
+    is_ensemble: bool = False,
+) -> None:
+    """Train each model by its settings, which have been checked, and fill in its history."""
+    common, row_ranks = settings[0], ALONE if is_ensemble else ranks
+    ranks.insist_on("settings", [each.common_to_ranks() for each in settings])
+    threads, divided = backend.divided(len(models[ranks.rank :: ranks.size]))
+    choice = models[0].engines._replace(backend=backend).with_loss(models[0].plan, common.loss)
+
+    bindings: dict[Columns, Binding] = {}
+    for model in models:
+        if (columns := model.progress.columns) not in bindings:
+            bindings[columns] = Binding(given, settings, model.plan, choice, columns, row_ranks)
+    bound = [bindings[model.progress.columns] for model in models]
+    datasets = [binding.datasets(own) for binding, own in zip(bound, settings, strict=True)]
+    # Networks take turns on rows that come a window at a time, and then each has every thread.
+    if all(training.is_resident for training, _ in datasets):
+        choice = choice._replace(backend=divided)
+    else:
+        threads = 1
+    runs = [
+        _run(*each, choice, row_ranks)
+        for each in zip(models, settings, bound, datasets, histories, strict=True)
+    ]
+
+    checkpoint, has_checkpoint = None, ranks.share(common.checkpoint is not None)
+    if has_checkpoint or (is_ensemble and ranks.size > 1):
+        identities = Identities(models, settings, datasets, row_ranks)
+        if is_ensemble:
+            identities.insist_on_one_run(ranks)
+        if common.checkpoint is not None and ranks.rank == 0:
+            checkpoint = Checkpoint(common.checkpoint, runs, identities.each, common, is_ensemble)
+
+    def call_back() -> object:
+        assert common.callback
+        answer = common.callback(list(histories) if is_ensemble else histories[0])
+        for binding in bindings.values() if common.callback_may_edit_rows else ():
+            binding.refresh()
+        return answer
+
+    callback = call_back if common.callback else None
+    loop = Loop(runs, callback, checkpoint, common.progress_bar, ranks, is_ensemble, threads)
+    uses_blas = backend.threads and not all(each.takes_steps for each in settings)
+    try:
+        with QUIET_BLAS if uses_blas else contextlib.nullcontext():
+            loop.run()
+    except ElementError as error:
+        bound[0].columns.add_name(error)
+        raise
 
 
-class Fit:
-    """Making one checks the arguments, and changes nothing. With no y, X may be chunks."""
+def minimize(
+    model: Model,
+    function: Callable[[], Gradients],
+    optimizer: Optimizer | LBFGS,
+    *,
+    steps: int,
+    callback: Callable[[History], object] | None,
+    progress_bar: bool | None,
+    restart: bool,
+) -> History:
+    objective, history = UsersCost(model, function), History()
+    trainer: Trainer
+    if isinstance(optimizer, LBFGS):
+        trainer = Iterations(model, optimizer, objective)
+    else:
+        trainer = Steps(model, optimizer, objective)
+    run = Run(model, trainer, steps, restart, history=history)
+    call_back = functools.partial(callback, history) if callback else None
+    with QUIET_BLAS if model.backend.threads else contextlib.nullcontext():
+        Loop([run], call_back, progress_bar=progress_bar).run()
+    return history
 
-    def __init__(
-        self,
-        model: Model,
-        ranks: Ranks,
-        settings: FitSettings,
-        X: Any,
-        y: Any,
-        sample_weight: Any,
-        mask: Any = None,
-    ) -> None:
-        self.model, self.ranks, self._X = model, ranks, X
-        with ranks.together():
-            self.settings = settings = settings.checked(len(model.architecture.hidden))
-            self._engine = model.engine_for(settings.loss)
-            if has_chunks := y is None and not self._is_whole(X):
-                settings.check_chunks(
-                    X,
-                    has_sample_weight=sample_weight is not None,
-                    has_mask=mask is not None,
-                    has_ranks=ranks.size > 1,
-                )
-        ranks.insist_on("settings", settings.common_to_ranks())
-        self._columns = ranks.share(model.progress.columns.learned(X, y))
-        self.seen = None if has_chunks else self._observe_training(X, y, sample_weight, mask)
-        self._validation = self._observe_validation()
-        self._chunks, self._trainer_plan = X, model.plan
-        self._trainer: Epochs | Iterations | None = None
-        self._goes_singly = False
-        self.monitor = Monitor(
-            model=model,
-            epochs=settings.epochs,
-            ranks=ranks,
-            validate=self._validate if self._validation else None,
-            patience=settings.patience,
-            callback=settings.callback,
-            progress_bar=settings.progress_bar,
-            checkpoint=self._checkpoint(),
-        )
 
-    def run(self) -> History:
-        self.resume()
-        with self.started():
-            return self.monitor.run(self.take, self.take_several)
-
-    @contextmanager
-    def started(self) -> Iterator[None]:
-        """Epochs are taken within this, after any resuming."""
-        optimizer, monitor, model = self.settings.optimizer, self.monitor, self.model
-        refuse_all_frozen(model)
-        # A checkpoint's run has had its restart, and the check of its schedule.
-        is_new = not monitor.history.loss
-        try:
-            with model.restarting(self.settings.restart and is_new):
-                if isinstance(trainer := self.trainer(), Epochs):
-                    with self.ranks.together():
-                        refuse_standstill(
-                            model,
-                            trainer.optimizer,
-                            epochs=monitor.remaining if is_new else 0,
-                            steps_in_epoch=trainer.steps_in_epoch,
-                        )
-                with quiet_blas(model.backend) if isinstance(optimizer, LBFGS) else NO_CONTEXT:
-                    yield
-        except ElementError as error:
-            self._columns.add_name(error)
-            raise
-
-    def take(self) -> float | None:
-        """One epoch's loss, or None if L-BFGS has converged."""
-        loss = self.trainer().take()
-        self._remember_columns()
-        return loss
-
-    def take_several(self) -> bool:
-        """Take and record epochs with no Python between them, if that can be done."""
-        epochs, monitor, held_out = self.trainer(), self.monitor, self._validation
-        if self.seen is None or self._goes_singly or not isinstance(epochs, Epochs):
-            return False
-        if type(epochs.data) is not Dataset or epochs.is_one_large_step:
-            return False
-        data, batch_size = epochs.data, epochs.training.batch_size
-        rows_in_epoch = self.seen.total + (held_out.total if held_out else 0)
-        most = data.engine.epochs_at_once(data.rows, rows_in_epoch, batch_size)
-        if (count := min(most, monitor.assured)) < 2:
-            return False
-        validation = None
-        if held_out:
-            size, engine = self._piece_rows, self._validator
-            if held_out.total > size or not engine.epochs_at_once(held_out.rows, 1, held_out.total):
-                return False
-            validation = Validation(engine, next(held_out.pieces(size)))
-        keeps_thetas = monitor.patience is not None
-        if (results := epochs.take_several(count, validation, keeps_thetas=keeps_thetas)) is None:
-            self._goes_singly = True  # That finds which epoch is the last whole one.
-            return False
-        self._remember_columns()
-        for i, loss in enumerate(results.costs):
-            monitor.record(
-                loss,
-                results.validation_sums[i] * (1 / held_out.mass) if held_out else None,
-                results.thetas[i] if keeps_thetas else None,
-            )
-        return True
-
-    def trainer(self) -> Epochs | Iterations:
-        """It is made anew if a callback has frozen or thawed layers."""
-        if self._trainer is None or self._trainer_plan is not self.model.plan:
-            optimizer, self._trainer_plan = self.settings.optimizer, self.model.plan
-            if isinstance(optimizer, LBFGS):
-                self._trainer = self._iterations(optimizer)
-            else:
-                self._trainer = self._epochs(optimizer)
-        return self._trainer
-
-    def resume(self) -> None:
-        """From the checkpoint if there is one, and on every rank from the first rank's state."""
-        ranks, settings, checkpoint = self.ranks, self.settings, self.monitor.checkpoint
-        resumed = None
-        with ranks.together():
-            if ranks.rank == 0 and checkpoint:
-                resumed = checkpoint.read(epochs=settings.epochs, patience=settings.patience)
-            if ranks.rank == 0 and ranks.size > 1:
-                resumed = resumed or Resumed(self.model.snapshot(), History())
-        if resumed := ranks.share(resumed):
-            self.monitor.resume(resumed)
-
-    def identity(self) -> dict[str, Any]:
-        """As plain data, all that decides the run. Every rank's rows go into the fingerprints."""
-        model, settings, ranks = self.model, self.settings, self.ranks
-        record: dict[str, Any] = {"seed": model.progress.seed, "frozen": model.progress.frozen}
-        record["loss"] = describe_formula(settings.loss, model.architecture)
-        for name, seen in (("data", self.seen), ("validation", self._validation)):
-            with ranks.together():
-                own = seen and self._fingerprint(seen)
-            record[name] = seen and ranks.gather(own)
-        return record | settings.deciding_the_steps()
-
-    @property
-    def _piece_rows(self) -> int:
-        return max(256, PIECE_ELEMENTS // self.model.plan.n_in)
-
-    def _variant(self, **changes: Any) -> Engine:
-        """The engine for this call's loss, and for any other changes to the model's plan."""
-        if self.settings.loss is not None:
-            changes["loss"] = self._engine.plan.loss
-        return self._engine_with(changes)
-
-    def _engine_with(self, changes: dict[str, Any]) -> Engine:
-        return self.model.variant(**changes) if changes else self.model.engine
-
-    def _dataset(self, engine: Engine, seen: Observations) -> Dataset:
-        if _inputs.is_on_disk(seen.rows.arrays):
-            return OnDisk(engine, seen)
-        settings = self.settings
-        shuffles = settings.shuffle and (settings.batch_size or seen.total) < seen.total
-        return Dataset(engine, seen, may_copy=shuffles and settings.callback is None)
-
-    def _epochs(self, optimizer: Optimizer) -> Epochs:
-        model, settings, seen = self.model, self.settings, self.seen
-        engine = self._variant(dropout=settings.dropout) if settings.dropout else self._variant()
-        batch_size = settings.batch_size
-        with self.ranks.together():
-            if seen is None:
-                data: Dataset = Chunks(engine, self._chunks, self._observe_chunk)
-            else:
-                data = self._dataset(engine, seen)
-                batch_size = min(batch_size or seen.total, seen.total)
-            assert batch_size is not None
-            return Epochs(
-                model,
-                optimizer,
-                data,
-                batch_size=batch_size,
-                l2=settings.l2,
-                shuffle=settings.shuffle,
-                ranks=self.ranks,
-                rereadable=settings.epochs > 1 or isinstance(self._X, Sequence),
-            )
-
-    def _iterations(self, optimizer: LBFGS) -> Iterations:
-        model, seen, engine = self.model, self.seen, self._variant()
-        assert seen is not None
-
-        def gradient(theta: Array) -> tuple[Array, float]:
-            return self._mean_gradient(
-                model.theta if theta is None else theta, seen, engine, self.settings.l2
-            )
-
-        return Iterations(model, optimizer, gradient)
-
-    def _mean_gradient(
-        self, theta: Array, seen: Observations, engine: Engine, l2: float = 0.0
-    ) -> tuple[Array, float]:
-        scale = 1 / seen.positive_mass
-        return self.model.gradient(theta, seen, engine=engine, scale=scale, l2=l2, ranks=self.ranks)
-
-    def _remember_columns(self) -> None:
-        if self.model.progress.columns != self._columns:
-            self.model.progress = self.model.progress._replace(columns=self._columns)
-
-    def _is_whole(self, X: Any) -> bool:
-        """Whether an X that has no y is all the rows, for a loss that may need none."""
-        has_tuples = isinstance(X, Sequence) and any(
-            isinstance(item, tuple) and np.ndim(item[0]) for item in X[:1]
-        )
-        is_array = hasattr(X, "shape") or (isinstance(X, Sequence) and not has_tuples)
-        return isinstance(self._engine.plan.loss, RowwiseLoss) and is_array
-
-    def _observe(
-        self,
-        X: Any,
-        y: Any = None,
-        sample_weight: Any = None,
-        mask: Any = None,
-        *,
-        weighs_classes: bool = True,
-    ) -> Observations:
-        plan, backend = self._engine.plan, self.model.backend
-        class_weight = self.settings.class_weight if weighs_classes else None
-        with self.ranks.together():
-            mask = self._columns.matched_mask(mask, y)
-            X, y = self._columns.matched(X, y)
-        with naming_errors_in(X, y):
-            return observe(plan, backend, X, y, sample_weight, class_weight, self.ranks, mask)
-
-    def _observe_training(self, *given: Any) -> Observations:
-        return self._observe(*given)
-
-    def _observe_chunk(self, X: Any, y: Any = None, *others: Any) -> Observations:
-        self._columns = self._columns.learned(X, y)
-        return self._observe(X, y, *others)
-
-    def _observe_validation(self) -> Observations | None:
-        if (given := self.settings.validation) is None:
-            return None
-        try:
-            seen = self._observe_chunk(*given) if self.seen is None else self._observe(*given)
-            seen.positive_mass  # noqa: B018 (It raises if the rows weigh nothing.)
-            with self.ranks.together(), self._columns.naming_errors():
-                refuse_bad_rows(self.model.plan, seen.rows)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"in validation, {error}") from None
-        return seen
-
-    @functools.cached_property
-    def _validator(self) -> Engine:
-        """With every layer frozen, a gradient is only the forward pass and the loss."""
-        return self._variant(frozen=len(self.model.plan.entries))
-
-    def _validate(self) -> float:
-        assert self._validation is not None
-        return self._mean_gradient(self.model.theta, self._validation, self._validator)[1]
-
-    def _fingerprint(self, seen: Observations) -> str:
-        backend = self.model.backend
-        digest = fingerprint(seen.rows, backend, self.model.plan.dtype)
-        if seen.indices is not None:
-            digest += fingerprint(Rows(seen.indices[:, None]), backend, seen.indices.dtype)
-        return digest
-
-    def _whole_digests(self, seen: Observations) -> dict[str, str]:
-        return whole_digests(seen.rows, self.model.backend, self.model.plan.dtype)
-
-    def _every_ranks_digests(self, seen: Observations | None) -> dict[str, str]:
-        with self.ranks.together():
-            own = self._whole_digests(seen) if seen else {}
-        gathered = enumerate(self.ranks.gather(own))
-        return {f"{name}.{rank}": each[name] for rank, each in gathered for name in each}
-
-    def _checkpoint(self) -> Checkpoint | None:
-        """Only the first rank's is used."""
-        settings = self.settings
-        if not self.ranks.share(settings.checkpoint is not None):
-            return None
-        identity, roles = self.identity(), {"data": self.seen, "validation": self._validation}
-        digests = {role: self._every_ranks_digests(seen) for role, seen in roles.items()}
-        if settings.checkpoint is None:
-            return None
-        watched = None
-        if self.seen is None:
-            self._chunks = watched = WatchedChunks(
-                self._X, lambda *chunk: self._fingerprint(self._observe_chunk(*chunk))
-            )
-        return Checkpoint(
-            settings.checkpoint,
-            self.model,
-            settings=identity,
-            digests=digests,
-            chunks=watched,
-            has_callback=settings.callback is not None,
-        )
+def _run(
+    model: Model,
+    settings: FitSettings,
+    binding: Binding,
+    datasets: tuple[Dataset, Dataset | None],
+    history: History,
+    choice: EngineChoice,
+    ranks: Ranks,
+) -> Run:
+    (data, held_out), validation = datasets, None
+    if held_out:
+        # With every layer frozen, a gradient is only the forward pass and the loss.
+        forward_only = choice.changed(frozen=len(model.plan.entries))
+        validation = MeanCost(model, forward_only, held_out, ranks=ranks)
+    trainer: Trainer
+    if isinstance(optimizer := settings.optimizer, LBFGS):
+        trainer = Iterations(model, optimizer, MeanCost(model, choice, data, settings.l2, ranks))
+    else:
+        choice = choice.changed(dropout=settings.dropout) if settings.dropout else choice
+        trainer = Epochs(model, settings, choice, data, validation, ranks)
+    epochs, restart, patience = settings.epochs, settings.restart, settings.patience
+    return Run(model, trainer, epochs, restart, patience, validation, binding, history)

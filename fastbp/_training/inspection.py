@@ -9,6 +9,7 @@ from fastbp_kernels.graph.listing import describe
 from .. import _arguments
 from .._model.architecture import LossLike
 from .._model.model import Model
+from .._model.units import gradient_unit
 from .lbfgs import LBFGS
 from .optimizers import Adam, Optimizer
 from .settings import check_optimizer_and_callback, dropout_rates
@@ -26,17 +27,12 @@ class Call(NamedTuple):
     def source(self, rows: int, step: int | None) -> str:
         engine, task, stages, inputs = self
         if step is not None:
-            if not hasattr(engine, "usual_program"):
-                raise ValueError(f"step needs the numba backend, got {engine.backend.name}")
-            program: Any = engine.usual_program(task, stages, inputs, rows)
-            if _arguments.whole("step", step, 0) >= (count := sum(map(len, program.sections))):
-                raise ValueError(f"step must be below {count}, the program's length, got {step}")
-            return str(program.assembly(step))
+            return engine.source(task, stages, inputs, rows, _arguments.whole("step", step, 0))
         if task == "predict":
             graph = tasks.prediction(engine.plan)
         else:
             graph = tasks.gradient(engine.plan, tasks.usual_rows(engine.plan), inputs)
-        code = engine.source(task, stages=stages, inputs=inputs, rows=rows)
+        code = engine.source(task, stages, inputs, rows)
         return f"# The graph\n{describe(graph)}\n\n# On {engine.backend.name}\n{code}"
 
 
@@ -50,10 +46,12 @@ def call(
     l2: float = 0.0,
     dropout: Any = 0.0,
 ) -> Call:
+    choice = model.engines.with_loss(model.plan, loss)
     if _arguments.one_of("task", task, ("gradients", "predict", "fit")) != "fit":
-        return Call(model.engine_for(loss), task, (), bool(inputs))
+        return Call(choice.engine(model.plan), task, (), bool(inputs))
     check_optimizer_and_callback(optimizer, None)
-    engine = model.engine_for(loss, dropout_rates(dropout, len(model.architecture.hidden)))
+    rates = dropout_rates(dropout, len(model.architecture.hidden))
+    engine = choice.changed(dropout=rates).engine(model.plan)
     if isinstance(optimizer, LBFGS):
         return Call(engine, "gradients", (), False)
-    return Call(engine, task, optimizer.stages(l2=l2, unit=model.architecture.gradient_unit), False)
+    return Call(engine, task, optimizer.stages(l2=l2, unit=gradient_unit(engine.plan)), False)

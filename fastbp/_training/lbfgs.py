@@ -4,21 +4,22 @@ SciPy's cannot be stopped and carried on, and gives up at the first line search 
 spoils. The arithmetic here is in float64 on the host, whatever the network's dtype and backend.
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
 import numpy as np
 
 from fastbp_kernels.aliases import Array
-from fastbp_kernels.backend import NO_CONTEXT, ArrayBackend
 
 from .. import _arguments
+from .._model.diagnosis import before_any_step
 from .._model.model import Model
 from .line_search import Point, strong_wolfe
+from .objectives import Objective
+from .trainers import Outcome, Trainer
 
 FLOAT32_NOISE = 1e-3
 """The share of a float32 cost that may be rounding. A good fit's residuals keep few digits."""
@@ -36,7 +37,7 @@ class LBFGS:
     memory : int, default 10
         How many past steps shape the next. Each takes 16 bytes for each parameter.
     tolerance : float, default 1e-5
-        Stop once no element of the gradient is larger. Behind `Scaled(y)` it follows y's spread.
+        Stop once no element of the gradient is larger.
     max_evaluations : int, default 15000
         Start no iteration after so many gradients in one call.
     """
@@ -51,90 +52,82 @@ class LBFGS:
         _arguments.whole("max_evaluations", self.max_evaluations, 1)
 
 
-class Iterations:
-    """One call's iterations. `gradient(theta)` gives the flat gradient and the cost there.
-
-    It gets None for the network's own parameters.
-    """
-
-    def __init__(
-        self, model: Model, settings: LBFGS, gradient: Callable[[Array], tuple[Array, float]]
-    ) -> None:
-        self.model, self.settings, self._gradient = model, settings, gradient
+class Iterations(Trainer):
+    def __init__(self, model: Model, settings: LBFGS, objective: Objective) -> None:
+        self.model, self.settings, self._objective = model, settings, objective
         self._evaluations = 0
         self._point: Point | None = None
+        """At the network's own parameters."""
 
-    def take(self) -> float | None:
-        """One iteration. Returns the cost after it, or None if there is no more to gain."""
+    @classmethod
+    def take(cls, group: Sequence[Self], most: int, abandoned: threading.Event) -> list[Outcome]:
+        return [trainer._iterate() for trainer in group]
+
+    def after_callback(self) -> None:
+        self._point = None
+
+    def _iterate(self) -> Outcome:
         model, settings = self.model, self.settings
         if self._evaluations >= settings.max_evaluations:
-            return None
-        start = self._current()
-        if abs(start.gradient).max() <= settings.tolerance * model.architecture.gradient_unit:
-            return None
+            return Outcome(reason="evaluations")
+        start = self._point or self._current()
+        if not math.isfinite(start.cost):
+            advice = before_any_step(model, self._objective.fault())
+            return Outcome(reason="diverged", advice=advice)
+        if abs(start.gradient).max() <= settings.tolerance * self._objective.unit:
+            return Outcome(reason="converged")
         pairs = model.progress.pairs[-settings.memory :]
         end = self._search(start, pairs)
         if end is None:
             # The curvature has misled, or the objective has changed: try steepest descent.
-            start, pairs = self._current(afresh=True), ()
+            start, pairs = self._current(), ()
             if (end := self._search(start, pairs)) is None:
-                return None
+                return Outcome(reason="no descent")
         pair = np.stack([end.theta - start.theta, end.gradient - start.gradient])
         # Only a pair with positive curvature keeps the next direction downhill.
         if pair[0] @ pair[1] > 1e-10 * math.sqrt((pair[0] @ pair[0]) * (pair[1] @ pair[1])):
             pairs = (*pairs, pair)[-settings.memory :]
-        before = model.progress
+        before = (
+            model.progress if model.progress.kind == "lbfgs" else model.progress.without_state()
+        )
         progress = before._replace(
-            epochs=before.epochs + 1,
-            kind="lbfgs",
-            state=None,
-            steps=before.steps + 1 if before.kind == "lbfgs" else 1,
-            pairs=pairs,
+            epochs=before.epochs + 1, kind="lbfgs", steps=before.steps + 1, pairs=pairs
         )
         with model.backend.active():
             model.commit(model.to_backend(end.theta), progress)
         self._point = end
-        return end.cost
+        return Outcome([end.cost])
 
-    def _current(self, afresh: bool = False) -> Point:
-        """The network's own point. It is evaluated again if a callback has moved it."""
+    def _current(self) -> Point:
         with self.model.backend.active():
             theta = self.model.backend.to_host(self.model.theta).astype(np.float64)
-        if afresh or self._point is None or not np.array_equal(theta, self._point.theta):
-            self._point = self._evaluated(theta, self._gradient(None))
-            if not math.isfinite(self._point.cost):
-                raise FloatingPointError(
-                    "the cost is not finite to begin with: standardise X and y, as Scaled does"
-                )
-        return self._point
+        return self._evaluated(theta, *self._objective.at())
 
     def _search(self, start: Point, pairs: Sequence[Array]) -> Point | None:
         uphill = _times_inverse_hessian(start.gradient, pairs)
         # Old pairs would move a parameter that has been frozen since.
         uphill[start.gradient == 0] = 0
-        model, dtype = self.model, self.model.plan.dtype
+        dtype = self.model.plan.dtype
 
         @np.errstate(over="ignore", invalid="ignore")  # A step that is too long is just shortened.
         def at(length: float) -> Point:
             theta = (start.theta - length * uphill).astype(dtype)
             if not np.isfinite(theta).all():
                 return Point(theta, math.inf, np.zeros_like(uphill))
-            with model.backend.active():
-                return self._evaluated(theta, self._gradient(model.to_backend(theta)))
+            return self._evaluated(theta, *self._objective.at(theta))
 
-        unit = model.architecture.gradient_unit
+        unit = self._objective.unit
         first = 1.0 if pairs else 1 / max(unit, float(np.linalg.norm(uphill)))
         noise = FLOAT32_NOISE * abs(start.cost) if dtype == np.float32 else 0.0
         end = strong_wolfe(at, start, -uphill, first_length=first, noise=noise)
         return None if end is None or np.array_equal(end.theta, start.theta) else end
 
-    def _evaluated(self, theta: Array, result: tuple[Array, float]) -> Point:
+    def _evaluated(self, theta: Array, gradient: Array, cost: float) -> Point:
         self._evaluations += 1
-        with self.model.backend.active():
-            gradient = self.model.backend.to_host(result[0]).astype(np.float64)
-        cost = float(result[1])
-        if not (math.isfinite(cost) and np.isfinite(gradient).all()):
-            cost, gradient = math.inf, np.zeros_like(gradient)
+        if math.isfinite(cost) and np.isfinite(gradient).all():
+            gradient, cost = gradient.astype(np.float64), float(cost)
+        else:
+            gradient, cost = np.zeros(len(theta)), math.inf
         return Point(theta.astype(np.float64, copy=False), cost, gradient)
 
 
@@ -155,20 +148,3 @@ def _times_inverse_hessian(gradient: Array, pairs: Sequence[Array]) -> Array:
     for s, y, curvature, alpha in reversed(terms):
         result = daxpy(s, result, a=alpha - ddot(y, result) / curvature)
     return result
-
-
-def quiet_blas(backend: ArrayBackend) -> AbstractContextManager[Any]:
-    """Within this BLAS has one thread: more would spin on the cores that our own threads need."""
-    if not backend.threads:
-        return NO_CONTEXT
-    limits: AbstractContextManager[Any] = _thread_pools().limit(limits=1, user_api="blas")
-    return limits
-
-
-@functools.cache
-def _thread_pools() -> Any:
-    """Finding the libraries takes milliseconds. SciPy has a BLAS of its own, to be found too."""
-    import scipy.linalg.blas  # noqa: F401
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()

@@ -1,63 +1,119 @@
-"""Training on gradients that the caller computes: `Network.step` and `Network.minimize`."""
+"""The costs that can be evaluated as a whole: the mean over a data set, and a user's own."""
 
 import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 
 from fastbp_kernels.aliases import Array
+from fastbp_kernels.engine import Rows, Validation, spans
 
-from .._model.gradients import Gradients, packed, to_flat
-from .._model.history import History
+from .._data.datasets import Dataset
+from .._model.diagnosis import bad_row
+from .._model.engines import EngineChoice
+from .._model.gradients import Gradients, to_flat
 from .._model.model import Model
-from .epochs import SingleStep, refuse_all_frozen, refuse_standstill
-from .lbfgs import LBFGS, Iterations, quiet_blas
-from .monitor import Monitor
-from .optimizers import Optimizer
+from .._model.units import gradient_unit
+from .._ranks import ALONE, Ranks
+
+PIECE_ELEMENTS = 1 << 20
+"""How much of X is copied at a time, for a cost over rows that are given by index."""
 
 
-def step(model: Model, gradients: Gradients, optimizer: Optimizer) -> None:
-    with model.backend.active():
-        try:
-            SingleStep(model, optimizer).take(to_flat(gradients, model.plan, model.backend))
-        except FloatingPointError:
-            packed(gradients, model.plan, model.backend)  # It names any array that is not finite.
-            raise
+class Objective(ABC):
+    unit: float
+    """That of `gradient_unit`, once the objective has been evaluated."""
+
+    @abstractmethod
+    def at(self, theta: Array = None) -> tuple[Array, float]:
+        """The flat gradient, on the host, and the cost. By default, at the network's parameters."""
+
+    @abstractmethod
+    def fault(self) -> str:
+        """What is wrong, if the network's own parameters have just given no finite result."""
 
 
-def minimize(
-    monitor: Monitor, objective: Callable[[], Gradients], optimizer: Optimizer | LBFGS
-) -> History:
-    model = monitor.model
-    refuse_all_frozen(model)
+class MeanCost(Objective):
+    """J over a data set that is not streamed, with the rows of every rank."""
 
-    def evaluated() -> Gradients:
-        if not isinstance(gradients := objective(), Gradients):
+    def __init__(
+        self, model: Model, choice: EngineChoice, data: Dataset, l2: float = 0, ranks: Ranks = ALONE
+    ) -> None:
+        assert data.count is not None
+        self._model, self._choice, self._data, self._l2, self._ranks = (
+            model,
+            choice,
+            data,
+            l2,
+            ranks,
+        )
+        self.count, self.scale = data.count, 1 / data.total_weight
+        self.unit = gradient_unit(choice.engine(model.plan).plan)
+        self._piece_rows = max(256, PIECE_ELEMENTS // model.plan.n_in)
+
+    @property
+    def is_one_piece(self) -> bool:
+        return self._data.indices is None or self.count <= self._piece_rows
+
+    def for_engine(self) -> Validation:
+        """For an engine that sums the losses by itself. The rows must be one piece."""
+        (rows,) = self._pieces()
+        return Validation(self._choice.engine(self._model.plan, rows), rows)
+
+    def at(self, theta: Array = None) -> tuple[Array, float]:
+        model, backend = self._model, self._choice.backend
+        theta = backend.asarray(model.theta if theta is None else theta, model.plan.dtype)
+        gradient, cost = None, 0.0
+        for rows in self._pieces():
+            engine, l2 = self._choice.engine(model.plan, rows), self._l2 * (gradient is None)
+            part, part_cost = self._ranks.gradients(engine, theta, rows, self.scale, l2)
+            gradient, cost = part if gradient is None else gradient + part, cost + part_cost
+        if not math.isfinite(cost):
+            self._data.checked_rows()
+            self._ranks.wait()
+        return backend.to_host(gradient), cost
+
+    def fault(self) -> str:
+        model, rows = self._model, self._data.given
+        theta = self._choice.backend.asarray(model.theta, model.plan.dtype)
+        found = bad_row(self._choice.engine(model.plan, rows), theta, rows)
+        return found or "the cost is not finite"
+
+    def _pieces(self) -> Iterator[Rows]:
+        rows, indices = self._data.rows, self._data.indices
+        if indices is None:
+            yield rows
+        else:
+            yield from (rows.select(indices[span]) for span in spans(self.count, self._piece_rows))
+
+
+class UsersCost(Objective):
+    """A function of no arguments that gives the `Gradients` at the network's weights."""
+
+    def __init__(self, model: Model, function: Callable[[], Gradients]) -> None:
+        self._model, self._function = model, function
+        self.unit, self._fault = 1.0, ""
+
+    def gradients(self) -> Gradients:
+        if not isinstance(gradients := self._function(), Gradients):
             raise TypeError(f"objective must return Gradients, got a {type(gradients).__name__}")
+        self._fault = gradients._fault
+        if not (self._fault or math.isfinite(gradients.loss)):
+            self._fault = f"the objective is {gradients.loss}"
         return gradients
 
-    def gradient_at(theta: Array) -> tuple[Array, float]:
+    def at(self, theta: Array = None) -> tuple[Array, float]:
+        model = self._model
         if theta is None:
-            gradients = evaluated()
+            gradients = self.gradients()
         else:
             with model.trying(theta):
-                gradients = evaluated()
+                gradients = self.gradients()
         if not math.isfinite(gradients.loss):
-            return model.theta, math.inf  # The line search reads no gradient from such a point.
+            return None, math.inf  # The line search reads no gradient from such a point.
+        self.unit = gradients._unit or gradient_unit(model.plan)
         with model.backend.active():
-            return to_flat(gradients, model.plan, model.backend), gradients.loss
+            flat = to_flat(gradients, model.plan, model.backend)
+            return model.backend.to_host(flat), gradients.loss
 
-    def take_step() -> float:
-        assert isinstance(optimizer, Optimizer)
-        if not math.isfinite((gradients := evaluated()).loss):
-            raise FloatingPointError(
-                f"the objective is {gradients.loss} after {len(monitor.history.loss)} steps: lower "
-                "the learning rate, or set clip_norm"
-            )
-        with model.backend.active():
-            SingleStep(model, optimizer).take(to_flat(gradients, model.plan, model.backend))
-        return float(gradients.loss)
-
-    with quiet_blas(model.backend):
-        if isinstance(optimizer, LBFGS):
-            return monitor.run(Iterations(model, optimizer, gradient_at).take)
-        refuse_standstill(model, optimizer, epochs=monitor.epochs, steps_in_epoch=1)
-        return monitor.run(take_step)
+    def fault(self) -> str:
+        return self._fault or "the objective's gradient is not finite"

@@ -1,6 +1,5 @@
 """Optimizers. Each holds only its settings: the state belongs to the network that it trains."""
 
-import functools
 import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,22 +12,20 @@ from fastbp_kernels.formulas.updates import ADAM, CLIP, DECAY, DESCENT, MOMENTUM
 
 from .. import _arguments
 from ..schedules import Schedule
-from .clocks import fingerprint
 
 _KINDS = {DESCENT: "descent", MOMENTUM: "momentum", ADAM: "adam"}
 
 
 class Batches(NamedTuple):
-    """A run of steps. An array has an element for each, and a single step has plain numbers."""
+    """Steps to come. Each array broadcasts to a row for each epoch and a column for each step."""
 
     numbers: Array
-    """Of the steps, counted from 1."""
-    epochs: Array
-    """The schedule's clock at each."""
+    """Of the steps, counted from 1 since the optimizer's state was new."""
+    places: Array
+    """Of the steps within their epoch, counted from 0."""
+    rates: Array
     counts: Array
     """The rows in each batch."""
-    masses: Array
-    """What they weigh."""
     mean_weight: float
     """Of a row, over all the data."""
 
@@ -68,28 +65,13 @@ class Optimizer:
         """Optimizers of one kind carry on from each other's state."""
         return _KINDS[self._rule()[-1]]
 
-    @property
-    def schedule(self) -> str | None:
-        """The fingerprint by which a network knows the schedule again, if there is one."""
-        return self._fingerprint if callable(self.learning_rate) else None
-
     def coefficients(self, steps: Batches, dtype: DType, unit: float) -> dict[str, Array]:
         """The numbers that the stages read in these steps, by name."""
-        rate: Array = self.learning_rate
-        if callable(rate):
-            rates = [rate(float(epoch)) for epoch in np.ravel(steps.epochs).tolist()]
-            rate = np.array(rates, np.float64).reshape(np.shape(steps.epochs))
-            _arguments.non_negative("a schedule's rate", rate.min())
-        named = self._coefficients(rate, steps)
+        named = self._coefficients(steps.rates, steps)
         named["per_unit"] = 1 / unit
         if self.clip_norm is not None:
             named |= {"limit": self.clip_norm, "prescale": _prescale(self.clip_norm, dtype)}
         return named
-
-    @functools.cached_property
-    def _fingerprint(self) -> str:
-        assert callable(self.learning_rate)
-        return fingerprint(self.learning_rate)
 
     def _rule(self) -> Stages:
         raise NotImplementedError
@@ -147,7 +129,7 @@ class Adam(Optimizer):
     beta1, beta2 : float, default 0.9 and 0.999
         The share that each step keeps of the gradient's mean, and of its mean square.
     epsilon : float, default 1e-8
-        What is added to the root of the mean square. Behind `Scaled(y)` it follows y's spread.
+        What is added to the root of the mean square.
     clip_norm : float, optional
         Scale each gradient down to at most this length.
     """
@@ -188,7 +170,7 @@ class AdamW(Adam):
     beta1, beta2 : float, default 0.9 and 0.999
         The share that each step keeps of the gradient's mean, and of its mean square.
     epsilon : float, default 1e-8
-        What is added to the root of the mean square. Behind `Scaled(y)` it follows y's spread.
+        What is added to the root of the mean square.
     weight_decay : float, default 0.01
         The share of each weight that a step at rate 1 would take away.
     clip_norm : float, optional
@@ -209,7 +191,7 @@ class AdamW(Adam):
 
 
 def _prescale(limit: float, dtype: DType) -> float:
-    """What clipping multiplies the slopes by before it squares them.
+    """What clipping multiplies the gradient by before it squares it.
 
     It puts the limit as low as squares near it can go without vanishing, which leaves room for a
     norm of 10³¹ times the limit in float32. A power of two rounds nothing.

@@ -4,32 +4,51 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple, Self
 
+from fastbp_kernels.aliases import Array
+
 from .. import _arguments
 from .._data.observations import ClassWeight
-from .._model.architecture import LossLike
 from .._model.files import PathLike
-from .._model.history import History
+from .clocks import fingerprint
 from .lbfgs import LBFGS
 from .optimizers import Optimizer
 
 
 class FitSettings(NamedTuple):
-    """`Network.fit` documents each."""
+    """`Network.fit` and `Ensemble.fit` document each."""
 
     epochs: int
     batch_size: int | None
-    optimizer: Optimizer | LBFGS
-    loss: LossLike | None
-    l2: float
-    shuffle: bool
-    class_weight: ClassWeight
-    dropout: Any
-    validation: Sequence[Any] | None
-    patience: int | None
-    callback: Callable[[History], object] | None
-    progress_bar: bool | None
-    checkpoint: PathLike | None
-    restart: bool
+    optimizer: Any
+    loss: Any = None
+    l2: Any = 0.0
+    shuffle: bool = False
+    class_weight: ClassWeight = None
+    dropout: Any = 0.0
+    validation: Sequence[Any] | None = None
+    patience: int | None = None
+    callback: Callable[[Any], object] | None = None
+    progress_bar: bool | None = False
+    checkpoint: PathLike | None = None
+    restart: bool = False
+    rows: Any = None
+    validation_rows: Any = None
+    next_order: Callable[[], Array] | None = None
+    """In place of `shuffle`, an estimator may give each epoch's order of rows."""
+    callback_may_edit_rows: bool = True
+
+    @property
+    def takes_steps(self) -> bool:
+        return isinstance(self.optimizer, Optimizer)
+
+    def batch_size_for(self, count: int | None) -> int:
+        """For so many rows. Their number is unknown only for chunks, which need a batch size."""
+        return min(size for size in (self.batch_size, count) if size is not None)
+
+    def shuffles(self, count: int | None) -> bool:
+        """The order within a single batch makes no difference."""
+        has_batches = count is None or self.batch_size_for(count) < count
+        return bool(self.shuffle) and self.takes_steps and has_batches
 
     def checked(self, hidden_layers: int) -> Self:
         """With plain numbers, and with `dropout` as `dropout_rates` gives it."""
@@ -49,10 +68,12 @@ class FitSettings(NamedTuple):
         is_listed = isinstance(validation, tuple | list) and 1 <= len(validation) <= 4
         if validation is not None and not is_listed:
             raise TypeError("validation must be (X, y), or up to (X, y, sample_weight, mask)")
+        if validation is not None and self.validation_rows is not None:
+            raise ValueError("a member takes validation or validation_rows, got both")
         return checked
 
     def check_chunks(
-        self, chunks: Any, *, has_sample_weight: bool, has_mask: bool, has_ranks: bool
+        self, chunks: Any, y: None, sample_weight: Any, mask: Any, networks: int, has_ranks: bool
     ) -> None:
         if hasattr(chunks, "shape") or not isinstance(chunks, Iterable):
             raise TypeError("y must be given, unless X is an iterable of (X, y) chunks")
@@ -61,11 +82,18 @@ class FitSettings(NamedTuple):
                 "X must give its chunks again in each epoch, got an iterator, which is spent after "
                 "one: pass a list, or an object whose __iter__ starts afresh"
             )
+        if isinstance(chunks, Iterator) and networks > 1:
+            raise TypeError(
+                "X must give its chunks to each member, got an iterator, which is spent after "
+                "one: pass a list, or an object whose __iter__ starts afresh"
+            )
         needs_all_rows = {
+            "rows": self.rows is not None,
+            "validation_rows": self.validation_rows is not None,
             "batch_size=None": self.batch_size is None,
             "LBFGS": isinstance(self.optimizer, LBFGS),
-            "sample_weight": has_sample_weight,
-            "mask": has_mask,
+            "sample_weight": sample_weight is not None,
+            "mask": mask is not None,
             "class_weight='balanced'": isinstance(self.class_weight, str),
             "comm": has_ranks,
         }
@@ -98,7 +126,7 @@ class FitSettings(NamedTuple):
             }
         for name in (field.name for field in fields(optimizer)):
             if callable(value := getattr(optimizer, name)):
-                record[name] = f"the schedule {optimizer.schedule}"
+                record[name] = f"the schedule {fingerprint(value)}"
             else:
                 record[name] = None if value is None else float(value)
         return record | {

@@ -10,6 +10,7 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.formulas.losses import LOSSES
 
+from .._adapting import flat_parameters, plan_of
 from .._backends import Placement, open_backend
 from .._model.architecture import LossLike
 from .._network import Network
@@ -71,9 +72,8 @@ class Served(NamedTuple):
 
 def sharing(network: Network, attributes: Attributes) -> Served:
     """With the network's parameters in place of the attributes' arrays."""
-    model = network._model
-    theta = model.backend.to_host(model.theta)
-    coefs, intercepts = [W.T for W in model.plan.weights(theta)], model.plan.biases(theta)
+    plan, theta = plan_of(network), flat_parameters(network)
+    coefs, intercepts = [W.T for W in plan.weights(theta)], plan.biases(theta)
     source = attributes._replace(coefs=coefs, intercepts=intercepts)
     return Served(network, source, is_shared=network.backend != "cupy")
 

@@ -12,22 +12,20 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import validate_data
 
 from fastbp_kernels.aliases import Array
-from fastbp_kernels.engine import Engine, Rows
+from fastbp_kernels.backend import on_host
+from fastbp_kernels.engine import Rows
 from fastbp_kernels.formulas.losses import LOSSES, TermwiseLoss
 from fastbp_kernels.graph.slots import uniform
 
-from .._data.observations import Observations, observe
+from .. import _adapting
+from .._data.observations import Given, weight_unit
 from .._model.architecture import LossLike
-from .._model.gradients import from_flat
 from .._model.history import History
-from .._model.progress import Progress
-from .._training.epochs import Epochs
 from .._training.lbfgs import LBFGS
-from .._training.monitor import Monitor
 from .._training.optimizers import Optimizer
 from .._training.settings import dropout_rates
 from ._attributes import backend_for
-from ._conventions import Reshuffled, Solver, batch_mean, conventional_loss, scipy_lbfgs
+from ._conventions import Batching, Solver, batch_mean, conventional_loss, scipy_lbfgs
 from ._fitted import ACCEPTED, Fitted
 from ._settings import hidden_widths
 
@@ -116,22 +114,18 @@ class BaseMLP(Fitted):
         elif self.early_stopping and not self._uses_lbfgs:
             rows, validation = self._split(rows, y)
 
-        model = self._network._model
-        with model.backend.active():
-            engine = self._engine(loss)
-            seen = observe(engine.plan, model.backend, rows.X, rows.y, rows.weights)
-            try:
-                if self._uses_lbfgs:
-                    self._minimise(engine, seen)
-                else:
-                    self._descend(engine, seen, validation, incremental)
-            except FloatingPointError as error:
-                raise ValueError(
-                    "Solver produced non-finite parameter weights. The input data may contain "
-                    "large values: standardise X and y, or lower learning_rate_init"
-                ) from error
-            finally:
-                self._publish()
+        try:
+            if self._uses_lbfgs:
+                self._minimise(rows, self._conventional(loss))
+            else:
+                self._descend(rows, self._conventional(loss), validation, incremental)
+        except FloatingPointError as error:
+            raise ValueError(
+                "Solver produced non-finite parameter weights. The input data may contain "
+                "large values: standardise X and y, or lower learning_rate_init"
+            ) from error
+        finally:
+            self._publish()
 
     def _initialize(self, y: Array, layer_units: list[int], dtype: np.dtype[Any]) -> None:
         """Subclasses override this and `_init_coef`, so both have scikit-learn's signatures."""
@@ -158,26 +152,25 @@ class BaseMLP(Fitted):
             network = self._network.to(backend)  # Many times quicker than building one.
         else:
             network = attributes.network(backend, loss)
-        model, ends = network._model, (X.shape[1], n_outputs)
-        if (found := (model.plan.n_in, model.plan.n_out)) != ends:
+        plan, ends = _adapting.plan_of(network), (X.shape[1], n_outputs)
+        if (found := (plan.n_in, plan.n_out)) != ends:
             raise ValueError(f"to go on training, X and y must have widths {found}, got {ends}")
         # Pruned coefficients have no use for the optimizer's state.
         if keeps_state and hasattr(self, "_rate") and self._network.layers == network.layers:
-            with model.backend.active():
-                model.progress = self._network._model.snapshot().progress.moved(model.to_backend)
+            _adapting.take_over_training(network, self._network)
         else:
             self._rate = float(self.learning_rate_init)
             if dropout_rates(self.dropout, len(network.layers) - 2):
-                model.progress = Progress(np.random.PCG64(self._random_state.randint(2**31)).state)
+                _adapting.reseed(network, self._random_state.randint(2**31))
         self._network = network
 
-    def _engine(self, loss: LossLike) -> Engine:
-        model = self._network._model
-        plan = model.plan
+    def _conventional(self, loss: LossLike) -> TermwiseLoss | None:
+        """The loss as scikit-learn takes it, or None for the network's own."""
+        plan = _adapting.plan_of(self._network)
         formula = LOSSES[loss] if isinstance(loss, str) and loss in LOSSES else plan.loss
-        if isinstance(formula, TermwiseLoss):
-            formula = conventional_loss(formula, plan.output, plan.dtype)
-        return model.engine if formula is plan.loss else model.variant(loss=formula)
+        if not isinstance(formula, TermwiseLoss):
+            return None
+        return conventional_loss(formula, plan.output, plan.dtype)
 
     def _split(self, rows: Rows, y: Array) -> tuple[Rows, tuple[Any, ...]]:
         kept, held = train_test_split(
@@ -194,114 +187,119 @@ class BaseMLP(Fitted):
         X_val, _, weights, _ = rows.select(held)
         return rows.select(kept), (X_val, y[held], weights)
 
-    def _minimise(self, engine: Engine, seen: Observations) -> None:
-        model, mass = self._network._model, seen.positive_mass
-        l2, outputs = self.alpha / (mass * seen.factor), self._loss_divisor()
-        rows = engine.stage(seen.rows)
-        offset = batch_mean(self._constant_terms(seen), seen.rows.weights, slice(None), seen.total)
+    def _minimise(self, rows: Rows, loss: TermwiseLoss | None) -> None:
+        network, count = self._network, rows.X.shape[0]
+        # If the rows weigh nothing, `mean_cost` says so.
+        l2 = self.alpha / (count if rows.weights is None else rows.weights.sum() or 1)
+        mean_cost = _adapting.mean_cost(network, Given(*rows), loss, l2)
+        offset = batch_mean(self._constant_terms(rows.y), rows.weights, slice(None), count)
 
-        def gradient(theta: Array) -> tuple[Array, float]:
-            flat, cost = engine.gradients(theta, rows, 1 / mass, l2)
+        def objective() -> tuple[Array, float]:
+            flat, cost = mean_cost()
             return flat, cost + offset
 
         if isinstance(self.optimizer, LBFGS):
-            history = self._network.minimize(
-                lambda: from_flat(*gradient(model.theta)[::-1], model.plan, model.backend, None),
+            history = network.minimize(
+                lambda: _adapting.as_gradients(network, *objective()),
                 self.optimizer,
                 steps=self.max_iter,
                 progress_bar=False,
             )
-            self.n_iter_, cost = len(history.loss), gradient(model.theta)[1]
-            problem = "the limit is reached" if self.n_iter_ == self.max_iter else None
+            self.n_iter_, cost = len(history.loss), objective()[1]
+            problem = (
+                "the limit is reached" if history.reason in ("epochs", "evaluations") else None
+            )
         else:
             limits = {"maxiter": self.max_iter, "maxfun": self.max_fun, "gtol": self.tol}
-            result = scipy_lbfgs(model, gradient, **limits)
+            result = scipy_lbfgs(network, objective, **limits)
             self.n_iter_, cost = int(result.nit), float(result.fun)
             problem = result.message if result.status else None
-        penalty = l2 / 2 * sum(float((W**2).sum()) for W in model.plan.weights(model.theta))
-        self.loss_ = (cost - penalty) / outputs + penalty
+        penalty = l2 / 2 * sum(float((on_host(W) ** 2).sum()) for W in network.weights)
+        self.loss_ = (cost - penalty) / self._loss_divisor() + penalty
         if problem:
             message = f"lbfgs failed to converge after {self.n_iter_} iteration(s): {problem}"
             warnings.warn(message, ConvergenceWarning, stacklevel=6)
 
     def _descend(
-        self, engine: Engine, seen: Observations, validation: Any, incremental: bool
+        self, rows: Rows, loss: TermwiseLoss | None, validation: Any, incremental: bool
     ) -> None:
-        model, count = self._network._model, seen.total
-        rates = dropout_rates(self.dropout, self.n_layers_ - 2)
-        dropping = model.variant(loss=engine.plan.loss, dropout=rates) if rates else engine
-        held = None if validation is None else self._held_out(engine, *validation)
-        data = Reshuffled(dropping, seen, self._random_state if self.shuffle else None)
-        batch = 200 if self.batch_size == "auto" else int(self.batch_size)
-        constants = self._constant_terms(seen)
-        if batch > count and self.batch_size != "auto":
+        network, count, alpha = self._network, rows.X.shape[0], self.alpha
+        if rows.weights is not None and (unit := weight_unit(abs(rows.weights).max())) != 1:
+            rows, alpha = rows._replace(weights=rows.weights / unit), alpha / unit
+        size = 200 if self.batch_size == "auto" else int(self.batch_size)
+        if size > count and self.batch_size != "auto":
             message = "Got `batch_size` less than 1 or larger than sample size. It is going to be "
             warnings.warn(f"{message}clipped to the {count} samples", stacklevel=6)
-        epochs = Epochs(
-            model, self._solver(seen), data, batch_size=min(batch, count), l2=self.alpha
-        )
+        batching = Batching(count, size, rows.weights, self._random_state)
+        constants = self._constant_terms(rows.y)
+        validation_loss = validation and self._validation_loss(loss, *validation)
+        best = validation and _adapting.flat_parameters(network).copy()
         self._start_records(validates=validation is not None)
 
         def after_epoch(history: History) -> bool:
             """scikit-learn's records, its changes of rate, and its rule for stopping."""
-            self.loss_ = history.loss[-1] + batch_mean(
-                constants, seen.rows.weights, data.order, batch
-            )
+            offset = batch_mean(constants, rows.weights, batching.order, size)
+            self.loss_ = history.loss[-1] + offset
             self.loss_curve_.append(self.loss_)
             self.n_iter_, self.t_ = len(history.loss), self.t_ + count
             self._say(f"Iteration {self.n_iter_}, loss = {self.loss_:.8f}")
-            if held is not None:
-                self.validation_loss_curve_.append(self._mean_loss(engine, held))
-            if self._record(validation) and validation is not None:
-                monitor.best[:] = model.theta
+            if validation:
+                self.validation_loss_curve_.append(validation_loss())
+            if self._record(validation) and validation:
+                best[:] = _adapting.flat_parameters(network)
             if self._rate_rule == "invscaling":
                 self._rate = self.learning_rate_init / (self.t_ + 1) ** self.power_t
-            gives_up = self._stalled > self.n_iter_no_change and self._gives_up()
-            epochs.optimizer = self._solver(seen)
-            return gives_up
+            return bool(self._stalled > self.n_iter_no_change and self._gives_up())
 
-        monitor = Monitor(
-            model=model,
+        history = _adapting.fit(
+            network,
+            Given(*rows),
             epochs=1 if incremental else self.max_iter,
+            batch_size=size,
+            optimizer=self._solver(alpha, batching),
+            loss=loss,
+            l2=alpha,
+            dropout=self.dropout,
+            next_order=batching.next_order if self.shuffle else None,
             callback=after_epoch,
-            progress_bar=False,
-            best=None if validation is None else model.theta.copy(),
+            callback_may_edit_rows=False,
         )
-        if not (monitor.run(epochs.take).stopped_early or incremental):
+        if validation:
+            _adapting.set_flat_parameters(network, best)
+        if not (history.stopped_early or incremental):
             message = (
                 f"Stochastic Optimizer: Maximum iterations ({self.max_iter}) reached and the "
                 "optimization hasn't converged yet."
             )
             warnings.warn(message, ConvergenceWarning, stacklevel=6)
 
-    def _held_out(self, engine: Engine, X: Array, y: Array, weights: Array) -> Observations:
-        """The validation rows, less any with a label that training has not seen."""
+    def _validation_loss(
+        self, loss: TermwiseLoss | None, X: Array, y: Array, weights: Array
+    ) -> Callable[[], float]:
+        """In the units of `loss_`, without the penalty or rows with a label that is not known."""
         if not (known := self._is_known(y)).all():
             X, y, weights = X[known], y[known], None if weights is None else weights[known]
         targets, _, _ = self._targets(y, learns=False, incremental=True)
-        return observe(engine.plan, engine.backend, X, targets, weights)
+        mean_cost = _adapting.mean_cost(self._network, Given(X, targets, weights), loss, l2=0)
+        offset = batch_mean(self._constant_terms(targets), weights, slice(None), len(targets))
+        return lambda: mean_cost()[1] / self._loss_divisor() + offset
 
-    def _mean_loss(self, engine: Engine, seen: Observations) -> float:
-        """In the units of `loss_`, without the penalty."""
-        _, cost = engine.gradients(self._network._model.theta, seen.rows, 1 / seen.positive_mass, 0)
-        offset = batch_mean(self._constant_terms(seen), seen.rows.weights, slice(None), seen.total)
-        return cost / self._loss_divisor() + offset
-
-    def _solver(self, seen: Observations) -> Solver:
+    def _solver(self, alpha: float, batching: Batching) -> Solver:
         given = self.optimizer if isinstance(self.optimizer, Optimizer) else None
         return Solver(
             given=given,
             learning_rate=given.learning_rate if given else self._rate,
+            current_rate=lambda: self._rate,
             clip_norm=given.clip_norm if given else None,
             adam=self.solver == "adam",
-            alpha=self.alpha / seen.factor,
+            alpha=alpha,
             outputs=self._loss_divisor(),
             momentum=self.momentum,
             nesterov=self.nesterovs_momentum,
             beta1=self.beta_1,
             beta2=self.beta_2,
             epsilon=self.epsilon,
-            weighs_each_batch=getattr(self, "class_weight", None) is None,
+            batching=batching if getattr(self, "class_weight", None) is None else None,
         )
 
     def _start_records(self, validates: bool) -> None:
@@ -368,7 +366,7 @@ class BaseMLP(Fitted):
     def _loss_divisor(self) -> int:
         return 1
 
-    def _constant_terms(self, seen: Observations) -> Array:
+    def _constant_terms(self, targets: Array) -> Array:
         """What each row adds to the reported loss, whatever is predicted for it."""
         return None
 

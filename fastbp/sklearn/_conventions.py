@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,17 +10,16 @@ import numpy as np
 import scipy.optimize
 
 from fastbp_kernels.aliases import Array, DType
-from fastbp_kernels.engine import Engine, Stages
+from fastbp_kernels.engine import Stages
 from fastbp_kernels.formulas import Namespace, Quantity
 from fastbp_kernels.formulas.activations import IDENTITY, SIGMOID, ActivationFormula
 from fastbp_kernels.formulas.losses import LOSSES, TermwiseLoss
 from fastbp_kernels.formulas.updates import ADAM, MOMENTUM
 
-from .._data.datasets import Dataset, Part
-from .._data.observations import Observations
-from .._model.model import Model
-from .._training.lbfgs import quiet_blas
+from .._adapting import flat_parameters, set_flat_parameters
+from .._network import Network
 from .._training.optimizers import Batches, Optimizer
+from .._training.threads import QUIET_BLAS
 from ..schedules import Schedule
 
 
@@ -55,56 +54,67 @@ def batch_mean(terms: Array, weights: Array, order: Array, batch: int) -> float:
     """As scikit-learn averages an epoch's loss: by weight within a batch, and by rows between."""
     if terms is None or weights is None:
         return 0.0 if terms is None else float(terms.mean())
-    terms, weights, starts = terms[order], weights[order, 0], np.arange(0, len(terms), batch)
+    terms, weights, starts = terms[order], weights[order], np.arange(0, len(terms), batch)
     means = np.add.reduceat(terms * weights, starts) / (np.add.reduceat(weights, starts) + 1e-30)
     return float(np.average(means, weights=np.diff(starts, append=len(terms))))
 
 
 def scipy_lbfgs(
-    model: Model, gradient: Callable[[Array], tuple[Array, float]], **options: float
+    network: Network, objective: Callable[[], tuple[Array, float]], **options: float
 ) -> Any:
-    """SciPy's L-BFGS-B, which scikit-learn uses, and its result. The model follows each step."""
-    backend, has_started = model.backend, False
+    """SciPy's L-BFGS-B, which scikit-learn uses, and its result. It trains the network."""
+    accepted, has_started = flat_parameters(network).astype(np.float64), False
 
-    def objective(x: Array) -> tuple[float, Array]:
+    def evaluate(x: Array) -> tuple[float, Array]:
         nonlocal has_started
         with np.errstate(over="ignore"):
-            flat, cost = gradient(model.to_backend(x))
-        slope = backend.to_host(flat).astype(np.float64)
-        if not (math.isfinite(cost) and np.isfinite(slope).all()):
+            set_flat_parameters(network, x)
+        gradient, cost = objective()
+        if not (math.isfinite(cost) and np.isfinite(gradient).all()):
             if not has_started:
                 raise FloatingPointError("the cost is not finite to begin with")
-            return 1e30, np.zeros_like(slope)  # The line search then tries a shorter step.
+            return 1e30, np.zeros_like(x)  # The line search then tries a shorter step.
         has_started = True
-        return cost, slope
+        return cost, gradient.astype(np.float64)
 
-    with quiet_blas(backend):
-        return scipy.optimize.minimize(
-            objective,
-            backend.to_host(model.theta).astype(np.float64),
-            method="L-BFGS-B",
-            jac=True,
-            callback=lambda x: model.commit(model.to_backend(x), model.progress),
-            options=options,
-        )
+    try:
+        with QUIET_BLAS:
+            return scipy.optimize.minimize(
+                evaluate,
+                accepted.copy(),
+                method="L-BFGS-B",
+                jac=True,
+                callback=lambda x: np.copyto(accepted, x),
+                options=options,
+            )
+    finally:
+        set_flat_parameters(network, accepted)
 
 
-class Reshuffled(Dataset):
+class Batching:
     """Each epoch shuffles the last one's order, with the estimator's own random numbers."""
 
     def __init__(
-        self, engine: Engine, observations: Observations, random: np.random.RandomState | None
+        self, count: int, size: int, weights: Array, random: np.random.RandomState | None
     ) -> None:
-        super().__init__(engine, observations, may_copy=random is not None)
-        self._random, self.order = random, np.arange(observations.total)
+        self.order, self.size = np.arange(count), size
+        self._weights, self._random = weights, random
+        self._batch_weights: Array = None
 
-    def parts(self, seed: int | None, batch: int) -> Iterator[Part]:
-        if self._random is None:
-            yield self.rows, None
-            return
+    def next_order(self) -> Array:
+        assert self._random is not None
         self._random.shuffle(self.order)
-        on_card = self.engine.backend.holds(self.rows.X)
-        yield self.rows, self.engine.xp.asarray(self.order) if on_card else self.order
+        self._batch_weights = None
+        return self.order
+
+    def batch_weights(self, steps: Batches) -> Array:
+        """The total weight of each of these batches of the epoch at hand."""
+        if self._weights is None:
+            return steps.counts
+        if self._batch_weights is None:
+            starts = np.arange(0, len(self.order), self.size)
+            self._batch_weights = np.add.reduceat(self._weights[self.order], starts)
+        return self._batch_weights[steps.places]
 
 
 @dataclass(frozen=True)
@@ -124,8 +134,10 @@ class Solver(Optimizer):
     beta1: float
     beta2: float
     epsilon: float
-    weighs_each_batch: bool
-    """Whether a batch is divided by its own weight, which would undo a rare class's weight."""
+    batching: Batching | None
+    """If given, a batch is divided by its own weight. That would undo a rare class's weight."""
+    current_rate: Callable[[], float]
+    """The estimator may change it between epochs."""
     given: Optimizer | None
     """The user's own, whose rule takes the place of scikit-learn's."""
 
@@ -135,9 +147,10 @@ class Solver(Optimizer):
         return (ADAM if self.adam else MOMENTUM,)
 
     def _coefficients(self, rate: Array, steps: Batches) -> dict[str, Array]:
-        masses = steps.masses if self.weighs_each_batch else steps.counts * steps.mean_weight
+        batching = self.batching
+        weights = batching.batch_weights(steps) if batching else steps.counts * steps.mean_weight
         # A batch that weighs nothing gets no penalty either.
-        per_weight = (masses > 0) / (masses + 1e-30)
+        per_weight = (weights > 0) / (weights + 1e-30)
         shared = {
             "scale": per_weight,
             "l2": self.alpha * per_weight,
@@ -145,6 +158,7 @@ class Solver(Optimizer):
         }
         if self.given:
             return shared | self.given._coefficients(rate, steps)
+        rate = self.current_rate()
         if self.adam:
             correction = np.sqrt(1 - self.beta2**steps.numbers) / (1 - self.beta1**steps.numbers)
             complements = {"one_minus_beta1": 1 - self.beta1, "one_minus_beta2": 1 - self.beta2}

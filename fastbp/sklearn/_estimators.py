@@ -16,7 +16,7 @@ from sklearn.utils.multiclass import type_of_target, unique_labels
 
 from fastbp_kernels.aliases import Array
 
-from .._data.observations import Observations, by_label
+from .._data.observations import by_label
 from .._model.architecture import LossLike
 from ._base import BaseMLP
 
@@ -275,9 +275,9 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
     def _loss_divisor(self) -> int:
         return self.n_outputs_ if self.loss == "squared_error" else 1
 
-    def _constant_terms(self, seen: Observations) -> Array:
+    def _constant_terms(self, targets: Array) -> Array:
         """scikit-learn reports half the Poisson deviance."""
-        y = seen.rows.y
+        y = targets.reshape(len(targets), -1)
         return (xlogy(y, y, dtype=np.float64) - y).sum(axis=1) if self.loss == "poisson" else None
 
 

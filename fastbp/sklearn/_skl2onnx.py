@@ -10,6 +10,7 @@ from sklearn.base import is_classifier
 
 from fastbp_kernels.graph import tasks
 
+from .._adapting import flat_parameters, plan_of
 from ..onnx._operations import OnnxOperations
 
 
@@ -90,7 +91,7 @@ class Writer:
         return str(name)
 
     def network(self, network: Any, X: str, dtype: np.dtype[Any]) -> str:
-        plan, operations = network._model.plan, OnnxOperations(network._model.theta.astype(dtype))
+        plan, operations = plan_of(network), OnnxOperations(flat_parameters(network).astype(dtype))
         A = operations.run(tasks.prediction(plan), plan.slots)["out"]
         names = {
             k: self.constant(numpy_helper.to_array(v)) for k, v in operations.constants.items()

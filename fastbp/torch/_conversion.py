@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._adapting import parameters_of, plan_of
 from .._ensemble import Ensemble
 from .._model.architecture import LossLike
 from .._network import Network
@@ -80,7 +81,7 @@ def to_module(network: Network) -> nn.Sequential:
     if not isinstance(network, Network):
         hint = ": convert each of its members" if isinstance(network, Ensemble) else ""
         raise TypeError(f"network must be a Network, got {type(network).__name__}{hint}")
-    return as_sequential(network._model.plan, network._model.snapshot().theta)
+    return as_sequential(plan_of(network), parameters_of(network))
 
 
 def _layers(module: nn.Module, place: str) -> Iterator[tuple[str, nn.Module]]:

@@ -12,7 +12,7 @@ import torch
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.cpu.runtime import openmp, workers
-from fastbp_kernels.engine import Engine, Rows
+from fastbp_kernels.engine import Engine, Rows, plain_coefficients
 from fastbp_kernels.formulas.losses import UPSTREAM
 from fastbp_kernels.graph.plan import Plan
 from fastbp_kernels.graph.slots import Role
@@ -52,7 +52,7 @@ class DeviceKernels:
         self.learns = [slot.role != Role.FIXED for slot in ordered_slots(plan)]
         self._engine = _engine(plan, placement)
         with self._engine.backend.active():
-            self._coefficients = self._engine.plain_coefficients(scale=1, l2=0)
+            self._coefficients = plain_coefficients(self._engine, scale=1)
 
     def pays(self, trains: bool) -> bool:
         """Whether a forward pass, and with `trains` a backward one, would beat PyTorch's."""
@@ -121,7 +121,7 @@ class CardKernels(DeviceKernels):
         self, theta: Tensor, X: Tensor, dA: Tensor, inputs: bool
     ) -> tuple[Tensor, Tensor]:
         with self._arrays(theta, X, dA) as (flat, rows, upstream):
-            dX = self._engine.empty_beside(rows, self.plan.n_in) if inputs else None
+            dX = self._engine.xp.empty_like(rows) if inputs else None
             gradient, _ = self._engine.sums(flat, Rows(rows, upstream), self._coefficients, dX)
             return torch.from_dlpack(gradient), torch.from_dlpack(dX) if inputs else None
 

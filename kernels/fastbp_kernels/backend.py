@@ -18,6 +18,11 @@ from .sparse import SparseRows
 NO_CONTEXT = nullcontext()
 
 
+def on_host(array: Array) -> Array:
+    """A copy of an array that is on a card, and any other as it is."""
+    return array.get() if hasattr(array, "__cuda_array_interface__") else array
+
+
 class ArrayBackend(ABC):
     """Where arrays live, and what computes on whole ones. The methods here are NumPy's."""
 
@@ -65,6 +70,10 @@ class ArrayBackend(ABC):
     def apply(self, formula: Formula, *operands: Array) -> tuple[Array, ...]:
         return on_numpy.evaluate(expression_of(formula, len(operands)), *operands)
 
+    def permutation(self, items: Array, seed: int) -> Array:
+        """Of the numbers below `len(items)`. It lives where the items do."""
+        return np.random.RandomState(seed % 2**32).permutation(len(items))
+
     def asarray(self, array: Array, dtype: DType) -> Array:
         """`array` where this backend computes, contiguous and in `dtype`."""
         return np.ascontiguousarray(array, dtype)
@@ -86,13 +95,25 @@ class ArrayBackend(ABC):
         """Whether the array is on this backend's card."""
         return False
 
+    def module_of(self, array: object) -> Namespace:
+        """NumPy, or the library of arrays on this backend's card."""
+        values = array.values if isinstance(array, SparseRows) else array
+        return self.xp if self.holds(values) else np
+
+    def empty_beside(self, X: Array, width: int, dtype: DType) -> Array:
+        """A row for each of X's, living where X does."""
+        return self.module_of(X).empty((len(X), width), dtype)
+
     def to_host(self, array: Array) -> Array:
         return array
 
     def beside(self, original: Array, result: Array) -> Array:
         """`result`, living where `original` does."""
-        original = original.values if type(original) is SparseRows else original
-        return result if self.holds(original) else self.to_host(result)
+        return self.to_host(result) if self.module_of(original) is np else self.xp.asarray(result)
+
+    def divided(self, jobs: int) -> tuple[int, "ArrayBackend"]:
+        """How many of so many independent jobs can run side by side, and the backend for each."""
+        return 1, self
 
     def active(self) -> AbstractContextManager[None]:
         """Whatever touches this backend's arrays does so within this."""

@@ -1,17 +1,16 @@
 """What a network asks of a backend: predictions, gradients and steps of training.
 
-The loops over chunks and over steps are here, once. A backend supplies the work on one chunk,
-and may run many steps in one go.
+The loops over chunks, steps and epochs are here, once. A backend supplies the work on one chunk,
+and may replace a loop with one that does not return to Python.
 
 NaN or infinity in X makes the number returned beside each result NaN. Backends notice it while
 a chunk is in cache, so that valid input costs no pass of its own.
 """
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,7 +19,6 @@ from .aliases import Array
 from .backend import ArrayBackend
 from .formulas import Namespace
 from .formulas.updates import PENALTY, Stage
-from .graph import tasks
 from .graph.heads import Observed
 from .graph.plan import Plan
 from .sparse import SparseRows
@@ -94,35 +92,6 @@ class Route(NamedTuple):
     reason: str
 
 
-class Vectors(NamedTuple):
-    """What an update changes."""
-
-    theta: Array
-    state: Array
-
-
-@dataclass
-class Training:
-    """A run of steps, which change `theta`, `state` and `steps` in place."""
-
-    theta: Array
-    state: Array
-    """The optimizer's vectors, one to a row."""
-    steps: int
-    stages: Stages
-    coefficients: Callable[[Array, Array, Array], Mapping[str, Array]]
-    """From the steps' numbers, counted from 1, and their batches' rows and total weights."""
-    batch_size: int
-    kept: Any = None
-    """For the engine, from one call to the next."""
-    stack: Any = None
-    """The same, for `train_members` while this is the first of them."""
-
-    @property
-    def vectors(self) -> Vectors:
-        return Vectors(self.theta, self.state)
-
-
 class Validation(NamedTuple):
     """Rows whose losses are summed after each epoch, and the engine that does it."""
 
@@ -130,13 +99,34 @@ class Validation(NamedTuple):
     rows: Rows
 
 
+@dataclass
+class Training:
+    """One network's share of a call of `Engine.train`, which changes `theta` and `state`."""
+
+    theta: Array
+    state: Array
+    """The optimizer's vectors, one to a row."""
+    stages: Stages
+    batch_size: int
+    table: Array
+    """On the host, the coefficients of each step of each epoch."""
+    indices: Array = None
+    """The rows to train on, in order. By default, all of them."""
+    seeds: Sequence[int] = ()
+    """For each epoch, the seed of a shuffle of those rows. With none they are not shuffled."""
+    validation: Validation | None = None
+    keeps_thetas: bool = False
+    cache: dict[Any, Any] = field(default_factory=dict)
+    """Where an engine may keep what depends on the addresses of `theta` and `state`."""
+
+
 class EpochResults(NamedTuple):
-    """What `Engine.train_epochs` gives. Each has an entry for each epoch, if it was asked for."""
+    """What a `Training` gives. Each has an entry for each epoch, if it was asked for."""
 
     costs: list[float]
-    """As `Engine.train` returns them."""
+    """Summed over the steps. The last is NaN if the parameters or the state have overflowed."""
     validation_sums: list[float]
-    thetas: Array
+    thetas: list[Array]
 
 
 def spans(count: int, size: int) -> Iterable[slice]:
@@ -147,10 +137,19 @@ def nan_unless_finite(xp: Namespace, array: Array) -> Array:
     return xp.where(xp.isfinite(array).all(), 0.0, np.nan)
 
 
+def row_count(rows: Rows, indices: Array) -> int:
+    return len(rows.X if indices is None else indices)
+
+
+def plain_coefficients(engine: "Engine", scale: float, l2: float = 0.0) -> Array:
+    """For `Engine.sums`, which then returns Σ s L as the cost, and for the penalty."""
+    return engine.xp.array((scale, 1, 0, 0, l2, 1), engine.plan.dtype)
+
+
 class Engine(ABC):
     """One plan on one backend. It holds no parameters, and threads may share it.
 
-    Results live where X does.
+    Results live where X does. A cost may be a number on a card, for which nothing has waited yet.
     """
 
     chunk_rows: int
@@ -158,36 +157,27 @@ class Engine(ABC):
     def __init__(self, plan: Plan, backend: ArrayBackend) -> None:
         self.plan, self.backend, self.xp = plan, backend, backend.xp
 
-    def predict(self, theta: Array, X: Array) -> tuple[Array, float]:
-        """The output layer's A, and 0 or NaN."""
-        if sparse := self._by_nonzeros(Rows(X), predicts=True):
-            return sparse.predict(theta, X)
-        out = self.empty_beside(X, self.plan.prediction_width)
+    def predict(self, theta: Array, X: Array) -> tuple[Array, Array]:
+        """What the plan's query asks for, and 0 or NaN."""
+        out = self.backend.empty_beside(X, self.plan.prediction_width, self.plan.dtype)
+        if 0 < len(X) <= self.chunk_rows and self._reads(X):
+            return out, self._predict(theta, X, out)
         chunks = self._chunks(Rows(X), out)
-        return out, float(sum(self._predict(theta, rows.X, part) for _, rows, part in chunks))
+        return out, sum(self._predict(theta, rows.X, part) for _, rows, part in chunks)
 
     def gradients(
         self, theta: Array, rows: Rows, scale: float, l2: float, dX: Array = None
     ) -> tuple[Array, float]:
         """The flat gradient of J = scale Σ s L + (λ/2) Σ‖W‖², and J. `dX` gets ∂J/∂X."""
-        coefficients = self.plain_coefficients(scale, l2)
+        coefficients = plain_coefficients(self, scale, l2)
         gradient, total = self.sums(theta, rows, coefficients, dX)
-        penalty = self.penalise(gradient, theta, coefficients) if l2 else 0
+        penalty = self._apply_stages((PENALTY,), gradient, theta, None, coefficients) if l2 else 0
         return gradient, float(total * scale + penalty)
-
-    def plain_coefficients(self, scale: float, l2: float) -> Array:
-        """For `sums`, which then returns Σ s L, and for `penalise`."""
-        return self.xp.array((scale, 1, 0, 0, l2, 1), self.plan.dtype)
-
-    def penalise(self, gradient: Array, theta: Array, coefficients: Array) -> Array:
-        return self.finish((PENALTY,), gradient, theta, None, coefficients)
 
     def sums(
         self, theta: Array, rows: Rows, coefficients: Array, dX: Array = None
     ) -> tuple[Array, Array]:
         """The rows' share of the gradient, and of the cost."""
-        if dX is None and (sparse := self._by_nonzeros(rows)):
-            return sparse.sums(theta, rows, coefficients)
         if not len(rows.X):
             return self.xp.zeros(self.plan.size, self.plan.dtype), 0.0
         gradient = self.xp.empty(self.plan.size, self.plan.dtype)
@@ -206,170 +196,142 @@ class Engine(ABC):
             gradient[:] = exact
         return gradient, total
 
-    def train(self, training: Training, rows: Rows, order: Array) -> Array:
-        """Step through the rows once, or those that `order` picks. Returns the scaled cost.
-
-        That is NaN if the parameters or the state overflow. Nothing here waits for a GPU. On the
-        host it stops early if the cost is not finite.
-        """
-        if sparse := self._by_nonzeros(rows):
-            return sparse.train(training, rows, order)
-        batch, total, count = training.batch_size, 0.0, len(rows.X if order is None else order)
-        in_place = all(map(self._reads, rows.arrays))
-        at_once = self._steps_at_once(batch)
-        if not in_place:
-            at_once = min(at_once, max(1, self._rows_at_once(rows.X) // batch))
-        for span in spans(count, batch * at_once):
-            index = span if order is None else order[span]
-            table = self.table(training, *self._batches(rows, index, batch))
-            if in_place and order is not None:
-                total += self._steps(training, rows, index, table)
-            elif in_place and count <= batch * at_once:
-                total += self._steps(training, rows, None, table)
-            else:
-                total += self._steps(training, rows.select(index), None, table)
-            training.steps += len(table)
-            if isinstance(total, float) and not math.isfinite(total):
-                break
-        # The last step's update is in no loss yet.
-        return total + self.probe(training.vectors)
-
-    def train_one_step(self, training: Training, rows: Rows, start: Vectors) -> Array:
-        """As `train` for one batch of all the rows, but from `start`, which it leaves as it is."""
-        batch = self._batches(rows, slice(0, len(rows.X)), len(rows.X))
-        (coefficients,) = self.table(training, *batch)
-        gradient, cost = self.sums(start.theta, rows, coefficients)
-        training.steps += 1
-        return cost + self.update(training.stages, gradient, start, training.vectors, coefficients)
-
     def update(
-        self, stages: Stages, gradient: Array, start: Vectors, end: Vectors, coefficients: Array
+        self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
     ) -> Array:
-        """As `finish`, from `start` into `end`. The result is NaN unless all of `end` is finite."""
-        self.copy(end, start)
-        return self.finish(stages, gradient, end.theta, end.state, coefficients) + self.probe(end)
+        """Apply the stages once, in place. Returns their share of the cost, or NaN on overflow."""
+        cost = self._apply_stages(stages, gradient, theta, state, coefficients)
+        return cost + self._check_finite(theta, state)
 
-    def copy(self, to: Vectors, source: Vectors) -> None:
-        if copy := self.parallel_copy(to, source):
-            copy()
-        else:
-            to.theta[:], to.state[:] = source
+    def train(self, trainings: Sequence[Training], rows: Rows) -> list[EpochResults]:
+        """Take each network through its epochs, within `steps_at_once` and `networks_at_once`.
 
-    def parallel_copy(self, to: Vectors, source: Vectors) -> Callable[[], object] | None:
-        """A call that copies on several threads and compiles nothing, if that is the quicker."""
-        return None
-
-    def probe(self, vectors: Vectors) -> Array:
-        """0, or NaN unless they are finite."""
-        return sum(nan_unless_finite(self.xp, array) for array in vectors)
-
-    def epochs_at_once(self, rows: Rows, count: int, batch_size: int) -> int:
-        """How many epochs of `count` of these rows `train_epochs` may take, or 0 if it cannot."""
-        return 0
-
-    def train_epochs(
-        self,
-        training: Training,
-        rows: Rows,
-        seeds: list[int | None],
-        *,
-        indices: Array,
-        validation: Validation | None,
-        keeps_thetas: bool,
-    ) -> EpochResults:
-        """An epoch for each seed, over the rows or their `indices`, with no Python in between.
-
-        A seed shuffles as in `permutation`, and None does not. No batch's own weight is known.
+        The networks have the same stages, batch size, number of rows and number of epochs.
         """
-        raise NotImplementedError
+        results = [EpochResults([], [], []) for _ in trainings]
+        tables = [self.xp.asarray(training.table) for training in trainings]
+        for epoch in range(len(tables[0])):
+            orders = [
+                self.shuffled(rows, each.indices, each.seeds[epoch]) if each.seeds else each.indices
+                for each in trainings
+            ]
+            costs = self._steps_of_each(trainings, rows, orders, [table[epoch] for table in tables])
+            for training, cost, result in zip(trainings, costs, results, strict=True):
+                result.costs.append(cost)
+                if training.validation:
+                    engine, held_out = training.validation
+                    _, total = engine.sums(training.theta, held_out, plain_coefficients(engine, 1))
+                    result.validation_sums.append(total)
+                if training.keeps_thetas:
+                    result.thetas.append(training.theta.copy())
+        for training, result in zip(trainings, results, strict=True):
+            # The last step's update is in no loss yet.
+            result.costs[-1] += self._check_finite(training.theta, training.state)
+        # Only here does the host wait for a card.
+        return [
+            EpochResults([*map(float, costs)], [*map(float, sums)], thetas)
+            for costs, sums, thetas in results
+        ]
 
-    def members_at_once(self, training: Training, rows: Rows, count: int) -> int:
-        """How many runs like this one, each of `count` rows, `train_members` may take."""
+    def steps_at_once(self, batch_size: int) -> int:
+        """The most steps for one call of `train`, so that it is short and needs little memory."""
+        return max(1, min(4096, self.chunk_rows // batch_size))
+
+    def networks_at_once(self, rows: Rows, batch_size: int, stages: Stages) -> int:
+        """How many networks `train` takes more quickly together than in turn."""
         return 1
 
-    def train_members(
-        self, trainings: Sequence[Training], rows: Rows, orders: Sequence[Array]
-    ) -> list[float]:
-        """`train` for several networks of this plan at once, with no batch's own weight known.
+    def stage(self, rows: Rows, *, gathers: bool, earlier: Rows | None = None) -> Rows:
+        """The rows, or copies that are quicker to read in many epochs.
 
-        They have the same stages, batch size and number of rows. A cost is NaN after overflow.
+        `gathers` says whether they will be read by index. `earlier` is the result of an earlier
+        call on the same arrays, whose memory is used again.
         """
-        raise NotImplementedError
+        # Batches of nonzeros are put together on the host.
+        return rows.map(self.backend.to_host) if self.plan.sparse else rows
 
-    def table(self, training: Training, counts: Array, masses: Array) -> Array:
-        """A row of coefficients for each of the next steps."""
-        first, names, home = (
-            training.steps + 1,
-            coefficient_names(training.stages),
-            self._home(masses),
-        )
-        if len(counts) == 1 and home is np:
-            # Arithmetic on plain numbers is many times quicker than on arrays of one.
-            row = training.coefficients(first, counts.item(), masses.item())
-            return self.xp.asarray(np.array([[row[name] for name in names]], self.plan.dtype))
-        columns = training.coefficients(np.arange(first, first + len(counts)), counts, masses)
-        table = home.empty((len(counts), len(names)), self.plan.dtype)
-        for i, name in enumerate(names):
-            table[:, i] = home.asarray(columns[name])
-        return self.xp.asarray(table)
+    def shuffled(self, rows: Rows, indices: Array, seed: int) -> Array:
+        """The indices, or those of all the rows, in the order that the seed decides."""
+        order = self.backend.permutation(rows.X if indices is None else indices, seed)
+        return order if indices is None else indices[order]
 
-    def empty_beside(self, X: Array, width: int) -> Array:
-        home = X.array_module if isinstance(X, SparseRows) else self._home(X)
-        return home.empty((len(X), width), self.plan.dtype)
+    @abstractmethod
+    def trace(self, theta: Array, rows: Rows, with_loss: bool = True) -> list[list[Array]]:
+        """Each layer's Z, its A and `with_loss` its D, for all the rows at once."""
 
-    def stage(self, rows: Rows) -> Rows:
-        """The rows as this engine would like them for many epochs."""
-        return rows
+    @abstractmethod
+    def route(self, task: str, *, stages: Stages = (), inputs: bool = False) -> Route:
+        """For "predict", "gradients" or "fit", with these `stages`, or with ∂J/∂X for `inputs`."""
 
-    def for_gathering(self, rows: Rows) -> Rows:
-        """Staged rows, or a copy of them from which a shuffled epoch picks sooner."""
-        return rows
+    @abstractmethod
+    def source(
+        self, task: str, stages: Stages, inputs: bool, rows: int, step: int | None = None
+    ) -> str:
+        """What the backend makes of the task for a batch of `rows`, or one step's machine code."""
 
-    def permutation(self, rows: Rows, seed: int) -> Array:
-        return self._home(rows.X).random.RandomState(seed % 2**32).permutation(len(rows.X))
+    @abstractmethod
+    def _predict(self, theta: Array, X: Array, out: Array) -> Array:
+        """Fill `out` for one chunk. Returns 0 or NaN."""
 
-    def _by_nonzeros(self, rows: Rows, predicts: bool = False) -> "Engine | None":
-        """The engine that reads only the nonzeros, if X is sparse and nothing needs more of it.
+    @abstractmethod
+    def _gradient(
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, dX: Array
+    ) -> Array:
+        """Fill `out`, and any `dX`, for one chunk. Returns its share of the cost."""
 
-        Otherwise a sparse X is made dense, a chunk at a time.
-        """
-        if type(rows.X) is not SparseRows or self.plan.sparse:
-            return None
-        suits = tasks.needs_only_nonzeros(self.plan, None if predicts else rows.observed)
-        return self._sparse_engine if suits else None
+    @abstractmethod
+    def _apply_stages(
+        self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
+    ) -> Array:
+        """Returns their share of the cost."""
 
-    @cached_property
-    def _sparse_engine(self) -> "Engine":
-        engine: Engine = self.backend.engine(replace(self.plan, sparse=True))
-        return engine
+    def _check_finite(self, theta: Array, state: Array) -> Array:
+        """0, or NaN unless both are finite."""
+        return nan_unless_finite(self.xp, theta) + nan_unless_finite(self.xp, state)
 
-    def _batches(self, rows: Rows, index: slice | Array, batch: int) -> tuple[Array, Array]:
-        """How many rows each batch has, and what they weigh."""
-        count = index.stop - index.start if isinstance(index, slice) else len(index)
-        counts = np.minimum(batch, np.arange(count, 0, -batch, dtype=np.float64))
-        if rows.weights is None:
-            return counts, counts
-        home = self._home(rows.weights)
-        padded = home.zeros(len(counts) * batch, np.float64)
-        padded[:count] = home.asarray(rows.weights[index]).ravel()
-        return home.asarray(counts), padded.reshape(-1, batch).sum(axis=1)
+    def _steps_of_each(
+        self,
+        trainings: Sequence[Training],
+        rows: Rows,
+        orders: Sequence[Array],
+        tables: Sequence[Array],
+    ) -> Sequence[Array]:
+        """One epoch of each network. Returns their costs."""
+        costs = []
+        for training, order, table in zip(trainings, orders, tables, strict=True):
+            if all(map(self._reads, rows.arrays)):
+                costs.append(self._steps(training, rows, order, table))
+            else:
+                pieces = self._copied_pieces(rows, order, training.batch_size)
+                costs.append(sum(self._steps(training, p, None, table[own]) for p, own in pieces))
+        return costs
 
     def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
-        """One step for each row of `table`, over the rows that `order` picks, or over all."""
-        theta, total = training.theta, 0.0
-        batches = spans(len(rows.X if order is None else order), training.batch_size)
+        """One step for each row of `table`, over the rows in `order`, or over all."""
+        theta, state, total = training.theta, training.state, 0.0
+        batches = spans(row_count(rows, order), training.batch_size)
         for span, coefficients in zip(batches, table, strict=True):
             batch = rows.select(span if order is None else order[span])
             gradient, cost = self.sums(theta, batch, coefficients)
-            total += cost + self.finish(
-                training.stages, gradient, theta, training.state, coefficients
-            )
+            penalty = self._apply_stages(training.stages, gradient, theta, state, coefficients)
+            total += cost + penalty
         return total
+
+    def _copied_pieces(
+        self, rows: Rows, order: Array, batch_size: int
+    ) -> Iterator[tuple[Rows, slice]]:
+        """Of rows that cannot be read where they are: whole batches, and which steps those are."""
+        steps, count = max(1, self._rows_at_once(rows.X) // batch_size), row_count(rows, order)
+        for i, span in enumerate(spans(count, steps * batch_size)):
+            yield (
+                rows.select(span if order is None else order[span]),
+                slice(i * steps, (i + 1) * steps),
+            )
 
     def _chunks(self, rows: Rows, out: Array = None) -> Iterator[tuple[slice, Rows, Array]]:
         """Each chunk's place, its rows, and its part of `out`."""
         count, size = len(rows.X), self._rows_at_once(rows.X)
-        if count <= size and all(map(self._reads, rows.arrays)):
+        if 0 < count <= size and all(map(self._reads, rows.arrays)):
             yield slice(0, count), rows, out
             return
         for span in spans(count, size):
@@ -382,50 +344,6 @@ class Engine(ABC):
             return min(self.chunk_rows, max(CONVERTED_ELEMENTS, self.plan.size) // X.width or 1)
         return min(self.chunk_rows, max(FEWEST_IN_CHUNK, CONVERTED_ELEMENTS // X.shape[1]))
 
-    def _steps_at_once(self, batch_size: int) -> int:
-        return max(1, min(4096, self.chunk_rows // batch_size))
-
     def _reads(self, array: Array) -> bool:
-        """Whether rows can be picked from the array as it lies."""
+        """Whether the engine can read the array where it is, with no conversion."""
         return isinstance(array, np.ndarray) or (self.plan.sparse and type(array) is SparseRows)
-
-    def _home(self, array: Array) -> Namespace:
-        return self.xp if self.backend.holds(array) else np
-
-    @abstractmethod
-    def route(
-        self,
-        task: str,
-        *,
-        observed: Observed | None = None,
-        stages: Stages = (),
-        inputs: bool = False,
-    ) -> Route:
-        """For "predict", "gradients" or "fit", with these `stages`, or with ∂J/∂X for `inputs`.
-
-        By default the rows have no mask, and class labels if the loss takes them.
-        """
-
-    @abstractmethod
-    def source(self, task: str, *, stages: Stages = (), inputs: bool = False, rows: int = 1) -> str:
-        """What the backend makes of the task's graph for a batch of the usual `rows`, as text."""
-
-    @abstractmethod
-    def trace(self, theta: Array, rows: Rows, with_loss: bool = True) -> list[list[Array]]:
-        """Each layer's Z, its A and `with_loss` its D, for all the rows at once."""
-
-    @abstractmethod
-    def finish(
-        self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
-    ) -> Array:
-        """Apply the stages once. Returns their share of the cost."""
-
-    @abstractmethod
-    def _predict(self, theta: Array, X: Array, out: Array) -> Array:
-        """Fill `out` for one chunk. Returns 0 or NaN."""
-
-    @abstractmethod
-    def _gradient(
-        self, theta: Array, rows: Rows, coefficients: Array, out: Array, dX: Array
-    ) -> Array:
-        """Fill `out`, and any `dX`, for one chunk. Returns its share of the cost."""

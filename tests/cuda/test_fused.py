@@ -10,7 +10,7 @@ from benchmarks.workloads import NARROW
 from fastbp_kernels.arrays.engine import NumpyBackend
 from fastbp_kernels.cuda import launches, routing
 from fastbp_kernels.cuda.codegen import kernels
-from fastbp_kernels.engine import Rows, coefficient_names
+from fastbp_kernels.engine import Rows, coefficient_names, plain_coefficients
 from fastbp_kernels.formulas import updates
 from fastbp_kernels.graph.heads import Observed
 from fastbp_kernels.graph.plan import Query
@@ -169,7 +169,7 @@ def test_the_fused_update_leaves_frozen_and_fixed_parameters_alone(fused_gpu):
     assert isinstance(
         routing.fused_update(engine.card, engine.plan, stages, False), launches.FusedUpdate
     )
-    assert_close(engine.finish(stages, *ours), exact.finish(stages, *theirs), 1e-5)
+    assert_close(engine.update(stages, *ours), exact.update(stages, *theirs), 1e-5)
     assert_close(host(ours[1]) - theta, theirs[1] - theta, 1e-5)
     assert_close(ours[2], theirs[2], 1e-5)
     assert np.array_equal(host(ours[1]) == theta, theirs[1] == theta)
@@ -195,13 +195,13 @@ def test_per_layer_steps_are_replayed_with_the_fused_update(fused_emulator):
 @pytest.mark.cuda_offline
 def test_route_and_source_describe_the_call_that_will_run(fused_emulator):
     engine, _, _ = engines("cupy", [5, 9, 3], dropout=(0.5,))
-    plain = engine.source("fit", stages=(updates.DESCENT,))
+    plain = engine.source("fit", (updates.DESCENT,), False, 1)
     assert plain.count("def fused(") == 2
     assert "tl.uint32" in plain
     assert "sqrt" not in plain
-    assert "sqrt" in engine.source("fit", stages=(updates.ADAM,))
-    assert "tl.store(out" not in engine.source("gradients")
-    assert "tl.store(out" in engine.source("gradients", inputs=True)
+    assert "sqrt" in engine.source("fit", (updates.ADAM,), False, 1)
+    assert "tl.store(out" not in engine.source("gradients", (), False, 1)
+    assert "tl.store(out" in engine.source("gradients", (), True, 1)
     assert "bf16x6 products" in engine.route("fit", stages=(updates.ADAM,)).reason
 
 
@@ -213,7 +213,7 @@ def test_predictions_and_sums_can_be_queued_without_waiting(fused_emulator):
         for _ in range(2):
             fused_emulator.calls.clear()
             engine.predict(theta, X)
-            engine.sums(theta, Rows(X, y), engine.plain_coefficients(1, 0), engine.xp.empty_like(X))
+            engine.sums(theta, Rows(X, y), plain_coefficients(engine, 1), engine.xp.empty_like(X))
         assert fused_emulator.calls["cudaStreamSynchronize"] == 0
 
 

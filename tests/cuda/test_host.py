@@ -103,15 +103,15 @@ def test_training_on_more_rows_than_the_card_holds(cupy, monkeypatch, batch_size
 
     wanted = trained()
     monkeypatch.setattr("fastbp_kernels.cuda.card.Card.free_bytes", lambda card: 0)
-    assert isinstance(CASE.network("cupy")._model.engine.stage(Rows(X)).X, np.ndarray)
+    assert isinstance(CASE.network("cupy")._model.engine.stage(Rows(X), gathers=True).X, np.ndarray)
     assert_close(trained(), wanted, 1e-5)
 
 
 def test_the_shuffle_is_even_and_the_same_on_the_card_and_the_host(cupy):
-    shuffler = CASE.network("cupy")._model.engine
-    on_card = shuffler.permutation(Rows(cupy.asarray(X)), seed=2**61)
-    assert on_card.get().tolist() == shuffler.permutation(Rows(X), seed=2**61).tolist()
-    orders = Counter(tuple(shuffler.permutation(Rows(X[:4]), seed)) for seed in range(2400))
+    shuffler = CASE.network("cupy")._backend
+    on_card = shuffler.permutation(cupy.asarray(X), seed=2**61)
+    assert on_card.get().tolist() == shuffler.permutation(X, seed=2**61).tolist()
+    orders = Counter(tuple(shuffler.permutation(X[:4], seed)) for seed in range(2400))
     assert set(orders) == set(itertools.permutations(range(4)))
     assert scipy.stats.chisquare(list(orders.values())).pvalue > 0.01
 

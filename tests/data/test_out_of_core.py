@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import fastbp
-from fastbp._data import datasets, lazy, piles, temporary
+from fastbp._data import buckets, lazy, on_disk, temporary, windows
 from fastbp._data.observations import observe
 from fastbp_kernels import engine
 
@@ -25,9 +25,9 @@ X, WEIGHTS = np.round(3 * X), CASE.sample_weight()
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(datasets, "BLOCK_BYTES", 2000)
-    monkeypatch.setattr(datasets, "WINDOW_BYTES", 20_000)
-    monkeypatch.setattr(datasets, "FEWEST_WINDOWS", 16)
+    monkeypatch.setattr(on_disk, "READ_BYTES", 2000)
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 20_000)
+    monkeypatch.setattr(on_disk, "FEWEST_WINDOWS", 16)
     for module in (engine, lazy):
         monkeypatch.setattr(module, "CONVERTED_ELEMENTS", 2000)
 
@@ -95,8 +95,8 @@ def sorted_classes(rows, classes=100):
 
 
 def test_sorted_rows_train_as_they_do_in_memory(store, monkeypatch):
-    monkeypatch.setattr(datasets, "WINDOW_BYTES", 100_000)
-    monkeypatch.setattr(datasets, "BLOCK_BYTES", 50_000)
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 100_000)
+    monkeypatch.setattr(on_disk, "READ_BYTES", 50_000)
     rows, labels = sorted_classes(30_000)
     scores = []
     for given in (rows, store(rows)):
@@ -107,15 +107,15 @@ def test_sorted_rows_train_as_they_do_in_memory(store, monkeypatch):
     assert abs(scores[1] - scores[0]) < 0.01
 
 
-def on_disk(rows, labels):
+def dataset(rows, labels):
     model = fastbp.Network([rows.shape[1], 1], backend="numba")._model
-    return datasets.OnDisk(model.engine, observe(model.plan, model.backend, rows, labels))
+    return on_disk.OnDisk(model.engine, observe(model.plan, model.backend, rows, labels))
 
 
 def test_the_last_batch_of_an_epoch_is_not_from_one_end_of_the_file():
     numbers = np.arange(20 * 2496 + 64)
-    data = on_disk(Recorded(numbers[:, None]), numbers)
-    *_, (last, _) = data.parts(seed=0, batch=64)
+    data = dataset(Recorded(numbers[:, None]), numbers)
+    *_, last = (part.rows for part in data.parts([0], 64))
     assert len(last.X) == 64
     assert np.histogram(last.X, 4, (0, len(numbers)))[0].min() > 5
 
@@ -123,9 +123,9 @@ def test_the_last_batch_of_an_epoch_is_not_from_one_end_of_the_file():
 @pytest.mark.parametrize("count", [2501, 6400, 9973])
 def test_every_run_is_a_fair_sample_and_every_epoch_is_new(count):
     numbers = np.arange(count)
-    data = on_disk(Recorded(numbers[:, None]), numbers)
+    data = dataset(Recorded(numbers[:, None]), numbers)
     sizes = [500, 0, 1, count - 1001, 500]
-    first, second = ([run.map(np.array) for run in data.runs(seed, sizes)] for seed in (1, 2))
+    first, second = ([run.map(np.array) for run in data.in_order(seed, sizes)] for seed in (1, 2))
     assert [len(run.X) for run in first] == sizes
     assert all(np.array_equal(run.X, run.y) for run in first)
     assert np.array_equal(np.sort(np.concatenate([run.X[:, 0] for run in first])), numbers)
@@ -138,18 +138,20 @@ def test_every_run_is_a_fair_sample_and_every_epoch_is_new(count):
 
 
 @pytest.mark.parametrize(("count", "slab_bytes"), [(1000, 100), (1001, 1700), (997, 10**6)])
-def test_a_copy_holds_the_piles_of_cards_of_several_rows(monkeypatch, count, slab_bytes):
-    monkeypatch.setattr(piles, "FEWEST_CARDS", 8)
-    deal = piles.Deal(count, row_bytes=20, pile_bytes=1000)
+def test_a_copy_holds_the_buckets_of_blocks_of_several_rows(monkeypatch, count, slab_bytes):
+    monkeypatch.setattr(buckets, "FEWEST_BLOCKS", 8)
+    assignment = buckets.Assignment(count, row_bytes=20, bucket_bytes=1000)
     stored = engine.Rows(lazy.from_store(Recorded(X[:count]), np.asarray), X[:count].copy())
-    copied = piles.Piles(stored, deal, X.dtype, slab_bytes)
+    copied = buckets.Piles(stored, assignment, X.dtype, slab_bytes)
     copied.prepare()
-    numbers = [deal.rows(pile, slice(0, deal.rounds)) for pile in range(deal.piles)]
-    assert deal.card_rows == 6
+    numbers = [
+        assignment.rows(bucket, slice(0, assignment.cycles)) for bucket in range(assignment.buckets)
+    ]
+    assert assignment.block_rows == 6
     assert sorted(np.concatenate(numbers)) == list(range(count))
-    for pile, own in enumerate(numbers):
-        blocks = [copied.read(pile, rounds) for rounds in engine.spans(deal.rounds, 4)]
-        assert deal.size(pile, slice(0, deal.rounds)) == len(own)
+    for bucket, own in enumerate(numbers):
+        blocks = [copied.read(bucket, cycles) for cycles in engine.spans(assignment.cycles, 4)]
+        assert assignment.size(bucket, slice(0, assignment.cycles)) == len(own)
         assert np.array_equal(np.concatenate([block.X for block in blocks]), X[own])
         assert np.array_equal(np.concatenate([block.y for block in blocks]), X[own])
 
@@ -167,13 +169,13 @@ def test_the_bits_depend_neither_on_the_store_nor_on_the_calls(store, monkeypatc
         assert np.array_equal(trained(store(rows), calls=(1, 2)), wanted)
     # A mapped file that leaves the page cache after the first epoch.
     answers = iter([True, False])
-    monkeypatch.setattr(piles, "_is_cached", lambda mapped: next(answers))
+    monkeypatch.setattr(buckets, "_is_cached", lambda mapped: next(answers))
     assert np.array_equal(trained(store(X)), wanted)
 
 
 @pytest.mark.parametrize("cached", [True, False])
 def test_views_of_a_mapped_file(tmp_path, monkeypatch, cached):
-    monkeypatch.setattr(piles, "_is_cached", lambda mapped: cached)
+    monkeypatch.setattr(buckets, "_is_cached", lambda mapped: cached)
     np.save(tmp_path / "X.npy", np.asfortranarray(np.hstack([X, X])[::-1]))
     view = np.load(tmp_path / "X.npy", mmap_mode="r")[::-1, :5]
     for rows in (view, np.asarray(view), np.lib.stride_tricks.as_strided(view)):
@@ -209,7 +211,7 @@ def test_a_store_is_read_once_for_a_fit_and_by_whole_chunks():
 
 
 def test_rows_that_fit_in_a_window_train_exactly_as_in_memory(store, monkeypatch):
-    monkeypatch.setattr(datasets, "WINDOW_BYTES", 10**6)
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 10**6)
     assert np.array_equal(trained(store(X)), trained(X))
 
 
@@ -221,7 +223,7 @@ def test_with_no_room_for_a_copy(tmp_path, monkeypatch):
         network.fit(Recorded(X), Y)
     assert pickle.dumps(network) == before
 
-    monkeypatch.setattr(piles, "_is_cached", lambda mapped: False)
+    monkeypatch.setattr(buckets, "_is_cached", lambda mapped: False)
     np.save(tmp_path / "X.npy", X)
     assert np.array_equal(trained(np.load(tmp_path / "X.npy", mmap_mode="r")), wanted)
 
@@ -243,9 +245,9 @@ def test_the_copy_is_not_put_in_memory(monkeypatch):
 
 
 def test_memory_does_not_grow_with_the_rows_on_disk(monkeypatch):
-    # The order of the piles does grow, by an integer for each.
-    monkeypatch.setattr(datasets, "BLOCK_BYTES", 50_000)
-    monkeypatch.setattr(datasets, "WINDOW_BYTES", 800_000)
+    # The order of the buckets does grow, by an integer for each.
+    monkeypatch.setattr(on_disk, "READ_BYTES", 50_000)
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 800_000)
     network, peaks = CASE.network("numba"), []
     for copies in (200, 200, 800):
         rows, labels = Recorded(np.tile(X, (copies, 1))), Recorded(np.tile(Y, copies))

@@ -103,7 +103,7 @@ def test_training_gives_what_dense_training_gives(backend, name, width):
 
 
 def test_chunks_and_sparse_targets(backend, monkeypatch):
-    monkeypatch.setattr("fastbp._data.datasets.WINDOW_BYTES", 5000)
+    monkeypatch.setattr("fastbp._data.windows.WINDOW_BYTES", 5000)
     X, y = matrix(300, WIDE), sparse.csr_array(rows(300, 4) > 1)
     chunks = [(X[i : i + 50], y[i : i + 50]) for i in range(0, 300, 50)]
     chunks[2] = tuple(array.toarray() for array in chunks[2])
@@ -242,7 +242,7 @@ def test_any_number_of_threads(monkeypatch, sharing):
 def test_the_kernels_link_to_nothing(platform):
     """LLVM aborts the process on an object that needs a library's function."""
     net = Network([[*MIXED, fastbp.Embedding(9000, 32), fastbp.HashGrid(3)], 2], backend="numba")
-    program = net._model.engine.usual_program("fit", fastbp.Adam().stages(), False, 256)
+    program = net._model.engine._usual_program("fit", fastbp.Adam().stages(), False, 256)
     kernels = {call.kernel for section in program.sections for call in section}
     ours = [kernel for kernel in kernels if hasattr(kernel, "entries") or hasattr(kernel, "masks")]
     assert len({type(kernel) for kernel in ours}) == 6

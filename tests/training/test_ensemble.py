@@ -13,8 +13,9 @@ import scipy.sparse
 
 import fastbp
 from fastbp import Ensemble, Network
-from fastbp._data import datasets
+from fastbp._data import on_disk, windows
 from fastbp.schedules import Cosine
+from fastbp_kernels.cpu.runtime.series import Series
 
 from ..helpers import Case, assert_close, parameters
 
@@ -145,9 +146,10 @@ def test_validation_rows_are_held_out_by_default():
 
 
 def test_no_python_runs_between_epochs(monkeypatch):
-    monkeypatch.setattr("fastbp._training.epochs.Epochs.take", None)
+    calls, run = [], Series.run
+    monkeypatch.setattr(Series, "run", lambda series: calls.append(series.times) or run(series))
     histories = Ensemble(networks()).fit(X, Y, validation_rows=FOLDS, epochs=30, patience=40)
-    assert [len(history.validation_loss) for history in histories] == [30] * 4
+    assert [len(history.validation_loss) for history in histories] == calls == [30] * 4
 
 
 def test_a_member_that_diverges_keeps_its_last_epoch_and_leaves_the_mean(backend, tmp_path):
@@ -294,8 +296,8 @@ CONTAINERS = {
 
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_other_containers(container, tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets, "WINDOW_BYTES", 1024)
-    monkeypatch.setattr(datasets, "FEWEST_WINDOWS", 2)
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 1024)
+    monkeypatch.setattr(on_disk, "FEWEST_WINDOWS", 2)
     given, options = CONTAINERS[container](X, tmp_path), {"epochs": 3, "batch_size": 16}
     ensemble, plain = Ensemble(networks()), Ensemble(networks())
     ensemble.fit(given, Y, rows=ROWS, validation_rows=FOLDS, **options)

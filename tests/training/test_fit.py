@@ -1,12 +1,10 @@
-import pickle
+import copy
 
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
 import fastbp
-from fastbp._training import epochs
-from fastbp_kernels.cpu.engine import CpuEngine
 
 from ..helpers import Case, assert_close, parameters
 
@@ -115,26 +113,6 @@ def test_divergence_leaves_finite_weights(backend):
     assert np.isfinite(parameters(network)).all()
 
 
-@pytest.mark.parametrize("backend", ["numpy", "numba"])
-def test_an_epoch_of_one_large_step_is_as_any_other(monkeypatch, backend):
-    case = Case((5, 9, 4, 3))
-    X, y = case.data()
-    options = {"epochs": 3, "l2": 0.1, "dropout": 0.2, "sample_weight": case.sample_weight()}
-    options["optimizer"] = fastbp.AdamW(0.01, clip_norm=0.5)
-    usual, large = case.network(backend), case.network(backend)
-    usual.frozen = large.frozen = 1
-    wanted = usual.fit(X, y, **options)
-    monkeypatch.setattr(epochs, "LARGE", 0)
-    assert_close(large.fit(X, y, **options).loss, wanted.loss, 1e-6)
-    assert_close(parameters(large), parameters(usual), 1e-6)
-    before = pickle.dumps(large)
-    with pytest.raises(FloatingPointError):
-        large.fit(X, 1e18 * y, optimizer=fastbp.Adam(), l2=1e38)
-    with pytest.raises(ValueError, match="X must be finite"):
-        large.fit(X * np.nan, y)
-    assert pickle.dumps(large) == before
-
-
 @pytest.mark.parametrize("batch_size", [None, 10])
 def test_epochs_that_nothing_watches_give_the_same_bits(batch_size):
     X, y = Case().data()
@@ -149,13 +127,14 @@ def test_epochs_that_nothing_watches_give_the_same_bits(batch_size):
 
 
 LARGE_CASE = Case((400, 700, 3), rows=20)
-"""It has enough parameters for threads to share their copying."""
+"""It has enough parameters for threads to share the check that they are finite."""
 
 
 @pytest.mark.parametrize("place", [0, -1])
 def test_overflow_anywhere_in_a_large_state_is_noticed(place):
     network, (X, y) = LARGE_CASE.network("numba"), LARGE_CASE.data()
     network.fit(X, y, epochs=1, batch_size=10)
+    network = copy.copy(network)
     network._model.progress.state[1, place] = np.inf
     before = parameters(network)
     with pytest.raises(FloatingPointError):
@@ -163,21 +142,14 @@ def test_overflow_anywhere_in_a_large_state_is_noticed(place):
     assert np.array_equal(parameters(network), before)
 
 
-def test_a_large_network_trains_as_the_reference_does_through_an_interrupted_commit(monkeypatch):
+def test_a_large_network_trains_as_the_reference_does_over_several_calls():
     network, reference = LARGE_CASE.network("numba"), LARGE_CASE.reference()
     (X, y), options = LARGE_CASE.data(), {"epochs": 1, "batch_size": 10, "shuffle": False}
     options["optimizer"] = fastbp.SGD(0.001, momentum=0.9)
-
-    def interrupt():
-        raise KeyboardInterrupt
-
-    network.fit(X, y, **options)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        # Only the commit copies no state.
-        patch.setattr(
-            CpuEngine, "parallel_copy", lambda _, to, __: None if len(to.state) else interrupt
-        )
+    for _ in range(3):
         network.fit(X, y, **options)
-    network.fit(X, y, **options)
+        # What a failed epoch leaves in the working copy must not reach the next one.
+        with pytest.raises(ValueError, match="X must be finite"):
+            network.fit(X * np.nan, y, **options)
     reference.fit(X, y, **options | {"epochs": 3})
     assert_close(parameters(network), parameters(reference), 1e-6)

@@ -14,7 +14,6 @@ from ..engine import (
     nan_unless_finite,
 )
 from ..graph import tasks
-from ..graph.heads import Observed
 from ..graph.indexing import Corners
 from ..graph.plan import Plan
 from .operations import ArrayOperations
@@ -37,30 +36,28 @@ class ArrayEngine(Engine):
         grids = [node.indexing.grid for node in plan.lookups if isinstance(node.indexing, Corners)]
         self._levels = {grid: grid.levels.map(self.xp.asarray) for grid in grids}
 
-    def route(
-        self,
-        task: str,
-        *,
-        observed: Observed | None = None,
-        stages: Stages = (),
-        inputs: bool = False,
-    ) -> Route:
+    def route(self, task: str, *, stages: Stages = (), inputs: bool = False) -> Route:
         return Route("per-layer", "the reference takes one operation at a time")
 
-    def source(self, task: str, *, stages: Stages = (), inputs: bool = False, rows: int = 1) -> str:
+    def source(
+        self, task: str, stages: Stages, inputs: bool, rows: int, step: int | None = None
+    ) -> str:
+        if step is not None:
+            raise ValueError(f"step needs the numba backend, got {self.backend.name}")
+        return self._listing(task, stages, inputs)
+
+    def _listing(self, task: str, stages: Stages, inputs: bool) -> str:
         return "NumPy computes each node in turn."
 
     @np.errstate(all="ignore")
     def trace(self, theta: Array, rows: Rows, with_loss: bool = True) -> list[list[Array]]:
-        if sparse := self._by_nonzeros(rows, predicts=not with_loss):
-            return sparse.trace(theta, rows, with_loss)
         ones = self.xp.ones(len(GRADIENT_COEFFICIENTS), self.plan.dtype)
         graph = tasks.trace(self.plan, rows.observed if with_loss else None)
         results = self._operations(theta, rows, ones).run(graph, self.plan.slots)
         return [[results[name] for name in results if name[0] == letter] for letter in "ZAD"]
 
     @np.errstate(all="ignore")
-    def finish(
+    def _apply_stages(
         self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
     ) -> Array:
         vectors, total = [gradient, theta, *(() if state is None else state)], 0.0
@@ -84,7 +81,7 @@ class ArrayEngine(Engine):
         ops = self._operations(theta, Rows(X))
         A = ops.run(tasks.prediction(self.plan), self.plan.slots)["out"]
         out[:] = self.backend.beside(out, A)
-        return ops.cost + self._probe_rows(ops.rows.X)
+        return ops.cost + self._check_rows(ops.rows.X)
 
     @np.errstate(all="ignore")
     def _gradient(
@@ -97,13 +94,13 @@ class ArrayEngine(Engine):
             out[span.start : span.stop] = 0
         if dX is not None:
             dX[:] = results["dX"]
-        return ops.cost + self._probe_rows(ops.rows.X)
+        return ops.cost + self._check_rows(ops.rows.X)
 
     def _operations(self, theta: Array, rows: Rows, *others: Array) -> ArrayOperations:
         plan, levels = self.plan, self._levels
         return ArrayOperations(self.backend, theta, rows, *others, plan=plan, levels=levels)
 
-    def _probe_rows(self, X: Array) -> Array:
+    def _check_rows(self, X: Array) -> Array:
         """The lookup has looked at a sparse X already."""
         return 0.0 if self.plan.sparse else nan_unless_finite(self.xp, X)
 

@@ -22,6 +22,7 @@ from .planning.recorder import Recorder
 from .planning.sources import Source
 from .planning.tiles import ProgramOperations
 from .runtime.matrix import TILE_ROWS, Matrix, Size
+from .runtime.native import permutation
 from .runtime.program import Program, Sharing, Workspace, address_of
 
 
@@ -38,11 +39,15 @@ class CpuBackend(ArrayBackend):
         self.threads = min(thread_count or threads.default_count(), threads.cores())
         self.simd_bits = 8 * self.target.blocking.vector_bytes
         self._spares: list[Workspace] = []
+        self._with_threads: dict[int, CpuBackend] = {}
 
-    @property
-    def allowed_threads(self) -> int:
-        """Its threads, or fewer while threadpoolctl says so."""
-        return min(self.threads, threads.limit or self.threads)
+    def divided(self, jobs: int) -> tuple[int, ArrayBackend]:
+        allowed = min(self.threads, threads.allowed())
+        if (count := min(jobs, allowed)) < 2:
+            return 1, self
+        if allowed // count not in self._with_threads:
+            self._with_threads[allowed // count] = CpuBackend(allowed // count, self.target)
+        return count, self._with_threads[allowed // count]
 
     def forward(
         self, A_prev: Array, W: Array, b: Array, f: ActivationFormula, out: Array = None
@@ -72,6 +77,9 @@ class CpuBackend(ArrayBackend):
         sums = parts[0] if len(parts) == 1 else parts.sum(0, np.float64).astype(D.dtype)
         return sums[:-n_out].reshape(n_out, n_in), sums[-n_out:]
 
+    def permutation(self, items: Array, seed: int) -> Array:
+        return permutation(len(items), seed)
+
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         memory = np.empty(math.prod(shape) + CACHE_LINE, dtype)
         start = -address_of(memory) % CACHE_LINE // dtype.itemsize
@@ -85,7 +93,7 @@ class CpuBackend(ArrayBackend):
         return copy
 
     def engine(self, plan: Plan) -> Engine:
-        return CpuEngine(plan, self, self.target, self.threads)
+        return CpuEngine(plan, self, self.target, self.threads, self._spares)
 
     @property
     def device(self) -> str:

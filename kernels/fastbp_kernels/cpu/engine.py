@@ -1,8 +1,8 @@
 """A network's engine on the CPU: each call is one run of a recorded program."""
 
 import math
-from collections.abc import Callable, Hashable
-from functools import cached_property, partial
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,12 +16,11 @@ from ..engine import (
     Rows,
     Stages,
     Training,
-    Validation,
-    Vectors,
+    plain_coefficients,
+    row_count,
     spans,
 )
 from ..graph import tasks
-from ..graph.heads import Observed
 from ..graph.nodes import Forward, Graph
 from ..graph.plan import Plan
 from ..sparse import SparseRows
@@ -30,7 +29,6 @@ from .microkernels import zero_skipping
 from .planning import lookups, programs, scheduling
 from .planning.programs import Sources
 from .planning.sources import Source
-from .runtime.native import permutation
 from .runtime.program import Program, Sharing, Workspace
 from .runtime.series import Series
 
@@ -43,21 +41,29 @@ WORK_PER_CALL = 1 << 33
 SAMPLED_WORK = 1 << 24
 """Multiply-adds in the first layer, beside which a look at some rows of X costs nothing."""
 
-KEPT_PARAMETERS = 1 << 22
-"""The most that the epochs of one call leave copies of."""
-
 FEWEST_STEPS = 64
 """In one call of a network with tables, each of which may end in a sweep through them all."""
 
 COPIED_BYTES, COPIED_ELEMENTS = 1 << 26, 1 << 17
-"""The largest copy of X that `for_gathering` makes, and how much of it at a time."""
+"""The largest copy of X that `stage` makes, and how much of it at a time."""
 
 READABLE = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 """The dtypes that `Gather` converts by itself."""
 
 
+ProgramCall: TypeAlias = tuple[Program, list[Workspace], int, int, dict[str, Array]]
+"""A program, and the arguments of its `run`."""
+
+
 class CpuEngine(ArrayEngine):
-    def __init__(self, plan: Plan, backend: ArrayBackend, target: Target, threads: int) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        backend: ArrayBackend,
+        target: Target,
+        threads: int,
+        spares: list[Workspace],
+    ) -> None:
         super().__init__(plan, backend)
         self.target, self.threads = target, threads
         units = (0 if plan.sparse else plan.n_in) + sum(W.shape[0] for W in plan.matrices)
@@ -71,39 +77,22 @@ class CpuEngine(ArrayEngine):
             self.chunk_rows = min(self.chunk_rows, lookups.KEPT_ROWS)
         self._sampled_rows = self._fewest_sampled()
         self._programs: dict[Hashable, Program] = {}
-        self._spares: list[Workspace] = []
+        self._spares = spares
 
-    def predict(self, theta: Array, X: Array) -> tuple[Array, float]:
-        # A shape that has been seen before goes straight to its program, for one row's sake.
-        program = type(X) is np.ndarray and self._programs.get((len(X), X.dtype, X.strides))
-        if not program:
-            return super().predict(theta, X)
-        out = np.empty((len(X), self.plan.prediction_width), self.plan.dtype)
-        return out, program.run(self._spares, len(X), len(X), {"theta": theta, "X": X, "out": out})
-
-    def sums(
-        self, theta: Array, rows: Rows, coefficients: Array, dX: Array = None
-    ) -> tuple[Array, Array]:
-        # So few rows are one chunk whatever they are, and a small batch would notice the loop.
-        if not 0 < len(rows.X) <= FEWEST_IN_CHUNK or type(rows.X) is SparseRows:
-            return super().sums(theta, rows, coefficients, dX)
-        gradient = np.empty(self.plan.size, self.plan.dtype)
-        return gradient, self._gradient(theta, rows, coefficients, gradient, dX)
-
-    def route(
-        self,
-        task: str,
-        *,
-        observed: Observed | None = None,
-        stages: Stages = (),
-        inputs: bool = False,
-    ) -> Route:
+    def route(self, task: str, *, stages: Stages = (), inputs: bool = False) -> Route:
         return Route("fused", "each tile of rows goes through every layer while it is in cache")
 
-    def source(self, task: str, *, stages: Stages = (), inputs: bool = False, rows: int = 1) -> str:
-        return self.usual_program(task, stages, inputs, rows).listing()
+    def source(
+        self, task: str, stages: Stages, inputs: bool, rows: int, step: int | None = None
+    ) -> str:
+        program = self._usual_program(task, stages, inputs, rows)
+        if step is None:
+            return program.listing()
+        if step >= (count := sum(map(len, program.sections))):
+            raise ValueError(f"step must be below {count}, the program's length, got {step}")
+        return program.assembly(step)
 
-    def usual_program(self, task: str, stages: Stages, inputs: bool, rows: int) -> Program:
+    def _usual_program(self, task: str, stages: Stages, inputs: bool, rows: int) -> Program:
         """For a batch of `rows`, from arrays in C order and in the network's dtype."""
         plan, observed = self.plan, tasks.usual_rows(self.plan)
         X, y = (
@@ -119,111 +108,89 @@ class CpuEngine(ArrayEngine):
         )
         if task == "gradients":
             return programs.gradient(self.target, plan, self._sharing(graph, rows), sources, inputs)
-        sharing = self._sharing(graph, rows, self._steps_at_once(rows))
+        sharing = self._sharing(graph, rows, self.steps_at_once(rows))
         return programs.steps(self.target, plan, sharing, sources, stages, True)
 
-    def for_gathering(self, rows: Rows) -> Rows:
-        """With a copy of an X of moderate size, if its rows would be slow to pick.
+    def stage(self, rows: Rows, *, gathers: bool, earlier: Rows | None = None) -> Rows:
+        """With a row-major copy of an X of moderate size, if its rows would be slow to gather.
 
         From an X that is column-major, as a data frame is, each element is a miss of the cache.
         """
         X, dtype = rows.X, self.plan.row_dtype
         is_moderate = scheduling.CACHED_BYTES < X.size * dtype.itemsize <= COPIED_BYTES
-        if not is_moderate or type(X) is SparseRows:
+        if not (gathers and is_moderate) or type(X) is SparseRows:
             return rows
         if self._reads(X) and (X.shape[1] == 1 or abs(X.strides[1]) <= abs(X.strides[0])):
             return rows
-        copied = np.empty(X.shape, dtype)
+        copied = earlier.X if earlier else np.empty(X.shape, dtype)
         with np.errstate(over="ignore"):  # The kernels report the infinity.
             for span in spans(len(X), max(FEWEST_IN_CHUNK, COPIED_ELEMENTS // X.shape[1])):
                 copied[span] = X[span]
         return rows._replace(X=copied)
 
-    def permutation(self, rows: Rows, seed: int) -> Array:
-        return permutation(len(rows.X), seed)
+    def train(self, trainings: Sequence[Training], rows: Rows) -> list[EpochResults]:
+        if not all(self._is_one_native_call(training, rows) for training in trainings):
+            return super().train(trainings, rows)
+        return [self._train_natively(training, rows) for training in trainings]
 
-    def epochs_at_once(self, rows: Rows, count: int, batch_size: int) -> int:
-        if batch_size > self.chunk_rows or not all(map(self._reads, rows.arrays)):
-            return 0
-        steps = -(-count // batch_size)
-        return min(self._steps_at_once(batch_size) // steps, KEPT_PARAMETERS // self.plan.size)
+    def _is_one_native_call(self, training: Training, rows: Rows) -> bool:
+        """Whether there are several epochs, and each is one run of a program on these arrays."""
+        held_out = training.validation.rows.arrays if training.validation else []
+        most_rows = max([training.batch_size, *map(len, held_out)])
+        is_readable = all(map(self._reads, rows.arrays + held_out))
+        return len(training.table) > 1 and most_rows <= self.chunk_rows and is_readable
 
-    def train_epochs(
-        self,
-        training: Training,
-        rows: Rows,
-        seeds: list[int | None],
-        *,
-        indices: Array,
-        validation: Validation | None,
-        keeps_thetas: bool,
-    ) -> EpochResults:
-        theta, series, order = training.theta, Series(len(seeds)), indices
-        count = len(rows.X if indices is None else indices)
-        counts, _ = self._batches(Rows(rows.X), slice(0, count), training.batch_size)
-        every_count = np.concatenate([counts] * len(seeds))
-        tables = self.table(training, every_count, every_count)
-        table = np.empty_like(tables[: len(counts)])
-        thetas = np.empty((len(seeds) * keeps_thetas, len(theta)), theta.dtype)
+    def _train_natively(self, training: Training, rows: Rows) -> EpochResults:
+        theta, epochs, order = training.theta, len(training.table), training.indices
+        series, table = Series(epochs), np.empty_like(training.table[0])
+        thetas = np.empty((epochs * training.keeps_thetas, len(theta)), theta.dtype)
 
-        series.copy(table, tables)
-        if shuffles := [seed for seed in seeds if seed is not None]:
-            series.shuffle(order := np.empty(count, np.int64), shuffles, indices)
-        self._steps(training, rows, order, table, series.program)
-        if validation:
-            engine, unused = validation.engine, np.empty_like(theta)
+        series.copy(table, training.table)
+        if training.seeds:
+            order = np.empty(row_count(rows, order), np.int64)
+            series.shuffle(order, list(training.seeds), training.indices)
+        series.program(*self._steps_call(training, rows, order, table))
+        if training.validation:
+            engine, held_out = training.validation
             assert isinstance(engine, CpuEngine)
-            coefficients = self.plain_coefficients(scale=1, l2=0)
-            engine._gradient(theta, validation.rows, coefficients, unused, None, series.program)
-        if keeps_thetas:
+            coefficients, unused = plain_coefficients(engine, scale=1), np.empty_like(theta)
+            series.program(*engine._gradient_call(theta, held_out, coefficients, unused, None))
+        if training.keeps_thetas:
             series.copy(thetas, theta)
 
         totals = series.run()
-        training.steps += len(tables)
-        return EpochResults(totals[:, 0].tolist(), totals[:, 1:].ravel().tolist(), thetas)
+        totals[-1, 0] += self._check_finite(theta, training.state)
+        return EpochResults(totals[:, 0].tolist(), totals[:, 1:].ravel().tolist(), list(thetas))
 
-    def finish(
+    def _apply_stages(
         self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
     ) -> float:
         arrays = {"gradient": gradient, "theta": theta, "coefficients": coefficients}
         arrays["state"] = theta if state is None else state
-        return self._sweep(programs.finish, stages).run(self._spares, 1, 1, arrays)
+        return self._run_without_rows(programs.finish, stages, arrays)
 
-    def update(
-        self, stages: Stages, gradient: Array, start: Vectors, end: Vectors, coefficients: Array
+    def _check_finite(self, theta: Array, state: Array) -> float:
+        arrays = {"theta": theta, "state": state}
+        return self._run_without_rows(programs.check_finite, len(state), arrays)
+
+    def _run_without_rows(
+        self, record: Callable[..., Program], detail: Hashable, arrays: dict[str, Array]
     ) -> float:
-        arrays = {"gradient": gradient, "coefficients": coefficients}
-        arrays["theta"], arrays["state"], arrays["new_theta"], arrays["new_state"] = start + end
-        return self._sweep(programs.update, stages).run(self._spares, 1, 1, arrays)
-
-    def parallel_copy(self, to: Vectors, source: Vectors) -> Callable[[], object] | None:
-        if self._sweep_sharing.threads == 1:
-            return None
-        # Each thread copies the part that it updates, which then stays in its core's cache.
-        arrays = dict(zip(("theta", "state", "new_theta", "new_state"), source + to, strict=True))
-        return partial(self._sweep(programs.copy, len(to.state)).run, self._spares, 1, 1, arrays)
-
-    def probe(self, vectors: Vectors) -> float:
-        arrays = {"theta": vectors.theta, "state": vectors.state}
-        return self._sweep(programs.check_finite, len(vectors.state)).run(
-            self._spares, 1, 1, arrays
-        )
-
-    def _sweep(self, record: Callable[..., Program], detail: Hashable) -> Program:
-        """A program that goes through the flat vectors, and takes no rows."""
+        """Run a program that goes through the flat vectors."""
         key = record, detail
-        return self._programs.get(key) or self._remember(key, record, self._sweep_sharing, detail)
-
-    @cached_property
-    def _sweep_sharing(self) -> Sharing:
-        return self._sharing(tasks.prediction(self.plan), 1, steps=1)
+        program = self._programs.get(key) or self._remember(
+            key, record, self._sharing(tasks.prediction(self.plan), 1, steps=1), detail
+        )
+        return program.run(self._spares, 1, 1, arrays)
 
     def _predict(self, theta: Array, X: Array, out: Array) -> float:
         X, count = self._readable(X), len(X)
-        source = self._entering(X, count)
-        key = (count, X.dtype, X.strides) if count < self._sampled_rows else (count, source)
+        key = "predict", *self._forms(Rows(X), count)
         program = self._programs.get(key) or self._remember(
-            key, programs.prediction, self._sharing(tasks.prediction(self.plan), count), source
+            key,
+            programs.prediction,
+            self._sharing(tasks.prediction(self.plan), count),
+            self._entering(X, count),
         )
         arrays = {"theta": theta, "X": X, "out": out}
         if self.plan.sparse:
@@ -231,14 +198,18 @@ class CpuEngine(ArrayEngine):
         return program.run(self._spares, count, count, arrays)
 
     def _gradient(
-        self,
-        theta: Array,
-        rows: Rows,
-        coefficients: Array,
-        out: Array,
-        dX: Array,
-        run: Callable[..., float] | None = None,
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, dX: Array
     ) -> float:
+        return Program.run(*self._gradient_call(theta, rows, coefficients, out, dX))
+
+    def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
+        if training.batch_size > self._rows_at_once(rows.X):
+            return super()._steps(training, rows, order, table)
+        return Program.run(*self._steps_call(training, rows, order, table))
+
+    def _gradient_call(
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, dX: Array
+    ) -> ProgramCall:
         rows, count, inputs = rows.map(self._readable), len(rows.X), dX is not None
         key = inputs, *self._forms(rows, count)
         program = self._programs.get(key) or self._remember(
@@ -254,20 +225,12 @@ class CpuEngine(ArrayEngine):
         if self.plan.lookups:
             graph = tasks.gradient(self.plan, rows.observed, inputs)
             arrays |= lookups.room_for_scatters(self.plan, graph, count, count)
-        return (run or Program.run)(program, self._spares, count, count, arrays)
+        return program, self._spares, count, count, arrays
 
-    def _steps(
-        self,
-        training: Training,
-        rows: Rows,
-        order: Array,
-        table: Array,
-        run: Callable[..., float] | None = None,
-    ) -> Array:
-        batch = training.batch_size
-        if batch > self._rows_at_once(rows.X):
-            return super()._steps(training, rows, order, table)
-        rows, count = rows.map(self._readable), len(rows.X if order is None else order)
+    def _steps_call(
+        self, training: Training, rows: Rows, order: Array, table: Array
+    ) -> ProgramCall:
+        rows, count, batch = rows.map(self._readable), row_count(rows, order), training.batch_size
         stages, shuffled = training.stages, order is not None
         key = stages, shuffled, batch, len(table), *self._forms(rows, batch)
         program = self._programs.get(key) or self._remember(
@@ -284,9 +247,9 @@ class CpuEngine(ArrayEngine):
             graph = tasks.gradient(self.plan, rows.observed, False)
             arrays |= lookups.room_for_scatters(self.plan, graph, count, batch)
             arrays |= lookups.last_step_tables(self.plan, graph, stages, program.sharing.threads)
-        return (run or Program.run)(program, self._spares, count, batch, arrays)
+        return program, self._spares, count, batch, arrays
 
-    def _steps_at_once(self, batch_size: int) -> int:
+    def steps_at_once(self, batch_size: int) -> int:
         # The update costs about as much as sixteen rows.
         steps = self._rows_per_call // (batch_size + 16)
         if self._tabled:

@@ -1,4 +1,4 @@
-"""The four operations on a GPU: the reference's, with cuBLAS and fused elementwise kernels."""
+"""The cupy backend: the reference's arithmetic, with cuBLAS and fused elementwise kernels."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from ..backend import ArrayBackend
 from ..engine import Engine
 from ..formulas import Formula
 from ..formulas.activations import ActivationFormula
+from ..formulas.dropout import scramble
 from ..formulas.tracing import expression_of
 from ..graph.plan import Plan
 from .codegen import elementwise
@@ -50,6 +51,12 @@ class CudaBackend(ArrayBackend):
     def reduced(self, D: Array, A_prev: Array) -> tuple[Array, Array]:
         self.card.leave_queued()
         return super().reduced(D, A_prev)
+
+    def permutation(self, items: Array, seed: int) -> Array:
+        """By sorting hashes, which never tie, so that the card and the host give one order."""
+        xp = self.xp if self.holds(items) else np
+        low, high = np.random.SeedSequence(seed).generate_state(2)
+        return xp.argsort(scramble(scramble(xp.arange(len(items), dtype=np.uint32) ^ low) + high))
 
     def column_sums(self, D: Array) -> Array:
         # This is a product, since CuPy's own sums are tuned for the contiguous axis.

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..aliases import Array
 from ..arrays.engine import ArrayEngine
 from ..backend import ArrayBackend
-from ..engine import FEWEST_IN_CHUNK, Route, Rows, Stages, Training, spans
-from ..formulas.dropout import scramble
+from ..engine import FEWEST_IN_CHUNK, Route, Rows, Stages, Training, row_count, spans
 from ..graph import tasks
 from ..graph.heads import Observed
 from ..graph.plan import Plan
@@ -46,7 +45,7 @@ class CallKernels(NamedTuple):
 
 
 class CudaEngine(ArrayEngine):
-    """With X on the card, `predict`, `sums`, `finish` and `train` only queue their work."""
+    """With X on the card, `predict`, `sums` and `update` only queue their work."""
 
     most_in_chunk = 1 << 18
 
@@ -54,37 +53,27 @@ class CudaEngine(ArrayEngine):
         self.card, self.precision = card, precision
         self.chunk_elements = card.memory_bytes // BYTES_FOR_AN_ACTIVATION
         super().__init__(plan, backend)
-        self._replay = replay.Replay(card)
 
-    def route(
-        self,
-        task: str,
-        *,
-        observed: Observed | None = None,
-        stages: Stages = (),
-        inputs: bool = False,
-    ) -> Route:
-        kernels = self._kernels_for(task, observed, stages, inputs)
+    def route(self, task: str, *, stages: Stages = (), inputs: bool = False) -> Route:
+        kernels = self._kernels_for(task, stages, inputs)
         if kernels.fused is None:
             return Route("per-layer", kernels.reason)
         return Route("fused", routing.describe(kernels.fused))
 
-    def source(self, task: str, *, stages: Stages = (), inputs: bool = False, rows: int = 1) -> str:
+    def _listing(self, task: str, stages: Stages, inputs: bool) -> str:
         """The Triton kernels that the call launches, in order."""
-        fused, update, reason = self._kernels_for(task, None, stages, inputs)
+        fused, update, reason = self._kernels_for(task, stages, inputs)
         first = fused.kernel.source if fused else f"# cuBLAS and CuPy, layer by layer: {reason}\n"
         return "\n\n".join(
             [first, *(kernel.source for kernel in (update.kernels if update else ()))]
         )
 
     def predict(self, theta: Array, X: Array) -> tuple[Array, Array]:
-        if sparse := self._by_nonzeros(Rows(X), predicts=True):
-            return sparse.predict(theta, X)
-        out = self.empty_beside(X, self.plan.prediction_width)
+        # A fused kernel needs no chunks.
         if self._reads(X) and len(X) and isinstance(self._predictor(), FusedKernel):
+            out = self.xp.empty((len(X), self.plan.prediction_width), self.plan.dtype)
             return out, self._predict(theta, X, out)
-        chunks = self._chunks(Rows(X), out)
-        return out, sum(self._predict(theta, rows.X, part) for _, rows, part in chunks)
+        return super().predict(theta, X)
 
     def sums(
         self, theta: Array, rows: Rows, coefficients: Array, dX: Array = None
@@ -97,69 +86,74 @@ class CudaEngine(ArrayEngine):
                 return gradient, self._gradient(theta, rows, coefficients, gradient, dX)
         return super().sums(theta, rows, coefficients, dX)
 
-    def finish(
+    def _apply_stages(
         self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
     ) -> Array:
         update = routing.fused_update(self.card, self.plan, stages, False)
         if isinstance(update, str):
-            return super().finish(stages, gradient, theta, state, coefficients)
+            return super()._apply_stages(stages, gradient, theta, state, coefficients)
         totals = update.new_totals()
         update.run(
             gradient[None], coefficients, totals, theta=theta, state=state, gradient=gradient
         )
         return totals.sum()
 
-    def stage(self, rows: Rows) -> Rows:
-        """Copy the rows to the card, unless they would take over half of its free memory."""
-        if self._by_nonzeros(rows):  # Sparse batches are put together on the host.
-            return rows.map(self.backend.to_host)
+    def stage(self, rows: Rows, *, gathers: bool, earlier: Rows | None = None) -> Rows:
+        """All on the card, unless they would take over half of its free memory."""
         if self.backend.holds(rows.X):
             return rows.refilled([rows.X, *map(self._on_card, rows.arrays[1:])])
         size = sum(array.size for array in rows.arrays) * self.plan.row_dtype.itemsize
-        if 2 * size > self.card.free_bytes():
+        fits = self.backend.holds(earlier.X) if earlier else 2 * size <= self.card.free_bytes()
+        if not fits:
             return rows.map(self.backend.to_host)
-        staged = rows.map(lambda array: self.xp.empty(array.shape, self.plan.row_dtype))
+        staged = earlier or rows.map(lambda a: self.xp.empty(a.shape, self.plan.row_dtype))
         for span, chunk, _ in self._chunks(rows):
             for whole, part in zip(staged.arrays, chunk.arrays, strict=True):
                 whole[span] = part
         return staged
 
-    def permutation(self, rows: Rows, seed: int) -> Array:
-        """Shuffle by sorting hashes, which never tie, so the card and the host give one order."""
-        home = self._home(rows.X)
-        low, high = np.random.SeedSequence(seed).generate_state(2)
-        numbers = home.arange(len(rows.X), dtype=np.uint32)
-        return home.argsort(scramble(scramble(numbers ^ low) + high))
+    def steps_at_once(self, batch_size: int) -> int:
+        return max(1, min(64 * replay.MOST_STEPS, (1 << 24) // batch_size))
 
-    def members_at_once(self, training: Training, rows: Rows, count: int) -> int:
-        batch_elements = training.batch_size * sum(self.plan.widths)
-        most = min(replay.MOST_ELEMENTS // batch_elements, MOST_STACKED_ROWS // count, 0xFFFF)
+    def networks_at_once(self, rows: Rows, batch_size: int, stages: Stages) -> int:
+        batch_elements = batch_size * sum(self.plan.widths)
+        most = min(replay.MOST_ELEMENTS // batch_elements, MOST_STACKED_ROWS // len(rows.X), 0xFFFF)
         if most < 2 or not all(map(self._reads, rows.arrays)):
             return 1
-        fused = self._kernels(rows.observed, training.stages).fused
-        has_kernels = fused and not isinstance(routing.along_members(fused, training.stages), str)
-        return most if has_kernels else 1
+        fused = self._kernels(rows.observed, stages).fused
+        return most if fused and not isinstance(routing.along_members(fused, stages), str) else 1
 
-    def train_members(
-        self, trainings: Sequence[Training], rows: Rows, orders: Sequence[Array]
-    ) -> list[float]:
-        first, xp = trainings[0], self.xp
-        if first.stack is None or first.stack.members != len(trainings):
+    def _steps_of_each(
+        self,
+        trainings: Sequence[Training],
+        rows: Rows,
+        orders: Sequence[Array],
+        tables: Sequence[Array],
+    ) -> Sequence[Array]:
+        if len(trainings) == 1:
+            return super()._steps_of_each(trainings, rows, orders, tables)
+        first, cache = trainings[0], self._cache(trainings[0])
+        shape = len(trainings), first.stages, first.batch_size, rows.observed
+        if cache.get("shape of stack") != shape:
             fused = self._kernels(rows.observed, first.stages).fused
             kernels = routing.along_members(fused, first.stages)
             assert not isinstance(kernels, str)
-            first.stack = Stack(*kernels, like=first, members=len(trainings))
-        orders = [xp.arange(len(rows.X)) if order is None else order for order in orders]
-        counts, _ = self._batches(Rows(rows.X), orders[0], first.batch_size)
-        tables = [self.table(training, counts, counts) for training in trainings]
-        costs: list[float] = first.stack.train(trainings, rows, orders, tables).get().tolist()
-        return costs
+            cache["stack"] = Stack(*kernels, like=first, members=len(trainings))
+            cache["shape of stack"] = shape
+        orders = [self.xp.arange(len(rows.X)) if order is None else order for order in orders]
+        return list(cache["stack"].train(trainings, rows, orders, tables))
 
-    def _kernels_for(
-        self, task: str, observed: Observed | None, stages: Stages, inputs: bool
-    ) -> CallKernels:
+    def _cache(self, training: Training) -> dict[str, Any]:
+        """A network keeps only the graphs of the plan that it last trained with."""
+        cache = training.cache
+        if cache.get("plan") != self.plan:
+            cache.clear()
+            cache.update(plan=self.plan, replay=replay.Replay(self.card))
+        return cache
+
+    def _kernels_for(self, task: str, stages: Stages, inputs: bool) -> CallKernels:
         if task != "predict":
-            return self._kernels(observed or tasks.usual_rows(self.plan), stages, inputs)
+            return self._kernels(tasks.usual_rows(self.plan), stages, inputs)
         fused = self._predictor()
         return (
             CallKernels(None, None, reason=fused)
@@ -203,17 +197,29 @@ class CudaEngine(ArrayEngine):
         return totals.sum()
 
     def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
-        batch, most = training.batch_size, self._rows_at_once(rows.X)
-        # So large a batch needs no graph: its kernels take longer than launching them does.
-        if batch > most or batch * sum(self.plan.widths) > replay.MOST_ELEMENTS:
+        if not self._replays(rows, training.batch_size):
             return super()._steps(training, rows, order, table)
-        if not self.backend.holds(rows.X):
-            training.kept = training.kept or self.card.uploader(
-                rows.arrays, most, self.plan.row_dtype
-            )
-            rows = rows.refilled(training.kept.put(rows.arrays))
         steps = functools.partial(self._queue_steps, self._kernels(rows.observed, training.stages))
-        return self._replay.run(steps, training, rows.map(self._on_card), order, table)
+        graphs: replay.Replay = self._cache(training)["replay"]
+        return graphs.run(steps, training, rows.map(self._on_card), order, table)
+
+    def _replays(self, rows: Rows, batch_size: int) -> bool:
+        """The kernels of a larger batch take longer than Python does to launch them."""
+        is_small = batch_size * sum(self.plan.widths) <= replay.MOST_ELEMENTS
+        return is_small and batch_size <= self._rows_at_once(rows.X)
+
+    def _copied_pieces(
+        self, rows: Rows, order: Array, batch_size: int
+    ) -> Iterator[tuple[Rows, slice]]:
+        """From the host, each piece sets off while the one before it computes."""
+        pieces = super()._copied_pieces(rows, order, batch_size)
+        if self.backend.holds(rows.X) or not self._replays(rows, batch_size):
+            yield from pieces
+            return
+        most = min(row_count(rows, order), self._rows_at_once(rows.X))
+        uploader = self.card.uploader(rows.arrays, most, self.plan.row_dtype)
+        for piece, steps in pieces:
+            yield piece.refilled(uploader.put(piece.arrays)), steps
 
     def _queue_steps(
         self, kernels: CallKernels, training: Training, rows: Rows, table: Array
@@ -233,7 +239,9 @@ class CudaEngine(ArrayEngine):
             if update:
                 update.run(partials, coefficients, totals, theta=theta, state=state)
             else:
-                cost += super().finish(training.stages, partials[0], theta, state, coefficients)
+                cost += super()._apply_stages(
+                    training.stages, partials[0], theta, state, coefficients
+                )
         return totals.sum()
 
     def _chunks(self, rows: Rows, out: Array = None) -> Iterator[tuple[slice, Rows, Array]]:
@@ -261,9 +269,6 @@ class CudaEngine(ArrayEngine):
         if isinstance(X, SparseRows):
             return super()._rows_at_once(X)
         return min(self.chunk_rows, max(FEWEST_IN_CHUNK, UPLOADED_ELEMENTS // X.shape[1]))
-
-    def _steps_at_once(self, batch_size: int) -> int:
-        return max(1, min(64 * replay.MOST_STEPS, (1 << 24) // batch_size))
 
     def _reads(self, array: Array) -> bool:
         on_card = self.backend.holds(array)

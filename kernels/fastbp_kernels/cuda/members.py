@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 from ..aliases import Array
@@ -26,9 +25,7 @@ class Stack:
             self._xp.empty((members, *vector.shape), vector.dtype)
             for vector in (like.theta, like.state)
         )
-        self._training = dataclasses.replace(
-            like, theta=theta, state=state, batch_size=members * like.batch_size
-        )
+        self._training = Training(theta, state, like.stages, members * like.batch_size, table=None)
 
     def train(
         self,
@@ -50,10 +47,7 @@ class Stack:
 
         for i, training in enumerate(trainings):
             training.theta[:], training.state[:] = stacked.theta[i], stacked.state[i]
-            training.steps += len(tables[i])
-        is_finite = xp.isfinite(stacked.theta).all(axis=1)
-        is_finite &= xp.isfinite(stacked.state).all(axis=(1, 2))
-        return xp.where(is_finite, costs, float("nan"))
+        return costs
 
     def _queue_steps(self, stacked: Training, rows: Rows, table: Array) -> Array:
         totals = self._update.new_totals(self.members)

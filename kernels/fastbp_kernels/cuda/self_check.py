@@ -54,7 +54,7 @@ def update_agrees(update: FusedUpdate, xp: Namespace) -> bool:
 
     sums = partials.sum(axis=0)
     gradient, cost = sums[: plan.size], sums[plan.size :].sum()
-    cost += ArrayEngine(plan, NumpyBackend()).finish(stages, gradient, theta, state, coefficients)
+    cost += ArrayEngine(plan, NumpyBackend()).update(stages, gradient, theta, state, coefficients)
     wanted = {"theta": theta, "state": state}
     if not any(THETA in stage.writes for stage in stages):
         wanted["gradient"] = gradient

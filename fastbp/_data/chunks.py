@@ -1,0 +1,109 @@
+"""A data set that the user gives as an iterable of chunks."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastbp_kernels.aliases import DType
+from fastbp_kernels.engine import Engine, Rows
+from fastbp_kernels.graph.layers import WIDE
+from fastbp_kernels.sparse import SparseRows
+
+from . import windows
+from .datasets import Dataset, Part
+from .fingerprints import WatchedChunks, fingerprint
+from .observations import Observations, refuse_bad_rows, total_weight
+
+
+class Chunks(Dataset):
+    """Each chunk is (X, y), or up to (X, y, sample_weight, mask). Each epoch reads them afresh.
+
+    A batch's cost is divided by the mean weight of all the rows, so weighted chunks are read once
+    more before the first epoch. If they cannot be, the mean is of the rows that have come so far.
+    """
+
+    count = None
+
+    def __init__(
+        self,
+        source: Iterable[Any],
+        read: Callable[..., Observations],
+        engine_for: Callable[[Rows], Engine],
+        is_rereadable: bool,
+    ) -> None:
+        self.source, self._read, self._engine_for = source, read, engine_for
+        self._is_rereadable = is_rereadable
+        self._exact_mean_weight: float | None = None
+
+    def parts(self, seeds: Sequence[int], batch_size: int) -> Iterator[Part]:
+        chunks = self.checked_chunks()
+        if (first := next(chunks, None)) is None:
+            raise ValueError(
+                "X must give chunks in every epoch, got none: is it a spent generator?"
+            )
+        chunks, self.engine = itertools.chain([first], chunks), self._engine_for(first)
+        if first.weights is not None and self._is_rereadable and self._exact_mean_weight is None:
+            count, weight = np.sum([(len(rows.X), _weight(rows)) for rows in chunks], axis=0)
+            self._exact_mean_weight, chunks = float(weight / count), self.checked_chunks()
+
+        random = np.random.default_rng(seeds[0]) if seeds else None
+        count, weight = 0, 0.0
+        for window in self._windows(first, chunks, batch_size):
+            if not len(window.X):
+                break
+            count, weight = count + len(window.X), weight + _weight(window)
+            # Rows that weigh nothing have no gradient, whatever it is divided by.
+            mean_weight = self._exact_mean_weight or weight / count or 1.0
+            yield windows.window_part(self._engine_for(window), window, mean_weight, random)
+        if weight == 0:
+            raise ValueError("sample_weight must have a positive sum to take a mean, got all zeros")
+
+    def watched(self, dtype: DType) -> WatchedChunks:
+        """From now on, note how each pass begins."""
+        if not isinstance(self.source, WatchedChunks):
+            read = self._read
+            self.source = WatchedChunks(
+                self.source, lambda *chunk: fingerprint(read(*chunk).rows, dtype)
+            )
+        return self.source
+
+    def checked_rows(self, part: Part | None = None) -> Rows:
+        assert part is not None
+        refuse_bad_rows(self.engine.plan, part.rows, ", in a run of its chunks,")
+        return part.rows
+
+    def checked_chunks(self) -> Iterator[Rows]:
+        """One pass over them. All have their weights in the first one's unit."""
+        first = None
+        for chunk in self.source:
+            if not isinstance(chunk, tuple | list) or not 1 <= len(chunk) <= 4:
+                raise TypeError(
+                    "with no y, X must give chunks (X, y), or up to (X, y, sample_weight, mask), "
+                    f"got a {type(chunk).__name__}"
+                )
+            if np.shape(chunk[0])[:1] == (0,):
+                continue
+            observations = self._read(*chunk)
+            rows, first = observations.rows, first or observations
+            if rows.observed != first.rows.observed:
+                raise ValueError(
+                    "every chunk must have the first one's kind of y and of weights, and a mask if "
+                    "that has one"
+                )
+            if (ratio := observations.weight_unit / first.weight_unit) != 1:
+                rows = rows._replace(weights=np.asarray(rows.weights, np.float64) * ratio)
+            yield rows
+
+    def _windows(self, first: Rows, chunks: Iterator[Rows], batch_size: int) -> Iterator[Rows]:
+        engine = self.engine
+        if isinstance(first.X, SparseRows) and first.X.width > WIDE:
+            return windows.sparse_windows(engine, chunks, batch_size)
+        size = windows.window_rows(windows.bytes_in_row(first, engine.plan.row_dtype), batch_size)
+        buffers = windows.window_buffers(engine, first, size)
+        return windows.filled_windows(engine, chunks, buffers, itertools.repeat(size))
+
+
+def _weight(rows: Rows) -> float:
+    return len(rows.X) if rows.weights is None else total_weight(rows.weights)

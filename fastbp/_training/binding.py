@@ -1,0 +1,179 @@
+"""The arrays of one call of `fit`: matched, checked and staged once, for all of its networks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastbp_kernels.formulas.rows import RowwiseLoss
+from fastbp_kernels.graph.plan import Plan
+
+from .._data import temporary
+from .._data.chunks import Chunks
+from .._data.columns import Columns, naming_errors_in
+from .._data.datasets import Dataset, Resident, Subset
+from .._data.inputs import is_on_disk
+from .._data.lazy import is_mapped, is_stored
+from .._data.observations import (
+    Given,
+    Observations,
+    observe,
+    refuse_bad_rows,
+    row_indices,
+    selected,
+)
+from .._data.on_disk import OnDisk, fits_in_window, loaded
+from .._data.shards import Shard
+from .._model.engines import EngineChoice
+from .._ranks import Ranks
+from .settings import FitSettings
+
+
+class _Reader:
+    """Matches frames' columns by name, and checks arrays. It learns the names as they come."""
+
+    def __init__(
+        self, plan: Plan, choice: EngineChoice, columns: Columns, class_weight: Any, ranks: Ranks
+    ) -> None:
+        self.plan, self.backend, self.columns = choice.engine(plan).plan, choice.backend, columns
+        self._class_weight, self._ranks = class_weight, ranks
+
+    def read(self, given: Given, *, weighs_classes: bool = True) -> Observations:
+        mask = self.columns.matched_mask(given.mask, given.y)
+        X, y = self.columns.matched(given.X, given.y)
+        class_weight = self._class_weight if weighs_classes else None
+        with naming_errors_in(X, y):
+            return observe(
+                self.plan, self.backend, X, y, given.sample_weight, class_weight, self._ranks, mask
+            )
+
+    def read_chunk(self, *arrays: Any) -> Observations:
+        chunk = Given(*arrays)
+        self.columns = self.columns.learned(chunk.X, chunk.y)
+        return self.read(chunk)
+
+
+class Binding:
+    """Gives each network its data sets, which share one copy of the rows."""
+
+    def __init__(
+        self,
+        given: Given,
+        settings: Sequence[FitSettings],
+        plan: Plan,
+        choice: EngineChoice,
+        columns: Columns,
+        ranks: Ranks,
+    ) -> None:
+        """`settings` are those of all the networks, and `columns` the names that they know."""
+        self._given, self._settings, self._plan = given, settings, plan
+        self._choice, self._ranks = choice, ranks
+        self.has_chunks = given.y is None and not _is_whole(given.X, choice.engine(plan).plan)
+        if self.has_chunks:
+            for each in settings:
+                each.check_chunks(*given, networks=len(settings), has_ranks=ranks.size > 1)
+        columns = ranks.share(columns.learned(given.X, given.y))
+        self._reader = _Reader(plan, choice, columns, settings[0].class_weight, ranks)
+        self._made: dict[object, Dataset] = {}
+
+    @property
+    def columns(self) -> Columns:
+        return self._reader.columns
+
+    def datasets(self, settings: FitSettings) -> tuple[Dataset, Dataset | None]:
+        """One network's training rows, and its validation rows if it has any."""
+        rows, held_out = settings.rows, None
+        if settings.validation is not None:
+            held_out = self._validation(settings.validation)
+        if rows is None and settings.validation_rows is None:
+            return self._all_rows(), held_out
+        whole = self._indexable_rows()
+        if settings.validation_rows is not None:
+            held_out = self._subset(whole, "validation_rows", settings.validation_rows)
+            if rows is None:
+                rows = np.ones(len(whole.given.X), bool)
+                rows[self._choice.backend.to_host(held_out.indices)] = False
+        return self._subset(whole, "rows", rows), held_out
+
+    def refresh(self) -> None:
+        """Bring any copies up to date with the user's arrays, which a callback may have edited."""
+        for data in self._made.values():
+            data.refresh()
+
+    def _all_rows(self) -> Dataset:
+        if "all" in self._made:
+            return self._made["all"]
+        first, plan, choice, X = self._settings[0], self._plan, self._choice, self._given.X
+        data: Dataset
+        if self.has_chunks:
+            is_rereadable = first.epochs > 1 or isinstance(X, Sequence)
+            data = Chunks(X, self._reader.read_chunk, choice.for_plan(plan), is_rereadable)
+        else:
+            observations = self._reader.read(self._given)
+            engine, total = choice.engine(plan, observations.rows), observations.total
+            is_stored_rows = is_on_disk(observations.rows.arrays)
+            if is_stored_rows and not fits_in_window(engine, observations.rows):
+                data = OnDisk(engine, observations)
+            else:
+                if is_stored_rows:
+                    observations = observations._replace(rows=loaded(observations.rows))
+                gathers = any(s.shuffles(total) for s in self._settings) or bool(first.next_order)
+                data = Resident(engine, observations, gathers, first.next_order)
+            if self._ranks.size > 1:
+                data = Shard(data, self._ranks)
+        self._made["all"] = data
+        return data
+
+    def _indexable_rows(self) -> Resident:
+        """All the rows, where any of them is quick to reach."""
+        if "indexable" not in self._made:
+            observations = self._reader.read(self._given)
+            if self._balances:  # That call has checked `class_weight`.
+                observations = self._reader.read(self._given, weighs_classes=False)
+            rows = observations.rows.map(
+                lambda a: temporary.mapped_copy(a) if is_stored(a) and not is_mapped(a) else a
+            )
+            engine = self._choice.engine(self._plan, rows)
+            self._made["indexable"] = Resident(engine, observations._replace(rows=rows), True)
+        data = self._made["indexable"]
+        assert isinstance(data, Resident)
+        return data
+
+    @property
+    def _balances(self) -> bool:
+        """Whether classes are balanced, which is done among each network's own rows."""
+        return isinstance(self._settings[0].class_weight, str)
+
+    def _subset(self, whole: Resident, argument: str, given: Any) -> Subset:
+        backend = self._choice.backend
+        indices = row_indices(argument, backend.to_host(given), len(whole.given.X))
+        own = selected(self._reader.plan, backend, whole.observations, indices, self._balances)
+        if own.total_weight == 0:
+            raise ValueError(f"{argument} must pick some weight, got only rows that weigh 0")
+        return Subset(whole, own)
+
+    def _validation(self, arrays: Sequence[Any]) -> Dataset:
+        if (key := tuple(map(id, arrays))) not in self._made:
+            reader = self._reader
+            try:
+                # With chunks, the names of columns may first come with these rows.
+                held_out = (
+                    reader.read_chunk(*arrays) if self.has_chunks else reader.read(Given(*arrays))
+                )
+                with reader.columns.naming_errors():
+                    refuse_bad_rows(reader.plan, held_out.rows)
+                self._ranks.wait()
+                self._made[key] = Resident(self._choice.engine(self._plan, held_out.rows), held_out)
+            except (TypeError, ValueError) as error:
+                error.args = (f"in validation, {error}",)
+                raise
+        return self._made[key]
+
+
+def _is_whole(X: Any, plan: Plan) -> bool:
+    """Whether an X that has no y is all the rows, for a loss that may need none."""
+    has_tuples = isinstance(X, Sequence) and any(
+        isinstance(item, tuple) and np.ndim(item[0]) for item in X[:1]
+    )
+    is_array = hasattr(X, "shape") or (isinstance(X, Sequence) and not has_tuples)
+    return isinstance(plan.loss, RowwiseLoss) and is_array

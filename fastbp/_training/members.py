@@ -1,0 +1,42 @@
+"""The keywords of `Ensemble.fit` that may differ from member to member."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from .settings import FitSettings
+
+
+def settings_of_each(count: int, settings: FitSettings, hidden_layers: int) -> list[FitSettings]:
+    """Checked settings for each of `count` members, from the keywords as the user gave them."""
+    dropout, validation = settings.dropout, settings.validation
+    is_listed = {
+        "optimizer": isinstance(settings.optimizer, Iterable),
+        "l2": isinstance(settings.l2, Iterable),
+        "dropout": isinstance(dropout, Iterable) and not isinstance(dropout, tuple),
+        "validation": isinstance(validation, list)
+        and all(entry is None or isinstance(entry, tuple) for entry in validation),
+        "rows": settings.rows is not None,
+        "validation_rows": settings.validation_rows is not None,
+    }
+    listed = {
+        name: _one_each(name, getattr(settings, name), count)
+        for name in is_listed
+        if is_listed[name]
+    }
+    if not listed:
+        return [settings.checked(hidden_layers)] * count
+    return [
+        settings._replace(**{name: each[i] for name, each in listed.items()}).checked(hidden_layers)
+        for i in range(count)
+    ]
+
+
+def _one_each(argument: str, given: Any, count: int) -> list[Any]:
+    entries = list(given) if isinstance(given, Iterable) else [given]
+    if len(entries) != count:
+        hint = ": a rate for each layer goes in a tuple" if argument == "dropout" else ""
+        raise ValueError(
+            f"{argument} must have an entry for each of the {count} members, "
+            f"got {len(entries)}{hint}"
+        )
+    return entries

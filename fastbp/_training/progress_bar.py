@@ -1,0 +1,49 @@
+"""The bar that shows how far training has come."""
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from .runs import Run
+
+QUIET_SECONDS = 2.0
+"""A shorter run shows no progress bar."""
+
+
+class ProgressBar:
+    """Of the runs' mean. `shown` is `fit`'s `progress_bar`."""
+
+    def __init__(self, runs: Sequence[Run], shown: bool | None) -> None:
+        self._runs, self._started = runs, time.monotonic()
+        # A program with no console, as under pythonw, has nowhere to draw it.
+        self._shown = False if sys.stderr is None else shown
+        self._tqdm: Any = None
+
+    def show(self) -> None:
+        is_early = time.monotonic() < self._started + QUIET_SECONDS
+        if self._shown is False or (self._shown is None and is_early):
+            return
+        runs, epochs = self._runs, self._runs[0].epochs
+        # Among several runs, one that has ended counts as having taken all its epochs.
+        counts = [len(r.history.loss) if r.is_running or len(runs) == 1 else epochs for r in runs]
+        done = sum(counts) // len(runs)
+        if self._tqdm is None:
+            from tqdm.auto import tqdm
+
+            # With `disable=None`, tqdm shows itself only on a terminal or in a notebook.
+            initial, disable = max(0, done - 1), False if self._shown else None
+            self._tqdm = tqdm(total=epochs, initial=initial, unit="epoch", disable=disable)
+        if not self._tqdm.disable:
+            sound = [run.history for run in runs if not run.history.diverged]
+            latest = {
+                "loss": [history.loss[-1] for history in sound if history.loss],
+                "validation": [h.validation_loss[-1] for h in sound if h.validation_loss],
+            }
+            means = {name: sum(losses) / len(losses) for name, losses in latest.items() if losses}
+            self._tqdm.set_postfix(means, refresh=False)
+            self._tqdm.update(done - self._tqdm.n)
+
+    def close(self) -> None:
+        if self._tqdm is not None:
+            self._tqdm.close()

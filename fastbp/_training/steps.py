@@ -1,0 +1,65 @@
+"""Steps of SGD or Adam on gradients that the user computes. Each counts as an epoch."""
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from fastbp_kernels.formulas.updates import GRADIENT
+
+from .._model.diagnosis import before_any_step, divergence
+from .._model.gradients import Gradients, packed, to_flat
+from .._model.model import Model
+from .._model.units import gradient_unit
+from .clocks import Timer
+from .objectives import UsersCost
+from .optimizers import Optimizer
+from .trainers import Outcome, Trainer
+from .updates import Update
+
+ONE_BATCH = np.ones(1)
+
+
+def step(model: Model, gradients: Gradients, optimizer: Optimizer) -> None:
+    backend, plan, engine = model.backend, model.plan, model.engine
+    with backend.active():
+        gradient = to_flat(gradients, plan, backend)
+        update = Update(model, optimizer, backend, gradients._unit or gradient_unit(plan))
+        # With no rows, the coefficients of the gradient's pass go unread.
+        coefficients = backend.xp.asarray(update.table(ONE_BATCH, 1, 1, 1, {})[0, 0])
+        if any(GRADIENT in stage.writes for stage in update.stages):
+            gradient = gradient.copy()
+        theta, state = update.copy.theta, update.copy.state
+        if math.isfinite(engine.update(update.stages, gradient, theta, state, coefficients)):
+            update.commit(epochs=1)
+            return
+        packed(gradients, plan, backend)  # It names any array that is not finite.
+        raise FloatingPointError(divergence(model, engine, rows=None))
+
+
+class Steps(Trainer):
+    def __init__(self, model: Model, optimizer: Optimizer, objective: UsersCost) -> None:
+        self._model, self._optimizer, self._objective = model, optimizer, objective
+        self._taken = 0
+
+    @classmethod
+    def take(cls, group: Sequence[Self], most: int, abandoned: threading.Event) -> list[Outcome]:
+        return [trainer._step() for trainer in group]
+
+    def check(self, epochs: int) -> None:
+        timer = Timer(self._optimizer.learning_rate, self._model.progress.clocks)
+        timer.refuse_standstill(epochs, steps_in_epoch=1)
+
+    def _step(self) -> Outcome:
+        gradients = self._objective.gradients()
+        if math.isfinite(gradients.loss):
+            step(self._model, gradients, self._optimizer)
+            self._taken += 1
+            return Outcome([float(gradients.loss)])
+        fault = self._objective.fault()
+        if not self._taken:
+            return Outcome(reason="diverged", advice=before_any_step(self._model, fault))
+        advice = f"{fault} after {self._taken} steps: lower the learning rate, or set clip_norm"
+        return Outcome(reason="diverged", advice=advice)

@@ -1,0 +1,89 @@
+"""The threads of training: those that take an ensemble's members, and BLAS's, which must rest."""
+
+import contextlib
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def for_each(work: Callable[[T, threading.Event], None], items: Iterable[T], threads: int) -> None:
+    """`work(item, abandoned)` on so many threads, of which the caller is one.
+
+    The first error, or Ctrl-C, sets `abandoned`, and is raised once every thread has stopped. An
+    executor would not do, since it refuses work once the main thread has exited.
+    """
+    waiting, abandoned, errors = deque(items), threading.Event(), list[BaseException]()
+
+    @contextlib.contextmanager
+    def noting_errors() -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            errors.append(error)
+            abandoned.set()
+
+    def take_items(done: threading.Event) -> None:
+        with noting_errors():
+            while not abandoned.is_set():
+                try:
+                    item = waiting.popleft()
+                except IndexError:
+                    break
+                work(item, abandoned)
+        done.set()
+
+    helpers: list[threading.Event] = []
+    # An exiting interpreter starts no threads, and then the caller does it all.
+    with noting_errors(), contextlib.suppress(RuntimeError):
+        for done in [threading.Event() for _ in range(threads - 1)]:
+            threading.Thread(target=take_items, args=[done], name="fastbp-members").start()
+            helpers.append(done)
+    take_items(threading.Event())
+    for done in helpers:
+        while not done.is_set():
+            with noting_errors():
+                done.wait()
+    if errors:
+        # An error that stayed in the list would keep its own traceback's frames alive.
+        del errors[1:]
+        raise errors.pop()
+
+
+class _QuietBlas:
+    """Within this BLAS has one thread: more would spin on the cores that our own threads need.
+
+    The limit is the process's, so the first to enter sets it, and the last to leave lifts it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._entered = threading.Lock(), 0
+        self._limits: Any = None
+
+    def __enter__(self) -> None:
+        pools = _thread_pools()
+        with self._lock:
+            if not self._entered:
+                self._limits = pools.limit(limits=1, user_api="blas")
+            self._entered += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._entered -= 1
+            if not self._entered:
+                self._limits.restore_original_limits()
+
+
+QUIET_BLAS = _QuietBlas()
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    """Finding the libraries takes milliseconds. SciPy has a BLAS of its own, to be found too."""
+    import scipy.linalg.blas  # noqa: F401
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")

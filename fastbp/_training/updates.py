@@ -1,0 +1,77 @@
+"""Steps of SGD or Adam that happen wholly or not at all.
+
+They are taken on a working copy of the parameters and the optimizer's state, which is committed
+only if it ends up finite. So bad input, divergence and Ctrl-C all leave the last whole epoch.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fastbp_kernels.aliases import Array
+from fastbp_kernels.backend import ArrayBackend
+from fastbp_kernels.engine import coefficient_names
+from fastbp_kernels.formulas.updates import state_vectors
+
+from .._model.model import Model
+from .clocks import Timer
+from .optimizers import Batches, Optimizer
+
+
+class Update:
+    """Making one fills the working copy. `unit` is that of `gradient_unit`."""
+
+    def __init__(
+        self, model: Model, optimizer: Optimizer, backend: ArrayBackend, unit: float, l2: float = 0
+    ) -> None:
+        self._model, self._optimizer, self._unit = model, optimizer, unit
+        before = model.progress
+        # The state that another kind of optimizer has left is of no use to this one.
+        self._before = before if before.kind == optimizer.kind else before.without_state()
+        self._timer = Timer(optimizer.learning_rate, before.clocks)
+        self._steps = 0
+        self.stages = optimizer.stages(l2=l2, unit=unit)
+        self.copy = model.working_copy(backend, state_vectors(self.stages))
+        self.copy.fill(model.theta, self._before.state)
+
+    def table(
+        self,
+        counts: Array,
+        epochs: int,
+        steps_in_epoch: int | None,
+        mean_weight: float,
+        others: Mapping[str, Array],
+    ) -> Array:
+        """The coefficients of the next steps: for each epoch, a row for each batch of `counts`.
+
+        With no `steps_in_epoch`, the length of an epoch is unknown. `others` are the coefficients
+        that do not come from the optimizer.
+        """
+        places = self._steps + np.arange(len(counts))
+        batches = Batches(
+            numbers=self._before.steps + 1 + places + len(counts) * np.arange(epochs)[:, None],
+            places=places,
+            rates=self._timer.rates(epochs, places, steps_in_epoch),
+            counts=counts,
+            mean_weight=mean_weight,
+        )
+        dtype, names = self.copy.theta.dtype, coefficient_names(self.stages)
+        named = {**others, **self._optimizer.coefficients(batches, dtype, self._unit)}
+        table = np.empty((epochs, len(counts), len(names)), dtype)
+        for i, name in enumerate(names):
+            table[:, :, i] = named.get(name, 0)
+        self._steps += epochs * len(counts)
+        return table
+
+    def commit(self, epochs: int, stream: Mapping[str, Any] | None = None) -> None:
+        """`stream` is the random generator's state after these epochs, if they drew from it."""
+        before = self._before
+        progress = before._replace(
+            stream=stream or before.stream,
+            epochs=before.epochs + epochs,
+            kind=self._optimizer.kind,
+            steps=before.steps + self._steps,
+            clocks=self._timer.clocks_after(epochs),
+        )
+        self._model.commit_copy(self.copy, progress)
