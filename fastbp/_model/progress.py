@@ -16,7 +16,34 @@ STATE_VECTORS = {None: 0, "descent": 0, "momentum": 1, "adam": 2, "lbfgs": 0}
 ANY_SCHEDULE = "any"
 """Version 1 had one clock, which whatever schedule comes next takes over."""
 
-MOST_CLOCKS = 16
+
+class Clock(NamedTuple):
+    """How long a schedule has run on a network, and what rates it has given."""
+
+    fingerprint: str
+    """Of the schedule when it was first used."""
+    latest: str
+    """Its fingerprint when it was last used, which differs if a callback has changed it."""
+    periods: tuple[tuple[int, int], ...]
+    """So many epochs, with so many rates in each. With no rates, they were not recorded."""
+    checksum: int = 0
+    """Of all the rates that were recorded."""
+    definition: str | None = None
+    """By which this process knows the schedule with no replay. It is not stored."""
+
+    @classmethod
+    def unrecorded(cls, fingerprint: str, epochs: int) -> Self:
+        return cls(fingerprint, fingerprint, ((epochs, 0),) if epochs else ())
+
+    @property
+    def epochs(self) -> int:
+        return sum(epochs for epochs, _ in self.periods)
+
+    def advanced(self, epochs: int, rates_in_each: int, checksum: int) -> Self:
+        periods = self.periods
+        if periods and periods[-1][1] == rates_in_each:
+            periods, epochs = periods[:-1], periods[-1][0] + epochs
+        return self._replace(periods=(*periods, (epochs, rates_in_each)), checksum=checksum)
 
 
 class Progress(NamedTuple):
@@ -35,8 +62,8 @@ class Progress(NamedTuple):
     """Taken with that state."""
     pairs: tuple[Array, ...] = ()
     """L-BFGS's changes of θ and of the gradient, oldest first. Each is (2, P), on the host."""
-    clocks: Mapping[str, int] = {}
-    """The epochs that each schedule has run for, by its fingerprint. The latest is last."""
+    clocks: tuple[Clock, ...] = ()
+    """One for each of the last schedules. The latest is last."""
     columns: Columns = Columns()
     """Of the frames that the network was fitted on."""
     frozen: int = 0
@@ -54,7 +81,7 @@ class Progress(NamedTuple):
         return self._replace(kind=None, state=None, steps=0, pairs=())
 
     def restarted(self) -> Self:
-        return self.without_state()._replace(clocks={})
+        return self.without_state()._replace(clocks=())
 
     def moved(self, move: Callable[[Array], Array]) -> Self:
         """With a copy of the state, wherever `move` puts it."""
@@ -68,7 +95,7 @@ class Progress(NamedTuple):
             "epochs": self.epochs,
             "optimizer": self.kind,
             "steps": self.steps,
-            "clocks": self.clocks,
+            "clocks": [clock[:4] for clock in self.clocks],
             "columns": self.columns._asdict(),
             "frozen": self.frozen,
         }
@@ -90,7 +117,7 @@ class Progress(NamedTuple):
             state=state,
             steps=_count("steps", document["steps"]),
             pairs=() if pairs is None else tuple(np.array(pairs)),
-            clocks={name: _count(name, n) for name, n in document["clocks"].items()},
+            clocks=_clocks(document["clocks"]),
             columns=Columns(**columns),
             frozen=_arguments.whole("frozen", document["frozen"], 0),
         )
@@ -115,3 +142,12 @@ class Progress(NamedTuple):
 def _count(name: str, stored: object) -> int:
     """It must stay exact as a float, in which steps are numbered."""
     return int(_arguments.non_negative(name, _arguments.whole(name, stored, 0), below=2**53))
+
+
+def _clocks(stored: Any) -> tuple[Clock, ...]:
+    if isinstance(stored, Mapping):  # Before version 3, only the epochs were kept.
+        return tuple(Clock.unrecorded(name, _count(name, n)) for name, n in stored.items())
+    return tuple(
+        Clock(first, latest, tuple((_count(first, a), _count(first, b)) for a, b in periods), total)
+        for first, latest, periods, total in stored
+    )

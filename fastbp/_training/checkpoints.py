@@ -118,7 +118,7 @@ class Checkpoint:
             )
         if describe(snapshot.architecture) != describe(run.model.architecture):
             raise self._refusal("its architecture differs")
-        if difference := identity.difference_from(stored):
+        if difference := identity.difference_from(stored, snapshot.progress):
             raise self._refusal(difference)
         if (epochs := len(stored.loss)) > run.epochs:
             raise self._refusal(f"it has {epochs} epochs, and this one is to have {run.epochs}")

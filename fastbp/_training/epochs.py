@@ -17,7 +17,7 @@ from .._model.engines import EngineChoice
 from .._model.model import Model
 from .._model.units import gradient_unit
 from .._ranks import Ranks
-from .clocks import Timer
+from .clocks import Timer, note_changes
 from .objectives import MeanCost
 from .optimizers import Optimizer
 from .settings import FitSettings
@@ -69,6 +69,9 @@ class Epochs(Trainer):
     def check(self, epochs: int) -> None:
         timer = Timer(self.optimizer.learning_rate, self.model.progress.clocks)
         timer.refuse_standstill(epochs, self.steps_in_epoch)
+
+    def after_callback(self) -> None:
+        note_changes(self.model, self.optimizer.learning_rate)
 
     def grouping(self) -> tuple[Hashable, int]:
         if not self.data.is_resident:

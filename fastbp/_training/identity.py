@@ -10,8 +10,11 @@ from .._data.datasets import Dataset
 from .._data.fingerprints import WatchedChunks, fingerprint, whole_digests
 from .._model.description import describe_formula
 from .._model.model import Model
+from .._model.progress import Progress
 from .._model.snapshots import RunRecord
 from .._ranks import Ranks
+from ..schedules import Schedule
+from .clocks import Timer
 from .settings import FitSettings
 
 
@@ -21,8 +24,9 @@ class Identity(NamedTuple):
     digests: dict[str, dict[str, str]]
     """Of whole arrays, by their role, and then by their name and their rank."""
     chunks: WatchedChunks | None
+    schedule: Schedule | None
 
-    def difference_from(self, stored: RunRecord) -> str | None:
+    def difference_from(self, stored: RunRecord, progress: Progress) -> str | None:
         """In words, if the stored run is another."""
         record = stored.record
         if "settings" not in record:  # Version 1 tells only this much.
@@ -31,7 +35,12 @@ class Identity(NamedTuple):
                 None if validates == bool(self.settings["validation"]) else "its validation differs"
             )
         for name, value in self.settings.items():
-            if (found := record["settings"].get(name)) != value:
+            found = record["settings"].get(name)
+            if name == "learning_rate" and self.schedule and isinstance(found, str):
+                clock = Timer(self.schedule, progress.clocks).found
+                if len(stored.loss) and not (clock and clock is progress.clocks[-1]):
+                    return "its schedule differs"
+            elif found != value:
                 is_opaque = name in ("data", "validation", "loss")  # Digests and traced formulas.
                 return f"its {name} differs" if is_opaque else f"its {name} is {found}, not {value}"
         for role, digests in record.get("digests", {}).items():
@@ -82,7 +91,9 @@ class Identities:
         chunks = None
         if isinstance(data := datasets[0], Chunks):
             chunks = data.watched(self._dtype)
-        return Identity(record | settings.deciding_the_steps(), digests, chunks)
+        rate = getattr(settings.optimizer, "learning_rate", None)
+        schedule = rate if callable(rate) else None
+        return Identity(record | settings.deciding_the_steps(), digests, chunks, schedule)
 
     def _fingerprint(self, data: Dataset) -> str:
         digest = fingerprint(data.given, self._dtype)

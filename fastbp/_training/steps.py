@@ -13,7 +13,7 @@ from .._model.diagnosis import before_any_step, divergence
 from .._model.gradients import Gradients, packed, to_flat
 from .._model.model import Model
 from .._model.units import gradient_unit
-from .clocks import Timer
+from .clocks import Timer, note_changes
 from .objectives import UsersCost
 from .optimizers import Optimizer
 from .trainers import Outcome, Trainer
@@ -51,6 +51,9 @@ class Steps(Trainer):
     def check(self, epochs: int) -> None:
         timer = Timer(self._optimizer.learning_rate, self._model.progress.clocks)
         timer.refuse_standstill(epochs, steps_in_epoch=1)
+
+    def after_callback(self) -> None:
+        note_changes(self._model, self._optimizer.learning_rate)
 
     def _step(self) -> Outcome:
         gradients = self._objective.gradients()

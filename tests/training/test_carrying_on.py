@@ -49,6 +49,61 @@ def test_an_equal_schedule_carries_on_through_a_file_and_past_another(tmp_path):
     assert np.array_equal(parameters(network), parameters(unbroken))
 
 
+def dropping_after(last):
+    """Between epochs 19 and 30, its fingerprint does not depend on `last`."""
+    return lambda epoch: 0.1 if epoch < last else 0.01
+
+
+@pytest.mark.parametrize("reopened", [False, True])
+def test_a_schedule_is_known_by_every_rate_that_it_gave(reopened):
+    network = CASE.network("numpy")
+    network.fit(X, Y, optimizer=fastbp.SGD(dropping_after(20)), **IN_ORDER | {"epochs": 21})
+    network = pickle.loads(pickle.dumps(network)) if reopened else network
+    check_starts_afresh(network, fastbp.SGD(dropping_after(20.7)))
+    fresh = untrained_copy(network)
+    network.fit(X, Y, optimizer=fastbp.SGD(dropping_after(20)), **IN_ORDER)
+    fresh.fit(X, Y, optimizer=fastbp.SGD(0.01), **IN_ORDER)
+    assert np.array_equal(parameters(network), parameters(fresh))
+
+
+@pytest.mark.parametrize("same_object", [True, False])
+def test_a_schedule_whose_rate_a_callback_lowers_carries_on(same_object):
+    def trained(*epochs):
+        network, peak = CASE.network("numpy"), np.array(0.1)
+
+        def schedule(epoch):
+            return peak / (1 + epoch)
+
+        def lower(history):
+            peak[...] *= 0.5
+
+        for count in epochs:
+            optimizer = fastbp.SGD(schedule if same_object else lambda epoch: schedule(epoch))
+            network.fit(X, Y, optimizer=optimizer, callback=lower, **IN_ORDER | {"epochs": count})
+        return parameters(network)
+
+    assert np.array_equal(trained(2, 1, 3), trained(6))
+
+
+def test_a_new_schedule_for_each_step_is_not_replayed():
+    network, calls = CASE.network("numpy"), []
+    note = calls.append
+    for _ in range(300):
+        network.step(
+            network.gradients(X, Y), fastbp.SGD(lambda epoch: note(epoch) or 0.1 / (1 + epoch))
+        )
+    assert len(calls) < 300 * 30
+
+
+def test_a_schedule_gives_the_same_bits_however_the_epochs_are_taken(backend):
+    options = {"batch_size": 3, "optimizer": fastbp.Adam(Cosine(0.01, 12))}
+    whole, parts = (CASE.network(backend, "float64") for _ in range(2))
+    whole.fit(X, Y, epochs=12, **options)
+    for _ in range(12):
+        parts.fit(X, Y, epochs=1, **options)
+    assert np.array_equal(parameters(whole), parameters(parts))
+
+
 def test_a_run_at_rate_0_is_refused_and_restart_mends_it():
     network, optimizer = CASE.network("numpy"), fastbp.Adam(Cosine(0.1, epochs=3))
     network.fit(X, Y, optimizer=optimizer, **IN_ORDER)
