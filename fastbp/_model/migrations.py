@@ -10,6 +10,22 @@ from .snapshots import Snapshot
 
 
 def from_version_2(snapshot: Snapshot) -> Snapshot:
+    return _with_missed_steps(_in_standardised_units(snapshot))
+
+
+def _with_missed_steps(snapshot: Snapshot) -> Snapshot:
+    """They were not counted. A frozen parameter that Adam has never moved has missed them all."""
+    progress, plan = snapshot.progress, snapshot.architecture.plan
+    if progress.kind != "adam" or not progress.frozen:
+        return snapshot
+    frozen = [s for s in plan.learning.values() if s.layer <= progress.frozen]
+    missed = {
+        s.name: progress.steps for s in frozen if not progress.state[1, s.start : s.stop].any()
+    }
+    return snapshot._replace(progress=progress._replace(missed_steps=missed))
+
+
+def _in_standardised_units(snapshot: Snapshot) -> Snapshot:
     """Until version 3, a built-in loss behind `Scaled(y)` was in y's own units."""
     architecture, _, progress, run = snapshot
     last, loss = architecture.layers[-1], architecture.plan.loss

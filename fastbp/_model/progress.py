@@ -60,6 +60,8 @@ class Progress(NamedTuple):
     """A row for each of its vectors: none, a velocity, or Adam's two moments."""
     steps: int = 0
     """Taken with that state."""
+    missed_steps: Mapping[str, int] = {}
+    """For each parameter that has been frozen under Adam, how many of the steps it has missed."""
     pairs: tuple[Array, ...] = ()
     """L-BFGS's changes of θ and of the gradient, oldest first. Each is (2, P), on the host."""
     clocks: tuple[Clock, ...] = ()
@@ -78,7 +80,7 @@ class Progress(NamedTuple):
 
     def without_state(self) -> Self:
         """With no memory of any optimizer."""
-        return self._replace(kind=None, state=None, steps=0, pairs=())
+        return self._replace(kind=None, state=None, steps=0, missed_steps={}, pairs=())
 
     def restarted(self) -> Self:
         return self.without_state()._replace(clocks=())
@@ -95,6 +97,7 @@ class Progress(NamedTuple):
             "epochs": self.epochs,
             "optimizer": self.kind,
             "steps": self.steps,
+            "missed_steps": self.missed_steps,
             "clocks": [clock[:4] for clock in self.clocks],
             "columns": self.columns._asdict(),
             "frozen": self.frozen,
@@ -116,6 +119,7 @@ class Progress(NamedTuple):
             kind=kind,
             state=state,
             steps=_count("steps", document["steps"]),
+            missed_steps={k: _count(k, n) for k, n in document.get("missed_steps", {}).items()},
             pairs=() if pairs is None else tuple(np.array(pairs)),
             clocks=_clocks(document["clocks"]),
             columns=Columns(**columns),

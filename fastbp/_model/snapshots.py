@@ -62,6 +62,9 @@ def refuse_inconsistent(snapshot: Snapshot) -> None:
     requirements = {
         "spreads must be above 0": all((spread > 0).all() for spread in spreads),
         "mean squares must not be negative": progress.kind != "adam" or (state[1] >= 0).all(),
+        "missed steps must be among the steps": all(
+            count <= progress.steps for count in progress.missed_steps.values()
+        ),
         "pairs must have positive curvature": all(pair[0] @ pair[1] > 0 for pair in pairs),
         "count of frozen layers must be in range": progress.frozen < len(architecture.layers),
         "names must be one for each column": len(progress.columns.X or ()) in (0, plan.n_in),

@@ -22,7 +22,7 @@ from .objectives import MeanCost
 from .optimizers import Optimizer
 from .settings import FitSettings
 from .trainers import Outcome, Trainer
-from .updates import Update
+from .updates import Update, stages_for
 
 KEPT_PARAMETERS = 1 << 22
 """With `patience`, the most that the epochs of one turn leave copies of."""
@@ -77,7 +77,7 @@ class Epochs(Trainer):
         if not self.data.is_resident:
             return super().grouping()
         rows, engine = self.data.rows, self._resident_engine()
-        stages = self.optimizer.stages(l2=self.settings.l2, unit=self.unit)
+        stages, _ = stages_for(self.model, self.optimizer, self.unit, self.settings.l2)
         key = engine.plan, stages, self.data.count, self.data.indices is None, *map(id, rows)
         return key, engine.networks_at_once(rows, self.batch_size, stages)
 

@@ -11,12 +11,34 @@ import numpy as np
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.backend import ArrayBackend
-from fastbp_kernels.engine import coefficient_names
+from fastbp_kernels.engine import Stages, coefficient_names
 from fastbp_kernels.formulas.updates import state_vectors
 
 from .._model.model import Model
 from .clocks import Timer
 from .optimizers import Batches, Optimizer
+
+
+def stages_for(
+    model: Model, optimizer: Optimizer, unit: float, l2: float
+) -> tuple[Stages, list[int]]:
+    """The stages of the next steps, and for each group of parameters the steps that it has missed.
+
+    Adam corrects its bias by the number of steps that a parameter has taken. So if some have been
+    frozen for a while, its stage comes once for each group, with coefficients of its own.
+    """
+    stages, progress = optimizer.stages(l2=l2, unit=unit), model.progress
+    groups: dict[int, set[str]] = {}
+    if progress.missed_steps and progress.kind == optimizer.kind:
+        for name in model.plan.learning:
+            groups.setdefault(progress.missed_steps.get(name, 0), set()).add(name)
+    if not any(groups):
+        return stages, []
+    *others, adam = stages
+    for i, names in enumerate(groups.values()):
+        coefficients = tuple(f"{name}_{i}" for name in adam.coefficients)
+        others.append(adam._replace(slots=frozenset(names), coefficients=coefficients))
+    return tuple(others), list(groups)
 
 
 class Update:
@@ -31,7 +53,7 @@ class Update:
         self._before = before if before.kind == optimizer.kind else before.without_state()
         self._timer = Timer(optimizer.learning_rate, before.clocks)
         self._steps = 0
-        self.stages = optimizer.stages(l2=l2, unit=unit)
+        self.stages, self._missed = stages_for(model, optimizer, unit, l2)
         self.copy = model.working_copy(backend, state_vectors(self.stages))
         self.copy.fill(model.theta, self._before.state)
 
@@ -58,6 +80,10 @@ class Update:
         )
         dtype, names = self.copy.theta.dtype, coefficient_names(self.stages)
         named = {**others, **self._optimizer.coefficients(batches, dtype, self._unit)}
+        for i, missed in enumerate(self._missed):
+            own = batches._replace(numbers=batches.numbers - missed)
+            coefficients = self._optimizer.coefficients(own, dtype, self._unit)
+            named |= {f"{name}_{i}": value for name, value in coefficients.items()}
         table = np.empty((epochs, len(counts), len(names)), dtype)
         for i, name in enumerate(names):
             table[:, :, i] = named.get(name, 0)
@@ -66,12 +92,16 @@ class Update:
 
     def commit(self, epochs: int, stream: Mapping[str, Any] | None = None) -> None:
         """`stream` is the random generator's state after these epochs, if they drew from it."""
-        before = self._before
+        before, model, missed = self._before, self._model, dict(self._before.missed_steps)
+        if before.frozen and self._optimizer.kind == "adam":
+            for name in model.architecture.plan.learning.keys() - model.plan.learning.keys():
+                missed[name] = missed.get(name, 0) + self._steps
         progress = before._replace(
             stream=stream or before.stream,
             epochs=before.epochs + epochs,
             kind=self._optimizer.kind,
             steps=before.steps + self._steps,
+            missed_steps=dict(sorted(missed.items())),
             clocks=self._timer.clocks_after(epochs),
         )
-        self._model.commit_copy(self.copy, progress)
+        model.commit_copy(self.copy, progress)

@@ -1,7 +1,9 @@
 import copy
+import pickle
 
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -244,3 +246,30 @@ def test_inputs_that_are_mostly_zero(dtype, layers, order):
     X[-1, -1] = np.nan
     with pytest.raises(ValueError, match="X must be finite"):
         network.predict(X)
+
+
+def test_adam_counts_the_steps_of_each_layer_that_is_thawed(every_route):
+    check_thawing(every_route, np.random.default_rng(0).random((8, 5)))
+
+
+def test_adam_counts_the_steps_of_a_thawed_table_that_is_updated_lazily():
+    check_thawing("numba", scipy.sparse.random_array((8, 70_000), density=1e-4, rng=0).tocsr())
+
+
+def check_thawing(backend, X):
+    y = np.linspace(-1, 1, 8)
+    network = fastbp.Network([X.shape[1], 4, 3, 1], "tanh", seed=0, backend=backend)
+    module = fastbp.torch.to_module(network.to("numpy")).double()
+    optimizer = torch.optim.Adam(module.parameters(), 0.01)
+    rows = torch.tensor(scipy.sparse.csr_array(X).toarray())
+    for frozen, steps in ((2, 9), (1, 3), (0, 2), (1, 2), (0, 2)):
+        network.frozen = frozen
+        network = pickle.loads(pickle.dumps(network)).to(backend)
+        network.fit(X, y, epochs=steps, batch_size=None, optimizer=fastbp.Adam(0.01))
+        for i, linear in enumerate(module[::2]):
+            linear.requires_grad_(i >= frozen)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            ((module(rows)[:, 0] - torch.tensor(y)) ** 2 / 2).mean().backward()
+            optimizer.step()
+    assert_close(network.predict(X), module(rows).detach(), 1e-4)

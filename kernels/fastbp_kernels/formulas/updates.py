@@ -20,6 +20,8 @@ class Stage(NamedTuple):
     coefficients: tuple[str, ...]
     weights_only: bool = False
     summed: bool = False
+    slots: frozenset[str] | None = None
+    """The names of those that it acts on, if not all."""
 
 
 def state_vectors(stages: tuple[Stage, ...]) -> int:

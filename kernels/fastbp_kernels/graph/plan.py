@@ -144,6 +144,8 @@ class Plan:
 
     def ranges(self, stage: Stage) -> tuple[range, ...]:
         """The parts of the flat vectors that a stage of the update works on."""
+        if stage.slots is not None:
+            return merged_ranges(self.slots[name] for name in stage.slots)
         if not (stage.weights_only or THETA in stage.writes):
             return (range(self.size),)
         slots = self.learning.values()

@@ -138,7 +138,9 @@ class Lookups:
         operands = [coefficients, last_steps, self._batch, self._shares(table), *vectors]
         # Only the penalty and the decay move a weight that has no gradient and no state.
         rests = not any(stage.weights_only for stage in stages)
-        kernel = functools.partial(LazyUpdate, recorder.dtype, _as_one_formula(stages), rests)
+        kernel = functools.partial(
+            LazyUpdate, recorder.dtype, _as_one_formula(stages, node.slot), rests
+        )
         entries, sources = self._entries(node.indexing)
         recorder.sections.add_for_each_thread(
             Section.PREPARE, kernel(entries), [*operands, *sources]
@@ -202,7 +204,7 @@ def lazily_updated(plan: Plan, graph: Graph, stages: Stages) -> list[Scatter]:
 
     Clipping needs every row's gradient at each step. A grid's rows are too short to be worth it.
     """
-    if _as_one_formula(stages).uses(ROW_REDUCTIONS):
+    if _as_one_formula(stages, None).uses(ROW_REDUCTIONS):
         return []
 
     def is_lazy(node: Scatter) -> bool:
@@ -240,12 +242,12 @@ def last_step_tables(plan: Plan, graph: Graph, stages: Stages, threads: int) -> 
 
 
 @functools.lru_cache(maxsize=64)
-def _as_one_formula(stages: Stages) -> Expression:
-    """All the stages as one formula, for `LazyUpdate`. A table is penalised, so all apply to it."""
+def _as_one_formula(stages: Stages, table: str | None) -> Expression:
+    """The stages that act on a table, which is always penalised, as a formula for `LazyUpdate`."""
     xp, names = Tracer(), coefficient_names(stages)
     vectors, numbers = xp.inputs(STATE + state_vectors(stages)), xp.inputs(len(names))
     inputs, named, cost = [*vectors, *numbers], dict(zip(names, numbers, strict=True)), 0
-    for stage in stages:
+    for stage in (each for each in stages if each.slots is None or table in each.slots):
         operands = [*(vectors[i] for i in stage.reads), *map(named.get, stage.coefficients)]
         results = stage.formula(xp, *operands)
         for i, result in zip(stage.writes, results, strict=False):
