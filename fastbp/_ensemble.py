@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from fastbp_kernels.aliases import Array
@@ -14,13 +13,13 @@ from ._backends import Placement
 from ._data.observations import ClassWeight, Given
 from ._formulas import Activation, Loss, RowLoss
 from ._model import files
-from ._model.architecture import LossLike, initial_parameters
+from ._model.architecture import LossLike
 from ._model.description import refuse_unlike
+from ._model.drawing import redrawn
 from ._model.files import PathLike
 from ._model.history import History
 from ._model.placing import joined
-from ._model.progress import Progress
-from ._model.snapshots import Members, Snapshot
+from ._model.snapshots import Members
 from ._network import Network, _placement
 from ._operations import Backend
 from ._training.fit import fit
@@ -56,7 +55,7 @@ class Ensemble:
         snapshots = [network._model.snapshot() for network in given]
         refuse_unlike([snapshot.architecture for snapshot in snapshots])
         if count is not None:
-            snapshots = _redrawn(snapshots[0], _arguments.whole("count", count, 1))
+            snapshots = redrawn(snapshots[0], _arguments.whole("count", count, 1))
         self._fill(Members(snapshots, [False] * len(snapshots)), given[0]._model.placement)
 
     @property
@@ -91,6 +90,7 @@ class Ensemble:
         callback: Callable[[list[History]], object] | None = None,
         progress_bar: bool | None = None,
         checkpoint: PathLike | None = None,
+        resume: bool = False,
         restart: bool = False,
         comm: Any = None,
     ) -> list[History]:
@@ -119,6 +119,8 @@ class Ensemble:
             One bar shows the members' mean.
         checkpoint : str or path-like, optional
             One file for all, saved after each epoch. The same call resumes from it.
+        resume : bool, default False
+            As for `Network.fit`.
         comm : mpi4py communicator, optional
             The members are shared among the ranks. Each passes all the rows, and ends with all
             the members.
@@ -146,6 +148,7 @@ class Ensemble:
             callback=callback,
             progress_bar=progress_bar,
             checkpoint=checkpoint,
+            resume=resume,
             restart=restart,
             rows=rows,
             validation_rows=validation_rows,
@@ -269,28 +272,6 @@ class Ensemble:
             "every member diverged, and each is as its last whole epoch left it: fit again with a "
             "lower learning rate, with clip_norm, or with X and y standardised by Scaled layers"
         )
-
-
-def _redrawn(original: Snapshot, count: int) -> list[Snapshot]:
-    """What `Network` makes with each of so many seeds, but with the original's frozen layers."""
-    architecture, before = original.architecture, original.progress
-    slots = architecture.plan.slots.values()
-    kept = [slot for slot in slots if before.frozen and slot.layer <= before.frozen]
-    snapshots = []
-    for seed in np.random.SeedSequence(before.seed).generate_state(count, np.uint64).tolist():
-        random = np.random.default_rng(seed)
-        theta = initial_parameters(architecture.plan, random)
-        for slot in kept:
-            slot.view(theta)[...] = slot.view(original.theta)
-        progress = Progress(
-            random.bit_generator.state,
-            # A run with no seed resumes from its checkpoint whatever the new process has drawn.
-            seed=None if before.seed is None else seed,
-            columns=before.columns,
-            frozen=before.frozen,
-        )
-        snapshots.append(Snapshot(architecture, theta, progress))
-    return snapshots
 
 
 def load(

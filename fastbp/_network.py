@@ -22,15 +22,14 @@ from ._model.architecture import (
     Architecture,
     LayerLike,
     LossLike,
-    initial_parameters,
 )
+from ._model.drawing import drawn
 from ._model.files import PathLike
 from ._model.gradients import Gradients
 from ._model.history import History
 from ._model.model import Model
 from ._model.parameters import NamedViews, Views, by_name
 from ._model.placing import joined
-from ._model.progress import Progress
 from ._model.snapshots import Snapshot
 from ._model.trace import Trace
 from ._operations import Backend
@@ -89,11 +88,8 @@ class Network:
     ) -> None:
         architecture = Architecture.checked(layers, activation, loss, output, dtype).check_whole()
         seed = None if seed is None else _arguments.whole("seed", seed, 0)
-        random = np.random.default_rng(seed)
-        theta = initial_parameters(architecture.plan, random)
-        progress = Progress(random.bit_generator.state, seed, columns=architecture.columns)
         placement = _placement(backend, threads, device, precision)
-        self._model = Model(Snapshot(architecture, theta, progress), placement)
+        self._model = Model(drawn(architecture, seed), placement)
 
     @classmethod
     def from_arrays(
@@ -525,6 +521,7 @@ class Network:
         callback: Callable[[History], object] | None = None,
         progress_bar: bool | None = None,
         checkpoint: PathLike | None = None,
+        resume: bool = False,
         restart: bool = False,
         comm: Any = None,
     ) -> History:
@@ -558,6 +555,9 @@ class Network:
             By default it shows after two seconds, on a terminal or in a notebook.
         checkpoint : str or path-like, optional
             Saved after each epoch. The same call resumes from it, and another is refused.
+        resume : bool, default False
+            Resume from `checkpoint` even if it cannot tell whether this is the same run: with
+            chunks that change in each pass, or a network with no seed that has been changed.
         restart : bool, default False
             Forget the optimizer's state and the schedule's clock first.
         comm : mpi4py communicator, optional
@@ -586,6 +586,7 @@ class Network:
             callback=callback,
             progress_bar=progress_bar,
             checkpoint=checkpoint,
+            resume=resume,
             restart=restart,
         )
         model, history = self._model, History()

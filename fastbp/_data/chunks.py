@@ -13,7 +13,7 @@ from fastbp_kernels.sparse import SparseRows
 
 from . import windows
 from .datasets import Dataset, Part
-from .fingerprints import WatchedChunks, fingerprint
+from .fingerprints import PassDigest
 from .observations import Observations, refuse_bad_rows, total_weight
 
 
@@ -36,6 +36,8 @@ class Chunks(Dataset):
         self.source, self._read, self._engine_for = source, read, engine_for
         self._is_rereadable = is_rereadable
         self._exact_mean_weight: float | None = None
+        self._digest_dtype: DType | None = None
+        self.digests: list[PassDigest] = []
 
     def parts(self, seeds: Sequence[int], batch_size: int) -> Iterator[Part]:
         chunks = self.checked_chunks()
@@ -60,14 +62,9 @@ class Chunks(Dataset):
         if weight == 0:
             raise ValueError("sample_weight must have a positive sum to take a mean, got all zeros")
 
-    def watched(self, dtype: DType) -> WatchedChunks:
-        """From now on, note how each pass begins."""
-        if not isinstance(self.source, WatchedChunks):
-            read = self._read
-            self.source = WatchedChunks(
-                self.source, lambda *chunk: fingerprint(read(*chunk).rows, dtype)
-            )
-        return self.source
+    def digest_passes(self, dtype: DType) -> None:
+        """Take digests of the next two whole passes, which show whether the rows vary."""
+        self._digest_dtype = dtype
 
     def checked_rows(self, part: Part | None = None) -> Rows:
         assert part is not None
@@ -76,7 +73,9 @@ class Chunks(Dataset):
 
     def checked_chunks(self) -> Iterator[Rows]:
         """One pass over them. All have their weights in the first one's unit."""
-        first = None
+        first, digest = None, None
+        if self._digest_dtype is not None and len(self.digests) < 2:
+            digest = PassDigest(self._digest_dtype)
         for chunk in self.source:
             if not isinstance(chunk, tuple | list) or not 1 <= len(chunk) <= 4:
                 raise TypeError(
@@ -94,7 +93,11 @@ class Chunks(Dataset):
                 )
             if (ratio := observations.weight_unit / first.weight_unit) != 1:
                 rows = rows._replace(weights=np.asarray(rows.weights, np.float64) * ratio)
+            if digest:
+                digest.add(rows)
             yield rows
+        if digest:
+            self.digests.append(digest)
 
     def _windows(self, first: Rows, chunks: Iterator[Rows], batch_size: int) -> Iterator[Rows]:
         engine = self.engine

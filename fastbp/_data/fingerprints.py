@@ -1,14 +1,9 @@
 """Short digests by which a checkpoint knows its data again.
 
-Every array has a fingerprint of a sample, at a cost that does not grow. One in memory also has a
-digest of all its values, which notices even one corrected label.
+They depend on the values in the network's dtype, and not on their container or memory order.
 """
 
-import contextlib
 import hashlib
-import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -18,38 +13,37 @@ from fastbp_kernels.engine import Rows, spans
 from fastbp_kernels.sparse import SparseRows
 
 from .inputs import SPARSE_PIECE_ROWS
-from .lazy import PIECE_ELEMENTS, is_stored
+from .lazy import PIECE_ELEMENTS, Lazy
 
-STRETCHES, ELEMENTS_IN_STRETCH = 32, 1 << 13
-"""An array is sampled in evenly spaced stretches of rows. A small one is covered wholly."""
+SAMPLED_RANGES, ELEMENTS_IN_RANGE = 32, 1 << 13
 
-CHUNKS_SAMPLED = 8
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+"""2⁶⁴ over the golden ratio, whose multiples are spread evenly."""
 
 
 def fingerprint(rows: Rows, dtype: DType) -> str:
-    """It depends on the values in `dtype`, and not on their container or memory order."""
+    """Of the shapes, and of evenly spaced ranges of rows. Version 2 knew some by this alone."""
     digest = hashlib.sha256()
     for name, array in rows._asdict().items():
         if array is None:
             continue
         count, width = array.shape
         digest.update(f"{name} {count} {width}".encode())
-        size = max(1, ELEMENTS_IN_STRETCH // max(1, width))
-        starts = np.linspace(0, max(0, count - size), min(STRETCHES, -(-count // size)))
+        size = max(1, ELEMENTS_IN_RANGE // max(1, width))
+        starts = np.linspace(0, max(0, count - size), min(SAMPLED_RANGES, -(-count // size)))
         for start in np.round(starts).astype(int).tolist():
             digest.update(_values(array[start : min(count, start + size)], dtype))
     return digest.hexdigest()[:32]
 
 
 def whole_digests(rows: Rows, dtype: DType) -> dict[str, str]:
-    """By name, of the arrays that are not on disk. A sparse one's is of its nonzeros."""
+    """By name, of all of each array. A sparse one's is of its nonzeros."""
     digests = {}
     for name, array in rows._asdict().items():
-        if array is None or is_stored(array):
+        if array is None:
             continue
         digest, is_sparse = hashlib.sha256(), isinstance(array, SparseRows)
-        size = SPARSE_PIECE_ROWS if is_sparse else max(1, PIECE_ELEMENTS // max(1, array.shape[1]))
-        for span in spans(len(array), size):
+        for span in spans(len(array), _piece_rows(array)):
             piece = array[span]
             if is_sparse:
                 places, piece = _nonzeros(piece)
@@ -72,35 +66,53 @@ def _values(piece: Array, dtype: DType) -> Array:
     return np.ascontiguousarray(on_host(piece), dtype)
 
 
-class WatchedChunks:
-    """A user's chunks, passed on as they are. Each pass notes how it began.
+def _piece_rows(array: Array) -> int:
+    if isinstance(array, SparseRows):
+        return SPARSE_PIECE_ROWS
+    # A store's chunk is decompressed whole for any part of it, but it may be too large to hold.
+    together = min(array.stored_together, len(array) // 16) if isinstance(array, Lazy) else 1
+    return max(1, together, PIECE_ELEMENTS // max(1, array.shape[1]))
 
-    Chunks that begin differently from one epoch to the next are shuffled or augmented as they are
-    made, and have no fingerprint.
-    """
 
-    def __init__(self, chunks: Iterable[Any], fingerprint_of: Callable[..., str]) -> None:
-        self._chunks, self._fingerprint_of = chunks, fingerprint_of
-        self._beginnings: set[str | None] = set()
+class PassDigest:
+    """Of one pass over chunks, however they are cut. It adds up a hash of each row."""
 
-    def __iter__(self) -> Iterator[Any]:
-        chunks, digest = iter(self._chunks), hashlib.sha256()
-        for chunk in itertools.islice(chunks, CHUNKS_SAMPLED):
-            with contextlib.suppress(TypeError, ValueError):  # Training reports a bad chunk.
-                digest.update(self._fingerprint_of(*chunk).encode())
-            yield chunk
-        if len(self._beginnings) < 2:
-            self._beginnings.add(digest.hexdigest()[:32])
-        yield from chunks
+    def __init__(self, dtype: DType) -> None:
+        self._dtype, self._count = dtype, 0
+        self.of_rows = 0
+        """It does not depend on their order."""
+        self.of_order = 0
 
-    @property
-    def fingerprint(self) -> str | None:
-        return next(iter(self._beginnings)) if len(self._beginnings) == 1 else None
+    def add(self, rows: Rows) -> None:
+        for span in spans(len(rows.X), min(map(_piece_rows, rows.arrays))):
+            hashes, first_column = np.full(span.stop - span.start, GOLDEN), 0
+            for array in rows.select(span).arrays:
+                hashes += self._sums_by_row(array, first_column)
+                first_column += array.shape[1]
+            hashes = _mixed(hashes)
+            places = np.arange(self._count, self._count + len(hashes), dtype=np.uint64)
+            self.of_rows = (self.of_rows + int(hashes.sum())) % 2**64
+            self.of_order = (self.of_order + int(_mixed(hashes + places * GOLDEN).sum())) % 2**64
+            self._count += len(hashes)
 
-    def carries_on(self, stored: str | None) -> bool:
-        """Whether these can be the chunks that had that fingerprint. It reads the first few."""
-        self._beginnings = {stored}
-        if stored is not None:
-            for _ in itertools.islice(self, CHUNKS_SAMPLED + 1):
-                pass
-        return self.fingerprint == stored
+    def _sums_by_row(self, array: Array, first_column: int) -> Array:
+        """A zero adds nothing, so a sparse matrix gives what the same dense one does."""
+        if not isinstance(array, SparseRows):
+            return self._hashes(array, first_column + np.arange(array.shape[1])).sum(axis=1)
+        places, values = _nonzeros(array)
+        rows, columns = np.divmod(places, array.width)
+        sums = np.zeros(len(array), np.uint64)
+        np.add.at(sums, rows, self._hashes(values, first_column + columns))
+        return sums
+
+    def _hashes(self, values: Array, columns: Array) -> Array:
+        # Adding 0 turns a negative zero into the positive one, whose bits are all clear.
+        bits = (_values(values, self._dtype) + 0).view(f"u{self._dtype.itemsize}")
+        return _mixed(bits * (_mixed((columns.astype(np.uint64) + 1) * GOLDEN) | 1))
+
+
+def _mixed(numbers: Array) -> Array:
+    """The output function of SplitMix64, in which every bit affects every other. It keeps 0."""
+    numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)
+    return numbers ^ (numbers >> 31)

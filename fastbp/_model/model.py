@@ -49,6 +49,8 @@ class Model:
         # The thread that is trying a point, and the parameters from before that.
         self._trial: tuple[int, Array] | None = None
         self._trainer_locks: dict[int, threading.RLock] = {}
+        self.left_by_run: tuple[str, str] | None = None
+        """Digests of the weights at the start of the last checkpointed run, and as it left them."""
         self._place(snapshot, placement)
 
     @property

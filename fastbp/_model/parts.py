@@ -42,5 +42,7 @@ def part(whole: Snapshot, start: int, stop: int) -> Snapshot:
         None if start else progress.columns.X, progress.columns.y if is_last else None
     )
     frozen = max(0, min(progress.frozen, stop) - start)
-    fresh = Progress(progress.stream, progress.seed, columns=columns, frozen=frozen)
+    fresh = Progress(
+        progress.stream, progress.seed, progress.drawn_with, columns=columns, frozen=frozen
+    )
     return Snapshot(architecture, theta, fresh)

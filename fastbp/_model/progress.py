@@ -53,6 +53,8 @@ class Progress(NamedTuple):
     """The state of the PCG64 generator that draws shuffles and dropout."""
     seed: int | None = None
     """What the network was made with."""
+    drawn_with: int | None = None
+    """If it was made with no seed, the one that was drawn for its first weights."""
     epochs: int = 0
     kind: str | None = None
     """Of the optimizer that `state`, `steps` and `pairs` belong to."""
@@ -94,6 +96,7 @@ class Progress(NamedTuple):
         document = {
             "random": self.stream,
             "seed": self.seed,
+            "drawn_with": self.drawn_with,
             "epochs": self.epochs,
             "optimizer": self.kind,
             "steps": self.steps,
@@ -114,7 +117,8 @@ class Progress(NamedTuple):
         columns = {name: names and tuple(names) for name, names in document["columns"].items()}
         progress = cls(
             stream=document["random"],
-            seed=document["seed"] and _arguments.whole("seed", document["seed"], 0),
+            seed=_seed(document["seed"]),
+            drawn_with=_seed(document.get("drawn_with")),
             epochs=_count("epochs", document["epochs"]),
             kind=kind,
             state=state,
@@ -141,6 +145,10 @@ class Progress(NamedTuple):
             "frozen": 0,
         }
         return cls.restored({**document, **added}, {"optimizer": state})
+
+
+def _seed(stored: object) -> int | None:
+    return None if stored is None else _arguments.whole("seed", stored, 0)
 
 
 def _count(name: str, stored: object) -> int:

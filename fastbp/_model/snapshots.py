@@ -77,6 +77,7 @@ def refuse_inconsistent(snapshot: Snapshot) -> None:
             "best epoch must be in range": best_epoch is None or best_epoch in range(epochs),
             "best epoch must have parameters": best_epoch is None or run.best is not None,
             "settings must be a mapping": isinstance(record.get("settings", {}), dict),
+            "chunks must be digests": isinstance(record.get("chunks"), str | dict | None),
             "digests must be mappings": all(
                 isinstance(each, dict) for each in record.get("digests", {}).values()
             ),

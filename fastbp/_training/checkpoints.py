@@ -32,7 +32,7 @@ class Checkpoint:
     ) -> None:
         self._path, self._runs, self._identities = Path(path), runs, identities
         self._has_callback, self._is_ensemble = settings.callback is not None, is_ensemble
-        self._callback_edits, self._saved_epochs = False, 0
+        self._is_vouched_for, self._callback_edits, self._saved_epochs = settings.resume, False, 0
         # These grow with the histories, so that no save has to convert all of them.
         self._losses = [(array.array("d"), array.array("d")) for _ in runs]
 
@@ -85,10 +85,7 @@ class Checkpoint:
             history = run.history
             for kept, whole in zip(losses, (history.loss, history.validation_loss), strict=True):
                 kept.extend(whole[len(kept) :])
-            record = {
-                "settings": identity.settings,
-                "digests": identity.digests,
-                "chunks": identity.chunks and identity.chunks.fingerprint,
+            record = identity.record() | {
                 "best_epoch": history.best_epoch,
                 "stopped_by_callback": stopped_by_callback,
                 "callback_edits": self._callback_edits,
@@ -99,6 +96,10 @@ class Checkpoint:
         is_first = not self._saved_epochs
         files.write(self._path, members if self._is_ensemble else snapshots[0], tidy=is_first)
         self._saved_epochs = self._epochs()
+
+    def close(self) -> None:
+        for identity in self._identities:
+            identity.note_end()
 
     def _epochs(self) -> int:
         return max(len(run.history.loss) for run in self._runs)
@@ -118,7 +119,7 @@ class Checkpoint:
             )
         if describe(snapshot.architecture) != describe(run.model.architecture):
             raise self._refusal("its architecture differs")
-        if difference := identity.difference_from(stored, snapshot.progress):
+        if difference := identity.difference_from(snapshot, self._is_vouched_for):
             raise self._refusal(difference)
         if (epochs := len(stored.loss)) > run.epochs:
             raise self._refusal(f"it has {epochs} epochs, and this one is to have {run.epochs}")

@@ -43,6 +43,8 @@ class Loop:
         with contextlib.ExitStack() as stack:
             bar = ProgressBar(runs, self.progress_bar if ranks.rank == 0 else False)
             stack.callback(bar.close)
+            if self.checkpoint:
+                stack.callback(self.checkpoint.close)
             for run in runs:
                 stack.enter_context(run.started())
             while any(run.is_running for run in runs):
@@ -55,8 +57,8 @@ class Loop:
                     len(r.history.loss) > n for r, n in zip(runs, lengths, strict=True)
                 ):
                     self._after_epoch()
-        for run in runs:
-            run.finish()
+            for run in runs:
+                run.finish()
 
     def _resume(self) -> None:
         """From the checkpoint if there is one, and on every rank from the first rank's networks."""

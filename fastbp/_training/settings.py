@@ -30,6 +30,7 @@ class FitSettings(NamedTuple):
     callback: Callable[[Any], object] | None = None
     progress_bar: bool | None = False
     checkpoint: PathLike | None = None
+    resume: bool = False
     restart: bool = False
     rows: Any = None
     validation_rows: Any = None
@@ -70,6 +71,8 @@ class FitSettings(NamedTuple):
             raise TypeError("validation must be (X, y), or up to (X, y, sample_weight, mask)")
         if validation is not None and self.validation_rows is not None:
             raise ValueError("a member takes validation or validation_rows, got both")
+        if self.resume and self.checkpoint is None:
+            raise ValueError("resume needs a checkpoint to resume from, got none")
         return checked
 
     def check_chunks(

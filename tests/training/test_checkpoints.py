@@ -69,19 +69,20 @@ def test_the_same_values_in_another_form_resume_and_so_does_an_unseeded_network(
     assert np.array_equal(parameters(first), parameters(second))
 
 
-def test_knowing_the_data_again_reads_a_bounded_sample(path):
-    def rows_read(count):
-        rows = Recorded(np.broadcast_to(X[0], (count, 5)))
-        run(X=rows, y=np.broadcast_to(Y[0], (count, 3)), epochs=0, checkpoint=path)
-        return sum(map(len, rows.reads))
-
-    assert 0 < rows_read(2 * 10**6) == rows_read(10**8) < 10**5
+def test_knowing_the_data_again_reads_it_about_once(path):
+    rows = Recorded(np.broadcast_to(X[0], (2 * 10**6, 5)))
+    run(X=rows, y=np.broadcast_to(Y[0], (2 * 10**6, 3)), epochs=0, checkpoint=path)
+    assert 2 * 10**6 <= sum(map(len, rows.reads)) < 2.1 * 10**6
 
 
+@pytest.mark.parametrize("on_disk", [False, True])
 @pytest.mark.parametrize("role", ["data", "validation"])
 @pytest.mark.parametrize("changed", ["X", "y"])
-def test_one_changed_value_of_a_large_array_is_noticed(path, role, changed):
+def test_one_changed_value_of_a_large_array_is_noticed(path, role, changed, on_disk):
     arrays = {"X": np.zeros((300_000, 5), np.float32), "y": np.zeros((300_000, 3), np.float32)}
+    if on_disk:
+        file = path.with_suffix(".npy")
+        arrays[changed] = np.lib.format.open_memmap(file, "w+", "f", arrays[changed].shape)
     given = arrays if role == "data" else {"X": X, "y": Y, "validation": tuple(arrays.values())}
     options = given | {"epochs": 1, "batch_size": None, "checkpoint": path}
     run(**options)
@@ -111,22 +112,102 @@ def test_the_same_values_resume_from_a_file(path, tmp_path):
     assert run(checkpoint=path, **OPTIONS | {"X": mapped})[1] == wanted
 
 
-def test_chunks_are_known_by_their_beginning_unless_that_varies(path):
-    chunks, options = [(X[:20], Y[:20]), (X[20:], Y[20:])], {"epochs": 2, "checkpoint": path}
-    run(X=chunks, **options)
-    assert run(X=chunks, **options | {"epochs": 4}) == run(X=chunks, epochs=4)
-    with pytest.raises(ValueError, match="its data differs"):
-        run(X=chunks[:1], **options | {"epochs": 4})
+def test_a_list_of_chunks_is_known_by_all_its_rows_in_their_order(path):
+    chunks = [(X[i : i + 3], Y[i : i + 3]) for i in range(0, len(X), 3)]
+    run(X=chunks, epochs=2, checkpoint=path)
+    recut = [(scipy.sparse.csr_array(X[:20]), Y[:20]), (X[20:].astype("d"), Y[20:])]
+    assert run(X=recut, epochs=4, checkpoint=path) == run(X=chunks, epochs=4)
+    for others in (chunks[:-1], chunks * 2, chunks[::-1], [*chunks[:-1], (X[-1:], -Y[-1:])]):
+        with pytest.raises(ValueError, match="its data differs"):
+            run(X=others, epochs=4, checkpoint=path, resume=True)
 
-    class Shuffled:
-        def __iter__(self):
-            chunks.reverse()
-            return iter(chunks)
 
-    path.unlink()
-    run(X=Shuffled(), **options)
-    chunks.reverse()
-    assert len(run(X=Shuffled(), **options | {"epochs": 4})[0].loss) == 4
+class Loader:
+    """It gives the rows in a new order in each pass, and with new noise if it has any."""
+
+    def __init__(self, y=Y, noise=0):
+        self.y, self.noise, self.random = y, noise, np.random.default_rng()
+
+    def __iter__(self):
+        for rows in np.array_split(self.random.permutation(len(X)), 4):
+            yield X[rows] + self.noise * self.random.random(X[rows].shape), self.y[rows]
+
+
+def test_a_loader_that_shuffles_is_known_by_its_rows_in_any_order(path):
+    first, _ = run(X=Loader(), epochs=2, checkpoint=path)
+    assert run(X=Loader(), epochs=4, checkpoint=path)[0].loss[:2] == first.loss
+    for y in (-Y, Y[::-1], Y[:, ::-1]):
+        with pytest.raises(ValueError, match="its data differs"):
+            run(X=Loader(y), epochs=4, checkpoint=path, resume=True)
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_rows_that_cannot_be_recognised_resume_only_when_asked(path, epochs):
+    first, _ = run(X=Loader(noise=0.1), epochs=epochs, checkpoint=path, resume=True)
+    for more in (3, 4):
+        with pytest.raises(ValueError, match=r"cannot be recognised.*resume=True"):
+            run(X=Loader(noise=0.1), epochs=more, checkpoint=path)
+        history, _ = run(X=Loader(noise=0.1), epochs=more, checkpoint=path, resume=True)
+        assert (len(history.loss), history.loss[:epochs]) == (more, first.loss)
+    with pytest.raises(ValueError, match="resume needs a checkpoint"):
+        run(resume=True, **OPTIONS)
+
+
+def test_a_schedule_that_differs_at_any_step_is_refused(path):
+    def dropping_after(last, epochs):
+        rate = fastbp.Adam(lambda epoch: 0.05 if epoch < last else 0.01)
+        return OPTIONS | {"optimizer": rate, "epochs": epochs}
+
+    run(checkpoint=path, **dropping_after(3, epochs=4))
+    with pytest.raises(ValueError, match="its schedule differs"):
+        run(checkpoint=path, **dropping_after(3.2, epochs=6))
+    assert run(checkpoint=path, **dropping_after(3, 6)) == run(**dropping_after(3, 6))
+
+
+def test_a_run_resumes_after_its_callback_has_lowered_the_rate(path):
+    def program(epochs):
+        rate = [0.05]
+        optimizer = fastbp.Adam(lambda epoch: rate[0])
+        options = {"optimizer": optimizer, "epochs": epochs, "checkpoint": path}
+        return run(callback=lambda history: rate.insert(0, rate[0] / 2), **OPTIONS | options)[0]
+
+    assert program(3).loss == program(6).loss[:3]
+
+
+@pytest.mark.parametrize("seed", [0, None])
+def test_a_run_from_other_weights_is_refused(path, seed):
+    def pretrained(y):
+        network = fastbp.Network([5, 9, 3], backend="numpy", seed=seed)
+        network.fit(X, y, epochs=2)
+        return network
+
+    first, second = pretrained(Y), pretrained(-Y)
+    first.fit(checkpoint=path, **OPTIONS)
+    with pytest.raises(ValueError, match="it started from other weights"):
+        second.fit(checkpoint=path, resume=seed is not None, **OPTIONS)
+    again = pretrained(Y)
+    again.fit(checkpoint=path, resume=seed is None, **OPTIONS)
+    assert np.array_equal(parameters(again), parameters(first))
+
+
+def test_the_runs_own_network_goes_on_until_it_is_changed(path):
+    network, options = CASE.network("numpy"), OVERFITTING | {"checkpoint": path}
+
+    def freeze(history):
+        network.frozen = 1
+
+    network.fit(patience=2, callback=freeze, **options)
+    fastbp.load(path, "numpy").fit(patience=4, **options)
+    assert len(network.fit(**options).loss) == 40
+    network.fit(X, -Y, epochs=1)
+    network.frozen = 0
+    with pytest.raises(ValueError, match="it started from other weights"):
+        network.fit(**options)
+
+
+def test_an_unseeded_ensemble_resumes(path):
+    first, second = (fastbp.Ensemble(fastbp.Network([5, 9, 3]), 2) for _ in range(2))
+    assert first.fit(checkpoint=path, **OPTIONS) == second.fit(checkpoint=path, **OPTIONS)
 
 
 @pytest.mark.parametrize("optimizer", [fastbp.Adam(Cosine(0.1, epochs=3)), fastbp.LBFGS(3)])

@@ -1,0 +1,41 @@
+"""New networks, with their first weights."""
+
+import secrets
+
+import numpy as np
+
+from .architecture import Architecture, initial_parameters
+from .progress import Progress
+from .snapshots import Snapshot
+
+
+def drawn(architecture: Architecture, seed: int | None) -> Snapshot:
+    return _drawn(architecture, secrets.randbits(64) if seed is None else seed, seed is not None)
+
+
+def redrawn(original: Snapshot, count: int) -> list[Snapshot]:
+    """What `drawn` gives for each of so many seeds, but with the original's frozen layers."""
+    architecture, before = original.architecture, original.progress
+    slots = architecture.plan.slots.values()
+    kept = [slot for slot in slots if before.frozen and slot.layer <= before.frozen]
+    snapshots = []
+    for seed in np.random.SeedSequence(before.seed).generate_state(count, np.uint64).tolist():
+        new = _drawn(architecture, seed, is_chosen=before.seed is not None)
+        for slot in kept:
+            slot.view(new.theta)[...] = slot.view(original.theta)
+        progress = new.progress._replace(columns=before.columns, frozen=before.frozen)
+        snapshots.append(new._replace(progress=progress))
+    return snapshots
+
+
+def _drawn(architecture: Architecture, seed: int, is_chosen: bool) -> Snapshot:
+    """A seed that the user has not chosen will be another when the program runs again."""
+    random = np.random.default_rng(seed)
+    theta = initial_parameters(architecture.plan, random)
+    progress = Progress(
+        random.bit_generator.state,
+        seed=seed if is_chosen else None,
+        drawn_with=None if is_chosen else seed,
+        columns=architecture.columns,
+    )
+    return Snapshot(architecture, theta, progress)
