@@ -29,8 +29,9 @@ FLOAT32_NOISE = 1e-3
 class LBFGS:
     """A quasi-Newton method on all the rows at once. Each epoch is one iteration.
 
-    It ends early at the `tolerance`, or if not even steepest descent can lower the cost. What it
-    has learned of the curvature belongs to the network, so a later call carries on.
+    It ends early at the `tolerance`, or if not even steepest descent can lower the cost:
+    `History.reason` says which. What it has learned of the curvature belongs to the network, so a
+    later call carries on.
 
     Parameters
     ----------
@@ -38,18 +39,19 @@ class LBFGS:
         How many past steps shape the next. Each takes 16 bytes for each parameter.
     tolerance : float, default 1e-5
         Stop once no element of the gradient is larger.
-    max_evaluations : int, default 15000
+    max_evaluations : int, optional
         Start no iteration after so many gradients in one call.
     """
 
     memory: int = 10
     tolerance: float = 1e-5
-    max_evaluations: int = 15_000
+    max_evaluations: int | None = None
 
     def __post_init__(self) -> None:
         _arguments.whole("memory", self.memory, 1)
         _arguments.non_negative("tolerance", self.tolerance)
-        _arguments.whole("max_evaluations", self.max_evaluations, 1)
+        if self.max_evaluations is not None:
+            _arguments.whole("max_evaluations", self.max_evaluations, 1)
 
 
 class Iterations(Trainer):
@@ -68,7 +70,7 @@ class Iterations(Trainer):
 
     def _iterate(self) -> Outcome:
         model, settings = self.model, self.settings
-        if self._evaluations >= settings.max_evaluations:
+        if self._evaluations >= (settings.max_evaluations or math.inf):
             return Outcome(reason="evaluations")
         start = self._point or self._current()
         if not math.isfinite(start.cost):

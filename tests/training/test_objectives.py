@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -185,3 +186,87 @@ def test_assign(backend):
         target.assign(fastbp.Network([5, 3], backend="numpy"))
     with pytest.raises(ValueError, match="rate must be at most 1"):
         target.assign(source, rate=2)
+
+
+def test_a_callback_may_change_the_objective_as_separate_calls_do():
+    def trained(in_callback):
+        network, random, rows = CASE.network("numpy", "float64"), np.random.default_rng(0), []
+
+        def draw(history=None):
+            rows[:] = random.permutation(len(X))[:10]
+
+        def objective():
+            return network.gradients(X[rows], Y[rows])
+
+        draw()
+        for _ in range(1 if in_callback else 6):
+            network.minimize(objective, steps=6 if in_callback else 1, callback=draw)
+        return parameters(network)
+
+    assert np.array_equal(trained(in_callback=True), trained(in_callback=False))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"epochs": 0}, "epochs"),
+        ({"epochs": 2}, "epochs"),
+        ({"optimizer": fastbp.SGD(0), "patience": 2}, "patience"),
+        ({"callback": lambda history: True}, "callback"),
+        ({"optimizer": fastbp.LBFGS(tolerance=0.5)}, "converged"),
+        ({"optimizer": fastbp.LBFGS(max_evaluations=3)}, "evaluations"),
+    ],
+)
+def test_the_history_says_why_the_run_ended(options, reason):
+    assert CASE.network("numpy").fit(X, Y, **options).reason == reason
+    histories = fastbp.Ensemble(CASE.network("numpy"), 2).fit(X, Y, **options)
+    assert [history.reason for history in histories] == [reason] * 2
+
+
+def test_lbfgs_ends_where_nothing_descends_and_has_no_limit_of_its_own():
+    network = fastbp.Network([1, 1], backend="numpy", dtype="float64", seed=0)
+    flat = fastbp.Gradients(1.0, [np.ones((1, 1))], [np.ones(1)])
+    assert network.minimize(lambda: flat).reason == "no descent"
+
+    def endless():
+        return fastbp.Gradients(network.biases[0][0], [np.zeros((1, 1))], [np.ones(1)])
+
+    # Along a straight line, each search takes 25 evaluations.
+    history = network.minimize(endless, steps=650)
+    assert (len(history.loss), history.reason) == (650, "epochs")
+
+
+def test_overlapping_calls_give_blas_its_threads_back():
+    def counts():
+        return [
+            p["num_threads"] for p in threadpoolctl.threadpool_info() if p["user_api"] == "blas"
+        ]
+
+    def fit(tells, awaits):
+        def meet(history):
+            tells.set()
+            awaits.wait(60)
+
+        CASE.network("numba").fit(X, Y, optimizer=fastbp.LBFGS(), epochs=1, callback=meet)
+
+    first_in, second_in, first_out = (threading.Event() for _ in range(3))
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        first = threading.Thread(target=lambda: (fit(first_in, second_in), first_out.set()))
+        first.start()
+        first_in.wait(60)
+        fit(second_in, first_out)
+        first.join()
+        assert set(counts()) == {2}
+
+
+@pytest.mark.parametrize("optimizer", [fastbp.Adam(), fastbp.LBFGS()])
+def test_a_loss_that_is_nan_before_any_step_is_named_with_its_row(backend, optimizer):
+    rows, network = np.ones((300, 2)), fastbp.Network([2, 4, 1], backend=backend, seed=0)
+    rows[[170, 250], 0] = -1
+    root = fastbp.RowLoss(lambda xp, row: xp.sqrt(row.x[0]) * row.a[0], name="root")
+    for call in (
+        lambda: network.fit(rows, loss=root, optimizer=optimizer),
+        lambda: network.minimize(lambda: 2 * network.gradients(rows, loss=root), optimizer),
+    ):
+        with pytest.raises(FloatingPointError, match="'root' is nan at row 170, before any step"):
+            call()
