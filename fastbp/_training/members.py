@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from .settings import FitSettings
 
 
@@ -23,6 +25,13 @@ def settings_of_each(count: int, settings: FitSettings, hidden_layers: int) -> l
         for name in is_listed
         if is_listed[name]
     }
+    rates = listed.get("dropout", [])
+    if count == hidden_layers and all(map(np.isscalar, rates)) and len(set(rates)) > 1:
+        by_member = [(rate,) * hidden_layers for rate in rates]
+        raise ValueError(
+            f"dropout={rates} could be for the {count} members or for the {count} hidden layers: "
+            f"write {by_member} for the members, or {tuple(rates)} for the layers"
+        )
     if not listed:
         return [settings.checked(hidden_layers)] * count
     return [

@@ -399,3 +399,11 @@ def test_what_makes_no_ensemble():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             Ensemble(*arguments)
+
+
+def test_dropout_that_could_be_by_member_or_by_layer_is_refused():
+    ensemble = Ensemble(Network([5, 4, 4, 3], loss="cross_entropy", seed=0), 2)
+    with pytest.raises(ValueError, match=r"write \[\(0.2, 0.2\), \(0, 0\)\] .* or \(0.2, 0\)"):
+        ensemble.fit(X, Y, dropout=[0.2, 0])
+    for clear in ([(0.2, 0.2), (0, 0)], [0.2, (0, 0)], (0.2, 0), [0.2, 0.2]):
+        assert len(ensemble.fit(X, Y, epochs=1, dropout=clear)) == 2
