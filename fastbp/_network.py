@@ -1,7 +1,7 @@
 """The network, as users call it."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any, Self
 
 import numpy as np
@@ -115,6 +115,12 @@ class Network:
         -------
         Network
         """
+        for name, arrays in (("weights", weights), ("biases", biases)):
+            if arrays is None or (isinstance(arrays, Sized) and any(a is None for a in arrays)):
+                raise TypeError(
+                    f"{name} must be a list with an array for each layer, got {arrays!r:.60}: a "
+                    "layer with no bias needs zeros"
+                )
         backend = open_backend(
             _placement(options.get("backend", "auto"), None, options.get("device"))
         )

@@ -78,6 +78,11 @@ class FitSettings(NamedTuple):
     def check_chunks(
         self, chunks: Any, y: None, sample_weight: Any, mask: Any, networks: int, has_ranks: bool
     ) -> None:
+        if callable(chunks) and not isinstance(chunks, Iterable):
+            raise TypeError(
+                "X must be an array or an iterable of chunks, got a function: call it for one "
+                "epoch, or for more pass an object whose __iter__ calls it"
+            )
         if hasattr(chunks, "shape") or not isinstance(chunks, Iterable):
             raise TypeError("y must be given, unless X is an iterable of (X, y) chunks")
         if isinstance(chunks, Iterator) and self.epochs > 1:

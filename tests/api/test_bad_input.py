@@ -178,3 +178,17 @@ def test_bad_operands(backend):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("biases", [None, [None]])
+def test_missing_biases_are_named(biases):
+    with pytest.raises(TypeError, match=r"biases must be a list .* needs zeros"):
+        fastbp.Network.from_arrays([np.ones((1, 2))], biases)
+
+
+def test_a_generator_function_is_named():
+    def chunks():
+        yield np.ones((4, 2)), np.ones(4)
+
+    with pytest.raises(TypeError, match="got a function: call it"):
+        fastbp.Network([2, 1]).fit(chunks)
