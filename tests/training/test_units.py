@@ -83,6 +83,19 @@ def test_each_column_may_have_its_own_units(optimizer, loss):
     assert_close(results[1], results[0], 1e-5)
 
 
+@pytest.mark.parametrize("optimizer", [fastbp.Adam(0.01), fastbp.LBFGS()], ids=["Adam", "LBFGS"])
+@pytest.mark.parametrize(("own", "given"), [("huber", SQUARES), (SQUARES, "squared_error")])
+def test_the_unit_follows_the_loss_of_the_call(optimizer, own, given):
+    def fit_with_other(net, y):
+        net.fit(X, y, loss=given, optimizer=optimizer, epochs=8)
+
+    def minimize_other(net, y):
+        net.minimize(lambda: net.gradients(X, y, loss=given) / 2, optimizer, steps=8)
+
+    for train in (fit_with_other, minimize_other):
+        assert_same_but_for_units(train, 2.0**-30, loss=own)
+
+
 def test_the_loss_and_the_last_delta_are_of_the_standardised_targets(backend):
     y = Y * [1e-3, 1e5] + 7
     net = Network([3, 16, Scaled(y)], "tanh", seed=0, backend=backend, dtype="float64")
