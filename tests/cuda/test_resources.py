@@ -142,7 +142,6 @@ def test_graphs_are_recorded_again_once_cupy_has_unloaded_its_own_kernels():
     assert_close(parameters(network), parameters(reference), 1e-5)
 
 
-@pytest.mark.xfail(reason="a reference cycle in `fit` keeps them", strict=True)
 def test_fit_gives_back_its_copy_of_the_rows(pool):
     """At once, and not when the garbage collector next runs."""
     network, used = CASE.network("cupy"), []
