@@ -6,15 +6,12 @@ scatters it takes the arrays that `lookups` makes room for.
 """
 
 import functools
-import operator
 from collections.abc import Collection, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 from ...engine import Stages, coefficient_names
-from ...formulas import Formula, Namespace, Quantity
 from ...formulas.tracing import expression_of
-from ...formulas.updates import GRADIENT, state_vectors
+from ...formulas.updates import state_vectors
 from ...graph import tasks
 from ...graph.heads import Observed
 from ...graph.nodes import Scatter
@@ -75,45 +72,6 @@ def finish(target: Target, plan: Plan, sharing: Sharing, stages: Stages) -> Prog
 
 
 @functools.lru_cache(maxsize=256)
-def update(target: Target, plan: Plan, sharing: Sharing, stages: Stages) -> Program:
-    """As `finish`, into "new_theta" and "new_state". Its total is NaN unless they are finite."""
-    ops = _operations(target, plan, sharing)
-    ops.coefficients = _coefficients(ops.recorder, stages)
-    gradient, count = ops.memory.argument("gradient", Size(1), plan.size), state_vectors(stages)
-    _record_stages(ops, plan, tuple(s for s in stages if GRADIENT in s.writes), gradient)
-    old, new = ([gradient, *_vectors(ops, count, prefix)] for prefix in ("", "new_"))
-    moving = [stage for stage in stages if GRADIENT not in stage.writes]
-    ends = {end for s in moving for run in plan.ranges(s) for end in (run.start, run.stop)}
-    # Within each piece the same stages apply, so each vector moves when it is first written.
-    with ops.recorder.during(Section.FINISH):
-        for start, stop in pairwise(sorted({0, plan.size, *ends})):
-            latest, targets = ([v.column_span(start, stop) for v in each] for each in (old, new))
-            for stage in (s for s in moving if any(start in run for run in plan.ranges(s))):
-                inputs = [latest[i] for i in stage.reads]
-                inputs += [ops.coefficients[name] for name in stage.coefficients]
-                expression = expression_of(_probing(stage.formula), len(inputs))
-                ops.recorder.elementwise(
-                    expression, inputs, [targets[i] for i in stage.writes], True
-                )
-                for i in stage.writes:
-                    latest[i] = targets[i]
-            for source, to in zip(latest, targets, strict=True):
-                if source != to:
-                    ops.recorder.copy(to, source)
-    return ops.recorder.program(flush_subnormals=count > 0)
-
-
-@functools.lru_cache(maxsize=256)
-def copy(target: Target, plan: Plan, sharing: Sharing, count: int) -> Program:
-    """From "theta" and `count` rows of "state", into "new_theta" and "new_state"."""
-    ops = _operations(target, plan, sharing)
-    with ops.recorder.during(Section.FINISH):
-        for to, source in zip(_vectors(ops, count, "new_"), _vectors(ops, count), strict=True):
-            ops.recorder.copy(to, source)
-    return ops.recorder.program()
-
-
-@functools.lru_cache(maxsize=256)
 def check_finite(target: Target, plan: Plan, sharing: Sharing, count: int) -> Program:
     """Its total is NaN unless "theta" and `count` rows of "state" are finite."""
     ops = _operations(target, plan, sharing)
@@ -121,17 +79,6 @@ def check_finite(target: Target, plan: Plan, sharing: Sharing, count: int) -> Pr
         for vector in _vectors(ops, count):
             ops.recorder.check_finite(vector)
     return ops.recorder.program()
-
-
-@functools.cache
-def _probing(formula: Formula) -> Formula:
-    """With one more result, which is NaN unless all the others are finite."""
-
-    def probing(xp: Namespace, *operands: Quantity) -> tuple[Quantity, ...]:
-        results = formula(xp, *operands)
-        return *results, functools.reduce(operator.add, (x - x for x in results))
-
-    return probing
 
 
 @functools.lru_cache(maxsize=256)
@@ -186,11 +133,11 @@ def _record_gradient(
         ops.record(graph, plan.slots, sources._asdict())
 
 
-def _vectors(ops: ProgramOperations, count: int, prefix: str = "") -> list[Matrix]:
+def _vectors(ops: ProgramOperations, count: int) -> list[Matrix]:
     """The argument "theta", and `count` rows of "state". With none, it does not take that."""
     size = ops.theta.columns.fixed
-    theta = ops.memory.argument(f"{prefix}theta", Size(1), size)
-    state = ops.memory.argument(f"{prefix}state", Size(count), size) if count else None
+    theta = ops.memory.argument("theta", Size(1), size)
+    state = ops.memory.argument("state", Size(count), size) if count else None
     return [theta, *(state.row_span(i, i + 1) for i in range(count) if state)]
 
 
