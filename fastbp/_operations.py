@@ -1,6 +1,6 @@
 """The operations of backpropagation, one by one, as users call them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,10 @@ from numpy.typing import ArrayLike
 from fastbp_kernels.aliases import Array, DType
 from fastbp_kernels.engine import Engine
 from fastbp_kernels.formulas.activations import ACTIVATIONS
+from fastbp_kernels.formulas.tracing import ROW_REDUCTIONS, expression_of
+from fastbp_kernels.graph import single_operations
 from fastbp_kernels.graph.layers import Entry
+from fastbp_kernels.graph.single_operations import SingleOperation
 
 from ._backends import Placement, on_backend, open_backend
 from ._data import inputs
@@ -71,8 +74,8 @@ class Backend:
         rows, weights = self._factors("A_prev", A_prev, W, axis=1)
         given = np.zeros(len(weights), np.float32) if b is None else b
         operands = rows, weights, inputs.shaped("b", given, ops, weights.shape[:1])
-        shapes = [(len(rows), len(weights))] * 2
-        Z, A = self._run(lambda A, W, b, out: ops.forward(A, W, b, f, out), operands, shapes, out)
+        operation = single_operations.forward(rows.shape[1], len(weights), f)
+        Z, A = self._results(operation, dict(zip("XWb", operands, strict=True)), out)
         return Z, A.copy() if A is Z else A
 
     @on_backend
@@ -105,24 +108,20 @@ class Backend:
         D : array of shape (m, n_out)
             Each row's ∂L/∂Z. The 1/m comes in `reduce`.
         """
-        logits, totals = inputs.matrix("Z", Z, self._backend), []
-        engine = self._head(logits.shape[1], loss, output, _common_dtype([logits]))
-        rows = observe(engine.plan, self._backend, logits, y).rows
-
-        def compute(Z: Array, out: Array) -> Array:
-            D = self._backend.xp.empty_like(Z) if out is None else out
-            no_parameters = self._backend.xp.empty(0, Z.dtype)
-            totals.append(engine.gradients(no_parameters, rows._replace(X=Z), 1, 0, D)[1])
-            return D
-
-        (D,) = self._run(compute, [logits], [logits.shape], out, also_read=[rows.y])
-        return totals[0] / len(logits), D
+        ops, logits = self._backend, inputs.matrix("Z", Z, self._backend)
+        dtype = _common_dtype([logits])
+        engine = self._head(logits.shape[1], loss, output, dtype)
+        rows = observe(engine.plan, ops, logits, y).rows._replace(X=ops.asarray(logits, dtype))
+        targets = _checked_out(out, [logits.shape])
+        D = (_direct(targets, dtype, rows.arrays) or [ops.xp.empty_like(rows.X)])[0]
+        _, total = engine.gradients(ops.xp.empty(0, dtype), rows, 1, 0, D)
+        return total / len(logits), self._delivered([D], targets, logits)[0]
 
     @on_backend
     def delta(
         self, dA: ArrayLike, Z: ArrayLike, activation: ActivationLike, *, out: Any = None
     ) -> Array:
-        """The Hadamard product that takes a slope back through an activation.
+        """The Hadamard product that takes a gradient back through an activation.
 
         Parameters
         ----------
@@ -138,9 +137,11 @@ class Backend:
         """
         ops, f = self._backend, activation_for("activation", activation, ACTIVATIONS)
         rows = inputs.matrix("dA", dA, ops)
-        operands = rows, inputs.shaped("Z", Z, ops, rows.shape)
-        (D,) = self._run(lambda dA, Z, out: ops.delta(dA, Z, f, out), operands, [rows.shape], out)
-        return D.copy() if D is rows else D
+        operands = {"X": rows, "y": inputs.shaped("Z", Z, ops, rows.shape)}
+        # A formula with no sum along the row need not know where a row ends.
+        width = rows.shape[1] if expression_of(f.delta_from_z, 2).uses(ROW_REDUCTIONS) else 1
+        (D,) = self._results(single_operations.delta(width, f), operands, out, rows.shape)
+        return D
 
     @on_backend
     def backward(self, D: ArrayLike, W: ArrayLike, *, out: Any = None) -> Array:
@@ -158,8 +159,8 @@ class Backend:
             D W.
         """
         rows, weights = self._factors("D", D, W, axis=0)
-        shape = len(rows), weights.shape[1]
-        return self._run(self._backend.backward, (rows, weights), [shape], out)[0]
+        operation = single_operations.backward(weights.shape[1], len(weights))
+        return self._results(operation, {"X": rows, "W": weights}, out)[0]
 
     @on_backend
     def reduce(
@@ -184,15 +185,14 @@ class Backend:
         rows, entering = inputs.matrix("D", D, ops), inputs.matrix("A_prev", A_prev, ops)
         if len(entering) != len(rows):
             raise ValueError(f"A_prev must have {len(rows)} rows, as D has, got {len(entering)}")
-
-        def means(D: Array, A_prev: Array, out: object) -> tuple[Array, ...]:
-            dW, db = ops.reduced(D, A_prev)
-            dW /= len(rows)
-            db /= len(rows)
-            return dW, db
-
-        shapes = [(rows.shape[1], entering.shape[1]), rows.shape[1:]]
-        dW, db = self._run(means, (rows, entering), shapes, out)
+        operation = single_operations.reduce(entering.shape[1], rows.shape[1])
+        slots, dtype = operation.slots.values(), _common_dtype([rows, entering])
+        targets = _checked_out(out, [slot.shape for slot in slots])
+        operands = {"X": ops.asarray(rows, dtype), "y": ops.asarray(entering, dtype)}
+        with np.errstate(all="ignore"):
+            means = ops.compute(operation, operands, {})["sums"]
+            means /= len(rows)
+        dW, db = self._delivered([slot.view(means) for slot in slots], targets, rows)
         return dW, db
 
     def _factors(self, name: str, rows: object, W: object, axis: int) -> tuple[Array, Array]:
@@ -209,26 +209,42 @@ class Backend:
         return inputs.matrix(name, array, self._backend, weights.shape[axis]), weights
 
     @np.errstate(all="ignore")
-    def _run(
+    def _results(
         self,
-        compute: Callable[..., Any],
-        operands: Sequence[Array],
-        shapes: Sequence[tuple[int, ...]],
+        operation: SingleOperation,
+        operands: dict[str, Array],
         out: Any,
-        also_read: Sequence[Array] = (),
+        shape: tuple[int, ...] | None = None,
     ) -> list[Array]:
-        """`compute(*operands, out=)` gives a result of each shape, and may use `out` for them."""
-        ops, dtype, is_single = self._backend, _common_dtype(operands), len(shapes) == 1
-        arrays = [ops.asarray(array, dtype) for array in operands]
-        targets = [] if out is None else _checked_out([out] if is_single else out, shapes)
-        others = [*arrays, *also_read, *targets]
-        is_direct = ops.xp is np and all(_takes_results(each, dtype, others) for each in targets)
-        results = compute(*arrays, out=out if is_direct else None)
-        results = [results] if is_single else results
+        """With a `shape`, every array has it, and the operation sees them in its own width."""
+        ops, dtype, values = (
+            self._backend,
+            _common_dtype([*operands.values()]),
+            operation.graph.results,
+        )
+        shapes = [shape or (len(operands["X"]), value.width) for value in values.values()]
+        targets = _checked_out(out, shapes)
+        arrays = {name: ops.asarray(array, dtype) for name, array in operands.items()}
+        direct = dict(zip(values, _direct(targets, dtype, [*arrays.values()]), strict=False))
+        if shape:
+            arrays, direct = (
+                {name: array.reshape(-1, operation.n_out) for name, array in each.items()}
+                for each in (arrays, direct)
+            )
+        results = list(ops.compute(operation, arrays, direct).values())
+        if all(result is direct.get(name) for name, result in zip(values, results, strict=True)):
+            return targets
+        if shape:  # The identity's δ is its operand, which the caller must not get back.
+            results = [(r.copy() if r is arrays["X"] else r).reshape(shape) for r in results]
+        return self._delivered(results, targets, operands["X"])
+
+    @np.errstate(all="ignore")
+    def _delivered(self, results: list[Array], targets: list[Array], first: Array) -> list[Array]:
+        """In the user's `targets`, or with none living where the `first` operand does."""
         for target, result in zip(targets, results, strict=False):
             if result is not target:
-                target[...] = ops.beside(target, result)
-        return targets or [ops.beside(operands[0], result) for result in results]
+                target[...] = self._backend.beside(target, result)
+        return targets or [self._backend.beside(first, result) for result in results]
 
     def _head(
         self, width: int, loss: LossLike, output: ActivationLike | None, dtype: DType
@@ -276,6 +292,9 @@ def _common_dtype(arrays: Sequence[Array]) -> DType:
 
 
 def _checked_out(out: Any, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
+    if out is None:
+        return []
+    out = [out] if len(shapes) == 1 else out
     if not isinstance(out, tuple | list) or len(out) != len(shapes):
         raise TypeError(f"out must be a tuple of {len(shapes)} arrays, got a {type(out).__name__}")
     for array, shape in zip(out, shapes, strict=True):
@@ -283,8 +302,13 @@ def _checked_out(out: Any, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
     return list(out)
 
 
-def _takes_results(target: Array, dtype: DType, arrays: Sequence[Array]) -> bool:
-    """Whether a kernel may write straight to it. `arrays` has the target itself once."""
-    if not (type(target) is np.ndarray and target.dtype == dtype and target.flags.carray):
-        return False
-    return sum(np.may_share_memory(target, a) for a in arrays if isinstance(a, np.ndarray)) == 1
+def _direct(targets: list[Array], dtype: DType, operands: list[Array]) -> list[Array]:
+    """The targets if a kernel on the host may write straight to all of them, and otherwise none."""
+    arrays = [*operands, *targets]
+    if not targets or any(type(array) is not np.ndarray for array in arrays):
+        return []
+    for target in targets:
+        overlaps = sum(np.may_share_memory(target, array) for array in arrays) > 1
+        if overlaps or target.dtype != dtype or not target.flags.carray:
+            return []
+    return targets

@@ -1,8 +1,9 @@
-"""What every backend has beside its engines: arrays, and the single operations on them."""
+"""What every backend has beside its engines: arrays, and the arithmetic on whole ones."""
 
 import importlib
 import platform
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,9 +11,9 @@ import numpy as np
 
 from .aliases import Array, DType
 from .formulas import Formula, Namespace, on_numpy
-from .formulas.activations import ActivationFormula
 from .formulas.tracing import expression_of
 from .graph.plan import Plan
+from .graph.single_operations import SingleOperation
 from .sparse import SparseRows
 
 NO_CONTEXT = nullcontext()
@@ -31,24 +32,15 @@ class ArrayBackend(ABC):
     simd_bits: int | None = None
     threads: int | None = None
 
-    # The single operations. A result may be in `out`, if that is given, or in a new array.
+    @abstractmethod
+    def compute(
+        self, operation: SingleOperation, operands: Mapping[str, Array], out: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        """The graph's results, or if it has none "sums", its flat gradient.
 
-    def forward(
-        self, A_prev: Array, W: Array, b: Array, f: ActivationFormula, out: Array = None
-    ) -> tuple[Array, Array]:
-        Z = self.matmul(A_prev, W.T, out and out[0])
-        Z += b
-        return Z, self.apply(f.activate, Z)[0]
-
-    def delta(self, dA: Array, Z: Array, f: ActivationFormula, out: Array = None) -> Array:
-        return self.apply(f.delta_from_z, dA, Z)[0]
-
-    def backward(self, D: Array, W: Array, out: Array = None) -> Array:
-        return self.matmul(D, W, out)
-
-    def reduced(self, D: Array, A_prev: Array) -> tuple[Array, Array]:
-        """Dᵀ A_prev and Dᵀ 1."""
-        return self.matmul(D.T, A_prev), self.column_sums(D)
+        `operands` are what it reads and its slots, in one dtype and contiguous, unless they are
+        only copied. A result may be written to the array of its name in `out`.
+        """
 
     def matmul(self, a: Array, b: Array, out: Array | None = None) -> Array:
         return np.matmul(a, b, out=out)

@@ -20,7 +20,6 @@ from fastbp_kernels.cpu.codegen.target import describe, host
 from fastbp_kernels.cpu.microkernels.copies import Pack, Round
 from fastbp_kernels.cpu.microkernels.products import OuterProducts
 from fastbp_kernels.cpu.runtime.program import Sharing
-from fastbp_kernels.formulas.activations import IDENTITY
 
 from .. import blocks
 from ..cpu_checks import packs_within_tiles, shared_as
@@ -80,13 +79,14 @@ def check(case, order="C", **options):
 @given(m=st.integers(65, 400), n_in=st.integers(32, 140), n_out=st.integers(32, 140))
 @example(m=67, n_in=1101, n_out=1030)
 def test_each_product(name, m, n_in, n_out):
-    ops = backend.CpuBackend(target=TARGETS.get(name, host())._replace(rounds=True))
+    ops = fastbp.get_backend("numba")
+    ops._backend = backend.CpuBackend(target=TARGETS.get(name, host())._replace(rounds=True))
     A, D, W = blocks.rows(m, n_in), blocks.rows(m, n_out, 1), blocks.rows(n_out, n_in, 2)
     A[:, 0] = 1 + 2**-8 * np.arange(m)  # Every other one is a tie.
     b = W[:, 0].copy()
-    assert_close(ops.forward(A, W, b, IDENTITY)[0], rounded(A) @ rounded(W).T + b, 1e-5)
+    assert_close(ops.forward(A, W, b)[0], rounded(A) @ rounded(W).T + b, 1e-5)
     assert_close(ops.backward(D, W), rounded(D) @ rounded(W), 1e-5)
-    assert_close(flat(ops.reduced(D, A)), flat([rounded(D).T @ rounded(A), D.sum(0)]), 1e-5)
+    assert_close(m * flat(ops.reduce(D, A)), flat([rounded(D).T @ rounded(A), D.sum(0)]), 1e-5)
 
 
 @pytest.mark.usefixtures("rounding", "guards")

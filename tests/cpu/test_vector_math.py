@@ -6,6 +6,7 @@ import pytest
 
 from fastbp_kernels.cpu.backend import CpuBackend
 from fastbp_kernels.formulas.activations import ActivationFormula, sigmoid
+from fastbp_kernels.graph import single_operations
 
 from ..helpers import DTYPES
 from ..targets import TARGETS
@@ -16,7 +17,8 @@ def compute(name, x, target):
         return sigmoid(xp, z) if name == "sigmoid" else getattr(xp, name)(z)
 
     f = ActivationFormula(name, lambda xp, z: z, function)
-    return CpuBackend(1, target).delta(np.ones_like(x[None]), x[None], f)[0]
+    operands = {"X": np.ones_like(x[:, None]), "y": x[:, None]}
+    return CpuBackend(1, target).compute(single_operations.delta(1, f), operands, {})["D"][:, 0]
 
 
 def points(dtype, low, high):

@@ -1,5 +1,7 @@
 """An engine that takes each chunk of rows through the graph one node at a time."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from ..aliases import Array
@@ -16,7 +18,8 @@ from ..engine import (
 from ..graph import tasks
 from ..graph.indexing import Corners
 from ..graph.plan import Plan
-from .operations import ArrayOperations
+from ..graph.single_operations import SingleOperation
+from .operations import ArrayOperations, compute
 
 
 class ArrayEngine(Engine):
@@ -106,5 +109,10 @@ class ArrayEngine(Engine):
 
 
 class NumpyBackend(ArrayBackend):
+    def compute(
+        self, operation: SingleOperation, operands: Mapping[str, Array], out: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        return compute(self, operation, operands)
+
     def engine(self, plan: Plan) -> Engine:
         return ArrayEngine(plan, self)

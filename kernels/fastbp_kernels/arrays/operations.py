@@ -24,6 +24,7 @@ from ..graph.indexing import (
 )
 from ..graph.operations import Operations
 from ..graph.plan import Plan
+from ..graph.single_operations import SingleOperation
 from ..graph.slots import Slot
 
 
@@ -164,3 +165,23 @@ class ArrayOperations(Operations[Array]):
 
     def gradient(self, slot: Slot) -> Array:
         return slot.view(self._gradient)
+
+
+class _OnOperands(ArrayOperations):
+    """For a single operation, whose parameters are arrays of their own."""
+
+    def __init__(self, backend: ArrayBackend, operands: Mapping[str, Array], sums: Array) -> None:
+        super().__init__(backend, sums, Rows(operands["X"], operands.get("y")), gradient=sums)
+        self._operands = operands
+
+    def parameter(self, slot: Slot) -> Array:
+        return self._operands[slot.name]
+
+
+def compute(
+    backend: ArrayBackend, operation: SingleOperation, operands: Mapping[str, Array]
+) -> dict[str, Array]:
+    """`ArrayBackend.compute`, into new arrays."""
+    graph, n_in, n_out = operation
+    sums = backend.xp.empty(0 if graph.results else n_out * (n_in + 1), operands["X"].dtype)
+    return _OnOperands(backend, operands, sums).run(graph, operation.slots) or {"sums": sums}

@@ -10,7 +10,6 @@ from ..aliases import Array
 from ..arrays.engine import ArrayEngine
 from ..backend import ArrayBackend
 from ..engine import (
-    FEWEST_IN_CHUNK,
     EpochResults,
     Route,
     Rows,
@@ -20,7 +19,7 @@ from ..engine import (
     row_count,
     spans,
 )
-from ..graph import tasks
+from ..graph import single_operations, tasks
 from ..graph.nodes import Forward, Graph
 from ..graph.plan import Plan
 from ..sparse import SparseRows
@@ -44,8 +43,8 @@ SAMPLED_WORK = 1 << 24
 FEWEST_STEPS = 64
 """In one call of a network with tables, each of which may end in a sweep through them all."""
 
-COPIED_BYTES, COPIED_ELEMENTS = 1 << 26, 1 << 17
-"""The largest copy of X that `stage` makes, and how much of it at a time."""
+COPIED_BYTES = 1 << 26
+"""The largest copy of X that `stage` makes."""
 
 READABLE = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 """The dtypes that `Gather` converts by itself."""
@@ -96,7 +95,7 @@ class CpuEngine(ArrayEngine):
         """For a batch of `rows`, from arrays in C order and in the network's dtype."""
         plan, observed = self.plan, tasks.usual_rows(self.plan)
         X, y = (
-            _source(np.empty((1, width), plan.dtype)) for width in (plan.n_in, observed.y_width)
+            source_of(np.empty((1, width), plan.dtype)) for width in (plan.n_in, observed.y_width)
         )
         if task == "predict":
             return programs.prediction(
@@ -123,9 +122,9 @@ class CpuEngine(ArrayEngine):
         if self._reads(X) and (X.shape[1] == 1 or abs(X.strides[1]) <= abs(X.strides[0])):
             return rows
         copied = earlier.X if earlier else np.empty(X.shape, dtype)
-        with np.errstate(over="ignore"):  # The kernels report the infinity.
-            for span in spans(len(X), max(FEWEST_IN_CHUNK, COPIED_ELEMENTS // X.shape[1])):
-                copied[span] = X[span]
+        for span in spans(len(X), self._rows_at_once(X)):
+            operands, out = {"X": self._readable(X[span])}, {"copy": copied[span]}
+            self.backend.compute(single_operations.copy(X.shape[1]), operands, out)
         return rows._replace(X=copied)
 
     def train(self, trainings: Sequence[Training], rows: Rows) -> list[EpochResults]:
@@ -277,7 +276,7 @@ class CpuEngine(ArrayEngine):
         return [sampled, *[a if a is None else (a.dtype, a.shape, a.strides) for a in rows]]
 
     def _sources(self, rows: Rows, batch: int) -> Sources:
-        return Sources(*rows.map(_source))._replace(X=self._entering(rows.X, batch))
+        return Sources(*rows.map(source_of))._replace(X=self._entering(rows.X, batch))
 
     def _fewest_sampled(self) -> float:
         """From how many rows on it is worth looking whether X is mostly zero."""
@@ -295,10 +294,10 @@ class CpuEngine(ArrayEngine):
         """A sample of a large X tells whether to skip its zeros."""
         plan = self.plan
         if len(X) < self._sampled_rows or not self._sharing(tasks.prediction(plan), batch).packs:
-            return _source(X)
+            return source_of(X)
         sample = X[:: -(-len(X) // 16)]
         density = np.count_nonzero(sample != 0) / sample.size
-        return _source(X)._replace(
+        return source_of(X)._replace(
             sparse=zero_skipping.pays(density, plan.matrices[0].shape, self.target, plan.dtype)
         )
 
@@ -323,7 +322,7 @@ class CpuEngine(ArrayEngine):
             return array.astype(self.plan.row_dtype)
 
 
-def _source(array: Array) -> Source:
+def source_of(array: Array) -> Source:
     width, (row_stride, column_stride) = array.shape[1], array.strides
     return Source(
         array.dtype, width, (row_stride, column_stride if width > 1 else array.dtype.itemsize)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +11,14 @@ import numpy as np
 
 from ..aliases import Array, DType
 from ..arrays.engine import ArrayEngine
+from ..arrays.operations import compute
 from ..backend import ArrayBackend
 from ..engine import Engine
 from ..formulas import Formula
-from ..formulas.activations import ActivationFormula
 from ..formulas.dropout import scramble
 from ..formulas.tracing import expression_of
 from ..graph.plan import Plan
+from ..graph.single_operations import SingleOperation
 from .codegen import elementwise
 from .engine import CudaEngine
 from .routing import TENSOR_CORES
@@ -32,25 +34,12 @@ class CudaBackend(ArrayBackend):
         self.card, self.xp = card, card.xp
         self.precision = precision if card.target.capability >= TENSOR_CORES else "full"
 
-    # The single operations return as soon as their work is queued, as CuPy's own functions do.
-
-    def forward(
-        self, A_prev: Array, W: Array, b: Array, f: ActivationFormula, out: Array = None
-    ) -> tuple[Array, Array]:
+    def compute(
+        self, operation: SingleOperation, operands: Mapping[str, Array], out: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        """It returns as soon as its work is queued, as CuPy's own functions do."""
         self.card.leave_queued()
-        return super().forward(A_prev, W, b, f, out)
-
-    def delta(self, dA: Array, Z: Array, f: ActivationFormula, out: Array = None) -> Array:
-        self.card.leave_queued()
-        return super().delta(dA, Z, f, out)
-
-    def backward(self, D: Array, W: Array, out: Array = None) -> Array:
-        self.card.leave_queued()
-        return super().backward(D, W, out)
-
-    def reduced(self, D: Array, A_prev: Array) -> tuple[Array, Array]:
-        self.card.leave_queued()
-        return super().reduced(D, A_prev)
+        return compute(self, operation, operands)
 
     def permutation(self, items: Array, seed: int) -> Array:
         """By sorting hashes, which never tie, so that the card and the host give one order."""
