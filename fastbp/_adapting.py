@@ -10,8 +10,10 @@ from fastbp_kernels.graph.plan import Plan
 
 from ._data.datasets import Resident
 from ._data.observations import Given, observe
+from ._model.engines import EngineChoice
 from ._model.gradients import Gradients, from_flat
 from ._model.history import History
+from ._model.placing import dispatched
 from ._model.progress import Progress
 from ._network import Network
 from ._training import fit as _fit
@@ -57,8 +59,7 @@ def fit(network: Network, given: Given, **settings: Any) -> History:
     """`Network.fit`, with any of the fields of `FitSettings`."""
     model, history = network._model, History()
     checked = FitSettings(**settings).checked(len(model.architecture.hidden))
-    with model.backend.active():
-        _fit.fit([model], [checked], given, [history], model.backend)
+    _fit.fit([model], [checked], given, [history])
     return history
 
 
@@ -67,17 +68,20 @@ def mean_cost(
 ) -> Callable[[], tuple[Array, float]]:
     """A function that gives the flat gradient and J. Its rows are checked and staged once."""
     model = network._model
-    choice = model.engines.with_loss(model.plan, loss)
-    with choice.backend.active():
+
+    def bound(engines: EngineChoice) -> Callable[[], tuple[Array, float]]:
+        choice = engines.with_loss(model.plan, loss)
         observations = observe(choice.engine(model.plan).plan, choice.backend, *given[:3])
         data = Resident(choice.engine(model.plan, observations.rows), observations)
-    objective = MeanCost(model, choice, data, l2)
+        objective = MeanCost(model, choice, data, l2)
 
-    def evaluate() -> tuple[Array, float]:
-        with choice.backend.active():
-            return objective.at()
+        def evaluate() -> tuple[Array, float]:
+            with choice.backend.active():
+                return objective.at()
 
-    return evaluate
+        return evaluate
+
+    return dispatched(model, given.X, bound)
 
 
 def as_gradients(network: Network, flat: Array, cost: float) -> Gradients:

@@ -63,7 +63,8 @@ class Placement(NamedTuple):
     precision: str = "full"
 
 
-def _open_cupy(placement: Placement) -> ArrayBackend:
+def open_cupy(placement: Placement, turn: int | None = None) -> ArrayBackend:
+    """With a `turn` and no device, processes take the cards in turn."""
     if importlib.util.find_spec("cupy") is None:
         raise BackendUnavailableError(
             "the cupy backend needs CuPy, which is not installed: install fastbp with the extra "
@@ -71,9 +72,12 @@ def _open_cupy(placement: Placement) -> ArrayBackend:
         )
     try:
         from fastbp_kernels.cuda.backend import shared_backend
-        from fastbp_kernels.cuda.card import open_card
+        from fastbp_kernels.cuda.card import card_count, open_card
 
-        return shared_backend(open_card(placement.device), placement.precision)
+        device = placement.device
+        if device is None and turn is not None:
+            device = turn % card_count()
+        return shared_backend(open_card(device), placement.precision)
     except (ValueError, MemoryError):
         raise
     except Exception as error:  # A broken CUDA installation fails in many ways.
@@ -84,36 +88,36 @@ def _open_cupy(placement: Placement) -> ArrayBackend:
 
 
 def _open_numba(placement: Placement) -> ArrayBackend:
-    from fastbp_kernels.cpu.backend import CpuBackend
-
+    try:
+        from fastbp_kernels.cpu.backend import CpuBackend
+    except ImportError as error:  # It names the versions that would work.
+        raise BackendUnavailableError(str(error)) from error
     return CpuBackend(placement.threads, precision=placement.precision)
 
 
 _OPENERS: dict[str, Callable[[Placement], ArrayBackend]] = {
-    "cupy": _open_cupy,
+    "cupy": open_cupy,
     "numba": _open_numba,
     "numpy": lambda placement: NumpyBackend(),
 }
 
 
-def _open_best(placement: Placement) -> ArrayBackend:
-    try:
-        return _open_cupy(placement)
-    except BackendUnavailableError:
-        return _open_numba(placement)
-
-
-def open_backend(placement: Placement) -> ArrayBackend:
+def checked(placement: Placement) -> Placement:
+    """With what `FASTBP_BACKEND` says in place of "auto"."""
     argument, (name, threads, device, precision) = "backend", placement
     if name == "auto":
         argument, name = "FASTBP_BACKEND", os.environ.get("FASTBP_BACKEND") or name
-    checked = Placement(
-        name,
+    return Placement(
+        _arguments.one_of(argument, name, ["auto", *_OPENERS]),
         None if threads is None else _arguments.whole("threads", threads, least=1),
         None if device is None else _arguments.whole("device", device, least=0),
         _arguments.one_of("precision", precision, ("full", "tf32", "bf16")),
     )
-    return _arguments.choice(argument, name, {"auto": _open_best} | _OPENERS)(checked)
+
+
+def open_backend(placement: Placement) -> ArrayBackend:
+    """The one that is named, which must not be "auto"."""
+    return _OPENERS[placement.backend](placement)
 
 
 def on_backend(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
@@ -128,7 +132,7 @@ def on_backend(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S
 
 
 def backends() -> dict[str, BackendInfo]:
-    """Every backend by name, in the order that "auto" prefers them.
+    """Every backend by name, and whether it works here.
 
     Returns
     -------

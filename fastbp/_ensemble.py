@@ -11,6 +11,7 @@ from fastbp_kernels.aliases import Array
 from . import _arguments
 from ._backends import Placement
 from ._data.observations import ClassWeight, Given
+from ._dispatch import NO_WORK
 from ._formulas import Activation, Loss, RowLoss
 from ._model import files
 from ._model.architecture import LossLike
@@ -159,12 +160,9 @@ class Ensemble:
             for model in models:
                 stack.enter_context(model.trainer_lock())
             ranks = stack.enter_context(joined(models, comm))
-            stack.enter_context(models[0].backend.active())
             each = settings_of_each(len(models), settings, len(models[0].architecture.hidden))
             try:
-                fit(
-                    models, each, given, histories, models[0].backend, ranks=ranks, is_ensemble=True
-                )
+                fit(models, each, given, histories, ranks=ranks, is_ensemble=True)
             finally:
                 self._diverged = [
                     history.diverged or (before and not history.loss)
@@ -190,7 +188,7 @@ class Ensemble:
         array of shape (m, n_out), or with `each` (members, m, n_out)
         """
         first, *others = self._members if each else self._in_mean()
-        backend, count = first._backend, 1 + len(others)
+        (backend, _), count = first._model.dispatcher.choose(X, NO_WORK), 1 + len(others)
         with backend.active():
             result = first.predict(X, logits=logits)
             if each:

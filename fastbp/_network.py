@@ -13,9 +13,10 @@ from fastbp_kernels.engine import Route
 from fastbp_kernels.formulas.rows import OutOfRange
 
 from . import _arguments
-from ._backends import Placement, on_backend, open_backend
+from ._backends import Placement
 from ._data import inputs as _inputs
 from ._data.observations import ClassWeight, Given
+from ._dispatch import Dispatcher
 from ._model import backpropagation, derivatives, files, outputs, parts, pickles
 from ._model.architecture import (
     ActivationLike,
@@ -24,12 +25,13 @@ from ._model.architecture import (
     LossLike,
 )
 from ._model.drawing import drawn
+from ._model.engines import EngineChoice
 from ._model.files import PathLike
 from ._model.gradients import Gradients
 from ._model.history import History
 from ._model.model import Model
 from ._model.parameters import NamedViews, Views, by_name
-from ._model.placing import joined
+from ._model.placing import dispatched, joined
 from ._model.snapshots import Snapshot
 from ._model.trace import Trace
 from ._operations import Backend
@@ -62,6 +64,7 @@ class Network:
     seed : int, optional
         For the initial weights, the shuffles and dropout.
     backend : {"auto", "cupy", "numba", "numpy"} or Backend, default "auto"
+        "auto" keeps the parameters on the host, and sends large calls to a GPU if there is one.
     dtype : {"float32", "float64"}, default "float32"
     threads : int, optional
         The most that the numba backend uses.
@@ -121,9 +124,8 @@ class Network:
                     f"{name} must be a list with an array for each layer, got {arrays!r:.60}: a "
                     "layer with no bias needs zeros"
                 )
-        backend = open_backend(
-            _placement(options.get("backend", "auto"), None, options.get("device"))
-        )
+        placement = _placement(options.get("backend", "auto"), None, options.get("device"))
+        backend = Dispatcher(placement).home
         matrices = [_inputs.matrix(f"weights[{i}]", W, backend) for i, W in enumerate(weights)]
         if not matrices:
             raise ValueError("weights must have at least one array, got none")
@@ -207,7 +209,7 @@ class Network:
 
     @property
     def backend(self) -> str:
-        """The name of the backend that computes: "cupy", "numba" or "numpy"."""
+        """Where the parameters live: "cupy", "numba" or "numpy". Under "auto" it is "numba"."""
         return self._backend.name
 
     @property
@@ -243,24 +245,25 @@ class Network:
         others = self._model.plan.others(self._model.theta)
         return NamedViews(by_name(self.weights, self.biases, others), self._backend)
 
-    @on_backend
-    def route(self, /, task: str = "gradients", **settings: Any) -> Route:
-        """How a task runs on this backend.
+    def route(self, /, task: str = "gradients", *, rows: int = 256, **settings: Any) -> Route:
+        """How a task runs, on arrays on the host.
 
         Parameters
         ----------
         task : {"gradients", "predict", "fit"}, default "gradients"
+        rows : int, default 256
+            Of X. Under "auto", the backend depends on it.
         **settings
-            Any of the call's `loss`, `inputs`, `optimizer`, `l2` and `dropout`.
+            Any of the call's `loss`, `inputs`, `optimizer`, `batch_size`, `l2` and `dropout`.
 
         Returns
         -------
         Route
-            Its `name` is "fused" or "per-layer", and its `reason` says why.
+            Its `name` is "fused" or "per-layer", and its `reason` says why. Under "auto" that
+            begins with the backend that takes the call.
         """
-        return inspection.call(self._model, task, **settings).route()
+        return inspection.route(self._model, task, _arguments.whole("rows", rows, 1), **settings)
 
-    @on_backend
     def source(
         self,
         /,
@@ -285,8 +288,9 @@ class Network:
         -------
         str
         """
-        call = inspection.call(self._model, task, **settings)
-        return call.source(_arguments.whole("rows", rows, 1), step)
+        step = None if step is None else _arguments.whole("step", step, 0)
+        rows = _arguments.whole("rows", rows, 1)
+        return inspection.source(self._model, task, rows, step, **settings)
 
     def predict(self, X: ArrayLike, *, logits: bool = False, out: Any = None) -> Array:
         """The output layer's A.
@@ -305,10 +309,9 @@ class Network:
         array of shape (m, n_out)
             On a GPU if X is, and otherwise NumPy's.
         """
-        with self._backend.active():
-            return outputs.predict(self._model, self._model.engines, X, out, logits)
+        model = self._model
+        return dispatched(model, X, lambda engines: outputs.predict(model, engines, X, out, logits))
 
-    @on_backend
     def jacobian(self, X: ArrayLike) -> Array:
         """The exact first derivatives of `predict` by its input.
 
@@ -321,9 +324,9 @@ class Network:
         array of shape (m, n_out, n_in)
             [r, k, i] is ∂a_k/∂x_i at row r.
         """
-        return derivatives.jacobian(self._model, self._model.engines, X)
+        model = self._model
+        return dispatched(model, X, lambda engines: derivatives.jacobian(model, engines, X))
 
-    @on_backend
     def hessian(self, X: ArrayLike) -> Array:
         """The exact second derivatives of `predict` by its input.
 
@@ -336,7 +339,8 @@ class Network:
         array of shape (m, n_out, n_in, n_in)
             [r, k, i, j] is ∂²a_k/∂x_i∂x_j at row r.
         """
-        return derivatives.hessian(self._model, self._model.engines, X)
+        model = self._model
+        return dispatched(model, X, lambda engines: derivatives.hessian(model, engines, X))
 
     def gradients(
         self,
@@ -381,10 +385,11 @@ class Network:
         Gradients
         """
         model = self._model
-        with joined([model], comm) as ranks, model.backend.active():
+
+        def compute(engines: EngineChoice) -> Gradients:
             return backpropagation.gradients(
                 model,
-                model.engines.with_loss(model.plan, loss),
+                engines.with_loss(model.plan, loss),
                 Given(X, y, sample_weight, mask),
                 l2=_arguments.non_negative("l2", l2),
                 takes_mean=_arguments.choice("reduction", reduction, _TAKES_MEAN),
@@ -393,7 +398,9 @@ class Network:
                 ranks=ranks,
             )
 
-    @on_backend
+        with joined([model], comm) as ranks:
+            return dispatched(model, X, compute, ranks)
+
     def backward(self, X: ArrayLike, dA: ArrayLike, *, inputs: bool = True) -> Gradients:
         """The gradients of any outer loss, from its derivative by this network's output.
 
@@ -410,9 +417,11 @@ class Network:
         Gradients
             Rows are summed, not averaged, and its `loss` is Σ dA ⊙ A.
         """
-        return backpropagation.backward(self._model, self._model.engines, X, dA, inputs)
+        model = self._model
+        return dispatched(
+            model, X, lambda engines: backpropagation.backward(model, engines, X, dA, inputs)
+        )
 
-    @on_backend
     def trace(self, X: ArrayLike, y: ArrayLike | None = None) -> Trace:
         """Every intermediate of backpropagation, computed one operation at a time.
 
@@ -425,7 +434,8 @@ class Network:
         -------
         Trace
         """
-        return backpropagation.trace(self._model, self._model.engines, X, y)
+        model = self._model
+        return dispatched(model, X, lambda engines: backpropagation.trace(model, engines, X, y))
 
     def step(self, gradients: Gradients, optimizer: Optimizer) -> None:
         """Apply one update. The optimizer's state carries on as it does in `fit`.
@@ -596,10 +606,10 @@ class Network:
             restart=restart,
         )
         model, history = self._model, History()
-        with model.trainer_lock(), joined([model], comm) as ranks, model.backend.active():
+        with model.trainer_lock(), joined([model], comm) as ranks:
             checked = settings.checked(len(model.architecture.hidden))
             given = Given(X, y, sample_weight, mask)
-            fit([model], [checked], given, [history], model.backend, ranks=ranks)
+            fit([model], [checked], given, [history], ranks=ranks)
         return history
 
     def __getitem__(self, index: slice) -> Self:

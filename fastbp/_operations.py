@@ -1,13 +1,15 @@
 """The operations of backpropagation, one by one, as users call them."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastbp_kernels.aliases import Array, DType
+from fastbp_kernels.backend import card_of
 from fastbp_kernels.engine import Engine
 from fastbp_kernels.formulas.activations import ACTIVATIONS
 from fastbp_kernels.formulas.tracing import ROW_REDUCTIONS, expression_of
@@ -15,12 +17,38 @@ from fastbp_kernels.graph import single_operations
 from fastbp_kernels.graph.layers import Entry
 from fastbp_kernels.graph.single_operations import SingleOperation
 
-from ._backends import Placement, on_backend, open_backend
+from ._backends import Placement
 from ._data import inputs
 from ._data.observations import observe
+from ._dispatch import Dispatcher
 from ._model.architecture import ActivationLike, Architecture, LossLike, activation_for
 from ._model.blocks import Dense
 from ._model.outputs import check_out
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _where_its_arrays_are(
+    method: Callable[Concatenate["Backend", P], R],
+) -> Callable[Concatenate["Backend", P], R]:
+    """Under "auto", one operation never repays a trip: it runs on a card if an operand is there."""
+
+    @functools.wraps(method)
+    def dispatching(self: "Backend", /, *arguments: P.args, **keywords: P.kwargs) -> R:
+        if self._placement.backend == "auto":
+            cards = (card_of(each) for each in (*arguments, *keywords.values()))
+            if (card := next((card for card in cards if card is not None), None)) is not None:
+                self = _on_card(card if self._placement.device is None else self._placement.device)
+        with self._backend.active():
+            return method(self, *arguments, **keywords)
+
+    return dispatching
+
+
+@functools.cache
+def _on_card(device: int) -> "Backend":
+    return Backend(Placement("cupy", device=device))
 
 
 class Backend:
@@ -37,15 +65,15 @@ class Backend:
     """
 
     def __init__(self, placement: Placement) -> None:
-        self._backend = open_backend(placement)
+        dispatcher = Dispatcher(placement)
+        self._backend, self._placement = dispatcher.home, dispatcher.placement
         self.name = self._backend.name
-        self._placement = placement._replace(backend=self.name)
         self._heads: dict[tuple[Any, ...], Engine] = {}
 
     def __repr__(self) -> str:
-        return f"fastbp.get_backend({self.name!r})"
+        return f"fastbp.get_backend({self._placement.backend!r})"
 
-    @on_backend
+    @_where_its_arrays_are
     def forward(
         self,
         A_prev: ArrayLike,
@@ -78,7 +106,7 @@ class Backend:
         Z, A = self._results(operation, dict(zip("XWb", operands, strict=True)), out)
         return Z, A.copy() if A is Z else A
 
-    @on_backend
+    @_where_its_arrays_are
     def output_delta(
         self,
         Z: ArrayLike,
@@ -117,7 +145,7 @@ class Backend:
         _, total = engine.gradients(ops.xp.empty(0, dtype), rows, 1, 0, D)
         return total / len(logits), self._delivered([D], targets, logits)[0]
 
-    @on_backend
+    @_where_its_arrays_are
     def delta(
         self, dA: ArrayLike, Z: ArrayLike, activation: ActivationLike, *, out: Any = None
     ) -> Array:
@@ -143,7 +171,7 @@ class Backend:
         (D,) = self._results(single_operations.delta(width, f), operands, out, rows.shape)
         return D
 
-    @on_backend
+    @_where_its_arrays_are
     def backward(self, D: ArrayLike, W: ArrayLike, *, out: Any = None) -> Array:
         """The product that takes a δ back through a layer's weights.
 
@@ -162,7 +190,7 @@ class Backend:
         operation = single_operations.backward(weights.shape[1], len(weights))
         return self._results(operation, {"X": rows, "W": weights}, out)[0]
 
-    @on_backend
+    @_where_its_arrays_are
     def reduce(
         self, D: ArrayLike, A_prev: ArrayLike, *, out: tuple[Any, Any] | None = None
     ) -> tuple[Array, Array]:
@@ -268,7 +296,7 @@ def get_backend(
     Parameters
     ----------
     name : {"auto", "cupy", "numba", "numpy"}, default="auto"
-        "auto" is the best that works here.
+        "auto" runs on a GPU if an operand is there, and otherwise on numba.
     threads : int, optional
         The most that numba uses.
     device : int, optional

@@ -16,7 +16,7 @@ class Ranks:
     If one of them fails, the others raise an error at their next call.
     """
 
-    rank, size = 0, 1
+    rank, size, rank_on_host = 0, 1, 0
 
     def gather(self, value: T) -> list[T]:
         """Every rank's, in order."""

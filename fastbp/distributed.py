@@ -46,7 +46,7 @@ class MpiRanks(Ranks):
         self.comm, self.rank, self.size = comm, comm.rank, comm.size
         host = comm.Split_type(MPI.COMM_TYPE_SHARED)
         cores = getattr(os, "sched_getaffinity", lambda process: {0})(0)
-        self._on_host = host.rank
+        self.rank_on_host = host.rank
         self._sharing_cores = sum(bool(cores & theirs) for theirs in host.allgather(cores))
         self._host = host.bcast(self.rank)  # A host is known by the first rank on it.
         host.Free()
@@ -72,7 +72,7 @@ class MpiRanks(Ranks):
         if backend.name == "cupy" and placement.device is None:
             from fastbp_kernels.cuda.card import card_count
 
-            return placement._replace(device=self._on_host % card_count())
+            return placement._replace(device=self.rank_on_host % card_count())
         return placement
 
     @contextmanager

@@ -16,6 +16,7 @@ LAYERS = [
     ["fastbp._operations", "fastbp._training"],
     ["fastbp._model"],
     ["fastbp._data", "fastbp.distributed"],
+    ["fastbp._dispatch"],
     ["fastbp._backends", "fastbp._formulas", "fastbp._ranks", "fastbp.schedules"],
     ["fastbp._arguments"],
     ["fastbp"],

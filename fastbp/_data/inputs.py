@@ -12,7 +12,7 @@ import numpy as np
 
 from fastbp_kernels.aliases import Array, DType
 from fastbp_kernels.arrays.engine import NumpyBackend
-from fastbp_kernels.backend import ArrayBackend, on_host
+from fastbp_kernels.backend import ArrayBackend, card_of, on_host
 from fastbp_kernels.engine import spans
 from fastbp_kernels.graph.indexing import Category, Nonzeros
 from fastbp_kernels.graph.plan import Plan
@@ -53,8 +53,7 @@ def _unwrapped(argument: str, value: Any, backend: ArrayBackend) -> Array:
     refuse_query(argument, value)
     if hasattr(value, "requires_grad"):
         value = value.detach()
-    # These are DLPack's numbers for CUDA memory, plain and managed.
-    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (2, 13):
+    if card_of(value) is not None and not hasattr(value, "tocsr"):
         return backend.adopt(argument, value)
     if hasattr(value, "tocsr"):
         by_rows = from_sparse(argument, value, backend)

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from fastbp_kernels.aliases import Array
+from fastbp_kernels.backend import ArrayBackend
 from fastbp_kernels.engine import Rows
 from fastbp_kernels.formulas.losses import UPSTREAM
 
@@ -56,7 +57,7 @@ def gradients(
                 ranks.copy_first(model.backend, model.theta)
                 flat, cost, fault = compute(backend.asarray(model.theta, plan.dtype))
     dX = columns.unmatched(dX, given.X)
-    result = from_flat(cost, backend.beside(rows.X, flat), model.plan, backend, dX)
+    result = _result(model, backend, cost, backend.beside(rows.X, flat), dX)
     return annotated(result, gradient_unit(plan), fault)
 
 
@@ -77,7 +78,7 @@ def backward(
             inputs.refuse_bad_features(plan, features)
             inputs.refuse_non_finite(plan.dtype, dA=rows.y)
     dX = columns.unmatched(dX, given)
-    result = from_flat(loss, backend.beside(features, flat), plan, backend, dX)
+    result = _result(model, backend, loss, backend.beside(features, flat), dX)
     return annotated(result, gradient_unit(engine.plan), "")
 
 
@@ -95,3 +96,7 @@ def trace(model: Model, choice: EngineChoice, X: Any, y: Any) -> Trace:
     groups = model.read(backend, lambda theta: engine.trace(theta, rows, with_loss=y is not None))
     Z, A, D = ([backend.beside(rows.X, array).copy() for array in group] for group in groups)
     return Trace(Z, A, D or None)
+
+
+def _result(model: Model, backend: ArrayBackend, cost: float, flat: Array, dX: Array) -> Gradients:
+    return from_flat(cost, flat, model.plan, backend if backend.holds(flat) else model.backend, dX)

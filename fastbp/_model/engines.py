@@ -26,6 +26,9 @@ class EngineChoice(NamedTuple):
     changes: tuple[tuple[str, Any], ...] = ()
     """To the plan's fields, such as its loss, its dropout or its query."""
 
+    def on(self, backend: ArrayBackend) -> Self:
+        return self if backend is self.backend else self._replace(backend=backend)
+
     def changed(self, **changes: Any) -> Self:
         return self._replace(changes=(*self.changes, *changes.items()))
 

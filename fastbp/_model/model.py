@@ -19,7 +19,8 @@ from fastbp_kernels.backend import ArrayBackend, on_host
 from fastbp_kernels.engine import Engine
 from fastbp_kernels.graph.plan import Plan
 
-from .._backends import Placement, open_backend
+from .._backends import Placement
+from .._dispatch import Dispatcher
 from .engines import EngineChoice
 from .progress import Progress
 from .snapshots import Snapshot
@@ -165,11 +166,13 @@ class Model:
             return self.theta.copy()
 
     def _place(self, snapshot: Snapshot, placement: Placement) -> None:
-        backend, dtype = open_backend(placement), self.architecture.plan.dtype
+        dispatcher, dtype = Dispatcher(placement), self.architecture.plan.dtype
+        backend = dispatcher.home
         with backend.active():
             theta = backend.aligned(backend.asarray(snapshot.theta, dtype))
             progress = snapshot.progress.moved(lambda state: backend.asarray(state, dtype))
         self.backend, self.theta, self.progress = backend, theta, progress
+        self.dispatcher = dispatcher
         self.engines, self._placed = EngineChoice({}, backend), placement
         self._working_copy = None
         self._plan()

@@ -1,12 +1,32 @@
-"""Where a call runs, when ranks share it."""
+"""Where a network's call runs: on which backend, and on which ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
+from fastbp_kernels.graph.plan import Plan
+
+from .._dispatch import FEWEST_ROWS, Work, rows_of
 from .._ranks import ALONE, Ranks
 from .description import describe
+from .engines import EngineChoice
 from .model import Model
+
+T = TypeVar("T")
+
+
+def dispatched(model: Model, X: Any, call: Callable[[EngineChoice], T], ranks: Ranks = ALONE) -> T:
+    """`call(engines)`, on the backend that suits one pass over X."""
+    work = work_of(model.plan, rows_of(X))
+    return model.dispatcher.run(X, work, lambda backend: call(model.engines.on(backend)), ranks)
+
+
+def work_of(plan: Plan, rows: int, batch_size: int | None = None, networks: int = 1) -> Work:
+    if rows < FEWEST_ROWS:
+        return Work(rows)
+    weights = networks * sum(W.size for W in plan.matrices)
+    units = networks * (plan.n_in + sum(W.shape[0] for W in plan.matrices))
+    return Work(rows, weights, units, plan.n_in + plan.n_out, batch_size)
 
 
 @contextmanager

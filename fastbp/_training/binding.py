@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fastbp_kernels.backend import on_host
 from fastbp_kernels.formulas.rows import RowwiseLoss
 from fastbp_kernels.graph.plan import Plan
 
@@ -146,7 +147,7 @@ class Binding:
 
     def _subset(self, whole: Resident, argument: str, given: Any) -> Subset:
         backend = self._choice.backend
-        indices = row_indices(argument, backend.to_host(given), len(whole.given.X))
+        indices = row_indices(argument, on_host(given), len(whole.given.X))
         own = selected(self._reader.plan, backend, whole.observations, indices, self._balances)
         if own.total_weight == 0:
             raise ValueError(f"{argument} must pick some weight, got only rows that weigh 0")

@@ -2,17 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from fastbp_kernels.backend import ArrayBackend
 
 from .._data.columns import Columns, ElementError
 from .._data.datasets import Dataset
 from .._data.observations import Given
+from .._dispatch import rows_of
 from .._model.engines import EngineChoice
 from .._model.gradients import Gradients
 from .._model.history import History
 from .._model.model import Model
+from .._model.placing import work_of
 from .._ranks import ALONE, Ranks
 from .binding import Binding
 from .checkpoints import Checkpoint
@@ -28,22 +30,50 @@ from .steps import Steps
 from .threads import QUIET_BLAS
 from .trainers import Trainer
 
+STEPS_IN_CHUNKS = 1024
+"""What an epoch of chunks is taken to have, when its backend is chosen."""
+
 
 def fit(
     models: Sequence[Model],
     settings: Sequence[FitSettings],
     given: Given,
     histories: Sequence[History],
-    backend: ArrayBackend,
     *,
     ranks: Ranks = ALONE,
     is_ensemble: bool = False,
 ) -> None:
     """Train each model by its settings, which have been checked, and fill in its history."""
+    first, X = models[0], given.X
+    batch_size = settings[0].batch_size if settings[0].takes_steps else None
+    rows = rows_of(X)
+    if given.y is None and isinstance(X, list | tuple):
+        rows = sum(rows_of(chunk[0]) for chunk in X if isinstance(chunk, list | tuple) and chunk)
+    elif given.y is None and not hasattr(X, "shape"):
+        # The rows of other chunks are known only once they are read, so the size of a step decides.
+        rows = STEPS_IN_CHUNKS * (batch_size or 0)
+    first.dispatcher.run(
+        X,
+        work_of(first.plan, rows, batch_size, len(models)),
+        lambda backend: _fit_on(backend, models, settings, given, histories, ranks, is_ensemble),
+        ranks,
+        is_repeatable=lambda: not (isinstance(X, Iterator) or any(h.loss for h in histories)),
+    )
+
+
+def _fit_on(
+    backend: ArrayBackend,
+    models: Sequence[Model],
+    settings: Sequence[FitSettings],
+    given: Given,
+    histories: Sequence[History],
+    ranks: Ranks,
+    is_ensemble: bool,
+) -> None:
     common, row_ranks = settings[0], ALONE if is_ensemble else ranks
     ranks.insist_on("settings", [each.common_to_ranks() for each in settings])
     threads, divided = backend.divided(len(models[ranks.rank :: ranks.size]))
-    choice = models[0].engines._replace(backend=backend).with_loss(models[0].plan, common.loss)
+    choice = models[0].engines.on(backend).with_loss(models[0].plan, common.loss)
 
     bindings: dict[Columns, Binding] = {}
     for model in models:
@@ -53,7 +83,7 @@ def fit(
     datasets = [binding.datasets(own) for binding, own in zip(bound, settings, strict=True)]
     # Networks take turns on rows that come a window at a time, and then each has every thread.
     if all(training.is_resident for training, _ in datasets):
-        choice = choice._replace(backend=divided)
+        choice = choice.on(divided)
     else:
         threads = 1
     runs = [

@@ -1,6 +1,8 @@
 """What a call would run: its route, its graph and its program or kernels."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from fastbp_kernels.engine import Engine, Route, Stages
 from fastbp_kernels.graph import tasks
@@ -9,49 +11,58 @@ from fastbp_kernels.graph.listing import describe
 from .. import _arguments
 from .._model.architecture import LossLike
 from .._model.model import Model
+from .._model.placing import work_of
 from .._model.units import gradient_unit
 from .lbfgs import LBFGS
 from .optimizers import Adam, Optimizer
 from .settings import check_optimizer_and_callback, dropout_rates
+from .updates import stages_for
 
 
-class Call(NamedTuple):
-    engine: Engine
-    task: str
-    stages: Stages
-    inputs: bool
-
-    def route(self) -> Route:
-        return self.engine.route(self.task, stages=self.stages, inputs=self.inputs)
-
-    def source(self, rows: int, step: int | None) -> str:
-        engine, task, stages, inputs = self
-        if step is not None:
-            return engine.source(task, stages, inputs, rows, _arguments.whole("step", step, 0))
-        if task == "predict":
-            graph = tasks.prediction(engine.plan)
-        else:
-            graph = tasks.gradient(engine.plan, tasks.usual_rows(engine.plan), inputs)
-        code = engine.source(task, stages, inputs, rows)
-        return f"# The graph\n{describe(graph)}\n\n# On {engine.backend.name}\n{code}"
+def route(model: Model, task: str, rows: int, **settings: Any) -> Route:
+    with _call(model, task, rows, **settings) as (engine, task, stages, inputs, choice):
+        name, reason = engine.route(task, stages=stages, inputs=inputs)
+    return Route(name, f"on {engine.backend.name}, since {choice}; {reason}" if choice else reason)
 
 
-def call(
+def source(model: Model, task: str, rows: int, step: int | None, **settings: Any) -> str:
+    with _call(model, task, rows, **settings) as (engine, task, stages, inputs, _):
+        code, plan = engine.source(task, stages, inputs, rows, step), engine.plan
+    if step is not None:
+        return code
+    if task == "predict":
+        graph = tasks.prediction(plan)
+    else:
+        graph = tasks.gradient(plan, tasks.usual_rows(plan), inputs)
+    return f"# The graph\n{describe(graph)}\n\n# On {engine.backend.name}\n{code}"
+
+
+@contextmanager
+def _call(
     model: Model,
     task: str,
+    rows: int,
     *,
     loss: LossLike | None = None,
     inputs: bool = False,
     optimizer: Optimizer | LBFGS = Adam(),  # noqa: B008
+    batch_size: int | None = 256,
     l2: float = 0.0,
     dropout: Any = 0.0,
-) -> Call:
-    choice = model.engines.with_loss(model.plan, loss)
-    if _arguments.one_of("task", task, ("gradients", "predict", "fit")) != "fit":
-        return Call(choice.engine(model.plan), task, (), bool(inputs))
+) -> Iterator[tuple[Engine, str, Stages, bool, str]]:
+    """The engine, its task, the update's stages, `inputs`, and why the backend was chosen."""
+    trains = _arguments.one_of("task", task, ("gradients", "predict", "fit")) == "fit"
     check_optimizer_and_callback(optimizer, None)
-    rates = dropout_rates(dropout, len(model.architecture.hidden))
-    engine = choice.changed(dropout=rates).engine(model.plan)
-    if isinstance(optimizer, LBFGS):
-        return Call(engine, "gradients", (), False)
-    return Call(engine, task, optimizer.stages(l2=l2, unit=gradient_unit(engine.plan)), False)
+    takes_steps = trains and isinstance(optimizer, Optimizer)
+    work = work_of(model.plan, rows, batch_size if takes_steps else None)
+    backend, reason = model.dispatcher.choose(None, work)
+    choice = model.engines.on(backend).with_loss(model.plan, loss)
+    if trains:
+        choice = choice.changed(dropout=dropout_rates(dropout, len(model.architecture.hidden)))
+    with backend.active():
+        engine = choice.engine(model.plan)
+        if trains and isinstance(optimizer, Optimizer):
+            stages, _ = stages_for(model, optimizer, gradient_unit(engine.plan), l2)
+            yield engine, task, stages, False, reason
+        else:
+            yield engine, "gradients" if trains else task, (), bool(inputs) and not trains, reason

@@ -1,7 +1,6 @@
 """An estimator is what its public attributes say, as in scikit-learn. This is their network."""
 
 import operator
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +10,8 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.formulas.losses import LOSSES
 
 from .._adapting import flat_parameters, plan_of
-from .._backends import Placement, open_backend
 from .._model.architecture import LossLike
 from .._network import Network
-
-LEAST_FOR_A_CARD = 1 << 30
-"""Rows times weights. A CPU has been through fewer before a card has been sent them."""
 
 
 class Attributes(NamedTuple):
@@ -86,16 +81,6 @@ def copying(attributes: Attributes, backend: str) -> Served:
 
 def core_name(activation: Any) -> Any:
     return "sigmoid" if activation == "logistic" else activation
-
-
-def backend_for(backend: str, rows: int, coefs: Sequence[Array]) -> str:
-    """The name of the one to use. "auto" keeps a small job on the CPU."""
-    if backend != "auto":
-        return backend
-    is_small = rows * sum(map(np.size, coefs)) < LEAST_FOR_A_CARD
-    if is_small and not os.environ.get("FASTBP_BACKEND"):
-        return "numba"
-    return open_backend(Placement()).name
 
 
 def _are_equal(first: Array, second: Array) -> bool:

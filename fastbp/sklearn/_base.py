@@ -24,7 +24,6 @@ from .._model.history import History
 from .._training.lbfgs import LBFGS
 from .._training.optimizers import Optimizer
 from .._training.settings import dropout_rates
-from ._attributes import backend_for
 from ._conventions import Batching, Solver, batch_mean, conventional_loss, scipy_lbfgs
 from ._fitted import ACCEPTED, Fitted
 from ._settings import hidden_widths
@@ -147,11 +146,10 @@ class BaseMLP(Fitted):
     def _prepare_network(self, X: Array, n_outputs: int, loss: LossLike, keeps_state: bool) -> None:
         """A network with the current coefficients. The one before it stays as it is."""
         attributes = self._attributes()
-        backend = backend_for(self.backend, X.shape[0], attributes.coefs)
         if keeps_state and self._is_as_published(attributes) and self._network.loss == loss:
-            network = self._network.to(backend)  # Many times quicker than building one.
+            network = self._network.to(self.backend)  # Many times quicker than building one.
         else:
-            network = attributes.network(backend, loss)
+            network = attributes.network(self.backend, loss)
         plan, ends = _adapting.plan_of(network), (X.shape[1], n_outputs)
         if (found := (plan.n_in, plan.n_out)) != ends:
             raise ValueError(f"to go on training, X and y must have widths {found}, got {ends}")

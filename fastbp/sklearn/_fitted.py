@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from fastbp_kernels.aliases import Array
 
 from .._network import Network
-from ._attributes import Attributes, Served, backend_for, copying, sharing
+from ._attributes import Attributes, Served, copying, sharing
 from ._settings import Settings
 
 ACCEPTED: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
@@ -102,14 +102,13 @@ class Fitted(Settings, BaseEstimator):  # type: ignore[misc]
         shared = (each for each in self.__dict__.get("_served", ()) if each.is_shared)
         return any(each.network is self._network and each.matches(attributes) for each in shared)
 
-    def _serving(self, rows: int) -> Network:
+    def _serving(self) -> Network:
         attributes = self._attributes()
-        backend = backend_for(self.backend, rows, attributes.coefs)
         known: list[Served] = self.__dict__.setdefault("_served", [])
         for served in known:
-            if served.network.backend == backend and served.matches(attributes):
+            if self.backend in ("auto", served.network.backend) and served.matches(attributes):
                 return served.network
-        served = copying(attributes, backend)
+        served = copying(attributes, self.backend)
         known[:] = [*(each for each in known if each.is_shared), served]
         return served.network
 
@@ -120,7 +119,7 @@ class Fitted(Settings, BaseEstimator):  # type: ignore[misc]
             check_is_fitted(self, "coefs_")
         checked = X if self._is_plain(X) else validate_data(self, X, reset=False, **ACCEPTED)
         try:
-            A = compute(self._serving(checked.shape[0]), checked)
+            A = compute(self._serving(), checked)
         except ValueError:
             validate_data(self, X, reset=False, **ACCEPTED)  # Callers know NaN by its words.
             raise

@@ -3,7 +3,7 @@
 import importlib
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -24,6 +24,19 @@ def on_host(array: Array) -> Array:
     return array.get() if hasattr(array, "__cuda_array_interface__") else array
 
 
+def card_of(value: object) -> int | None:
+    """The number of the card that holds an array of any library, or None."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return None
+    array: Any = getattr(value, "data", None) if hasattr(kind, "tocsr") else value
+    if not hasattr(array, "__dlpack_device__"):
+        return None
+    device_type, number = array.__dlpack_device__()
+    # These are DLPack's numbers for CUDA memory, plain and managed.
+    return int(number) if device_type in (2, 13) else None
+
+
 class ArrayBackend(ABC):
     """Where arrays live, and what computes on whole ones. The methods here are NumPy's."""
 
@@ -31,6 +44,8 @@ class ArrayBackend(ABC):
     xp: Namespace = np
     simd_bits: int | None = None
     threads: int | None = None
+    fetch: Callable[[str, object], Array] | None = None
+    """On the host, what copies an array from a card. Without it, such an array is refused."""
 
     @abstractmethod
     def compute(
@@ -79,6 +94,9 @@ class ArrayBackend(ABC):
         return array
 
     def adopt(self, argument: str, device_array: object) -> Array:
+        """Another library's array that is on a card, as one of this backend's."""
+        if self.fetch:
+            return self.fetch(argument, device_array)
         raise TypeError(
             f"{argument} is on a GPU, but the backend is {self.name}: use backend='cupy'"
         )

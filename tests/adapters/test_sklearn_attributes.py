@@ -170,13 +170,9 @@ def test_fastbps_own_optimizers():
     assert model.score(X, LABELS) > 0.97
 
 
-def test_auto_keeps_small_jobs_off_the_card(emulator, monkeypatch):
-    monkeypatch.delenv("FASTBP_BACKEND", raising=False)
-    assert fitted(ours, "binary")._network.backend == "numba"
-    monkeypatch.setattr(ours._attributes, "LEAST_FOR_A_CARD", 10_000)
+def test_auto_keeps_small_jobs_off_the_card(emulator):
     model = fitted(ours, "binary")
-    assert [model._serving(rows).backend for rows in (1, 230)] == ["numba", "cupy"]
-    assert model._network.backend == "cupy"
+    assert not emulator.calls
     assert_close(model.predict_proba(X[:1]), outputs(model)[:1], 1e-12)
 
 

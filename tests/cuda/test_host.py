@@ -126,7 +126,7 @@ def test_device_picks_the_card(emulator):
     with pytest.raises(ValueError, match="X must be on GPU 1, got one on GPU 0"):
         network.predict(sys.modules["cupy"].asarray(X))
     with pytest.raises(ValueError, match="device must be below 2"):
-        CASE.network("auto", device=2)
+        CASE.network("cupy", device=2)
 
 
 def test_a_pickle_opens_with_no_gpu(emulator, monkeypatch):
