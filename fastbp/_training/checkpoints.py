@@ -1,6 +1,7 @@
 """Saving runs after their epochs, and resuming them only if the file is of the same runs."""
 
 import array
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from .._model import files
 from .._model.description import describe
 from .._model.history import History
+from .._model.saving import FileInUseError
 from .._model.snapshots import Members, RunRecord, Snapshot
 from .identity import Identity
 from .runs import Run, Standing
@@ -94,8 +96,15 @@ class Checkpoint:
             snapshots.append(run.model.snapshot()._replace(run=stored))
         members = Members(snapshots, [run.history.diverged for run in self._runs])
         is_first = not self._saved_epochs
-        files.write(self._path, members if self._is_ensemble else snapshots[0], tidy=is_first)
-        self._saved_epochs = self._epochs()
+        try:
+            files.write(self._path, members if self._is_ensemble else snapshots[0], tidy=is_first)
+        except FileInUseError as error:
+            # On Windows any reader blocks a save. That must not end a run, whose next may succeed.
+            if not any(run.is_running for run in self._runs):
+                raise
+            warnings.warn(f"this epoch's checkpoint was not saved: {error}", stacklevel=2)
+        else:
+            self._saved_epochs = self._epochs()
 
     def close(self) -> None:
         for identity in self._identities:

@@ -9,7 +9,7 @@ import safetensors.numpy
 import scipy.sparse
 
 import fastbp
-from fastbp._model import files
+from fastbp._model import files, saving
 from fastbp._training import checkpoints
 from fastbp.schedules import Cosine
 
@@ -276,3 +276,18 @@ def test_a_version_1_checkpoint_resumes(path):
     safetensors.numpy.save_file(tensors, path, metadata | {"version": "1"})
     for _ in range(2):
         assert run(checkpoint=path, **options) == run(**options)
+
+
+def test_a_file_that_another_program_holds_does_not_end_the_run(path, monkeypatch):
+    write = files.write
+
+    def blocked_at_first(path, snapshot, tidy):
+        if len(snapshot.run.loss) < 3:
+            raise saving.FileInUseError
+        write(path, snapshot, tidy=tidy)
+
+    monkeypatch.setattr(files, "write", blocked_at_first)
+    with pytest.warns(UserWarning, match="not saved"), pytest.raises(PermissionError):
+        run(checkpoint=path, **OPTIONS | {"epochs": 2})
+    with pytest.warns(UserWarning, match="not saved"):
+        assert run(checkpoint=path, **OPTIONS) == run(**OPTIONS)
