@@ -16,7 +16,7 @@ DECODERS = arithmetic.DECODERS | bits.DECODERS | transfers.DECODERS | tensor_cor
 """By an instruction's name. From an `Opcode`, each makes a function of threads and operands."""
 
 JUMPS = {"bra", "ret", "exit"}
-COLLECTIVE = {"bar", "barrier", "shfl"}
+COLLECTIVE = {"bar", "barrier", "shfl", "ldmatrix", "stmatrix", "mma", "wgmma"}
 """At these, a group waits until no other can go on."""
 
 
