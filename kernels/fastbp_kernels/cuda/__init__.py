@@ -1,4 +1,4 @@
 """The `cupy` backend, with its fused and per-layer routes. `docs/gpu.md` describes both.
 
-Only `card` touches CuPy, so all the rest runs without a GPU.
+Only `card` imports CuPy, so the kernels can be generated and compiled without it.
 """

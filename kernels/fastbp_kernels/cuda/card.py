@@ -26,7 +26,7 @@ from .codegen.compiler import GpuTarget
 COMPUTE_TYPES = {"full": "32F_PEDANTIC", "tf32": "32F_FAST_TF32", "bf16": "32F_FAST_16BF"}
 WARP = 32
 WORKSPACE_BYTES = 4 << 20
-"""For cuBLAS within a graph, where it would otherwise allocate at every replay."""
+"""cuBLAS gets a workspace of this size in a graph, or it would allocate one at every replay."""
 
 
 @dataclass
@@ -121,7 +121,7 @@ class Card:
         self.processors = int(properties["multiProcessorCount"])
         self.memory_bytes = int(properties["totalGlobalMem"])
         self._in_use: list[tuple[Any, list[Array]]] = []
-        """Borrowed arrays that queued work still reads, each list with the event that ends that."""
+        """Borrowed arrays that queued work still reads, with the event that follows that work."""
         self._lock = threading.Lock()
         _processes_with_context.add(os.getpid())
         with self.active():
@@ -178,25 +178,27 @@ class Card:
                     self._in_use.append((stream.record(), call.borrowed))
 
     def free_bytes(self) -> int:
+        """The free memory, with what CuPy's pool has cached."""
         return int(
             cuda.Device(self.index).mem_info[0] + cupy.get_default_memory_pool().free_bytes()
         )
 
     def multiply(self, a: Array, b: Array, out: Array, precision: str) -> None:
-        """out = a b. `out` is row-major, and a and b may also be column-major."""
+        """Queue out = a b. `out` is row-major, and a and b may also be column-major."""
         cublas, single = cuda.cublas, out.dtype == np.float32
         kind = cuda.runtime.CUDA_R_32F if single else cuda.runtime.CUDA_R_64F
         compute = COMPUTE_TYPES[precision] if single else "64F"
         one, zero = np.ones(1, out.dtype), np.zeros(1, out.dtype)
 
-        # cuBLAS reads by columns, so it is asked for outᵀ = bᵀ aᵀ.
+        # cuBLAS is column-major, so it is asked for outᵀ = bᵀ aᵀ.
         def operand(matrix: Array) -> tuple[Any, ...]:
             if matrix.flags.c_contiguous:
                 return cublas.CUBLAS_OP_N, c_void_p(matrix.data.ptr), kind, matrix.shape[1]
             return cublas.CUBLAS_OP_T, c_void_p(matrix.data.ptr), kind, matrix.shape[0]
 
         handle, stream = cuda.get_cublas_handle(), cuda.get_current_stream()
-        if not stream.is_capturing():  # `capture` has done this.
+        # During a capture the stream is set already, and setting it again would drop the workspace.
+        if not stream.is_capturing():
             cublas.setStream(handle, stream.ptr)
         (a_order, *a_memory), (b_order, *b_memory) = operand(a), operand(b)
         status = _cublas_library().cublasGemmEx(
@@ -225,7 +227,10 @@ class Card:
         return Launcher(function, threads, most, shared_bytes, max(1, each) * self.processors)
 
     def cache_token(self) -> object:
-        """The same object until `cupy.clear_memo` unloads CuPy's kernels, which graphs launch."""
+        """An object that changes when `cupy.clear_memo` unloads CuPy's own kernels.
+
+        A graph that was recorded before then must not be launched again.
+        """
         return _memoized_token()
 
     def capture(self, work: Callable[[], Array]) -> tuple[Callable[[], None], Array]:
@@ -288,7 +293,7 @@ class Uploader:
 
     @np.errstate(over="ignore")  # The kernels report the infinity.
     def put(self, arrays: Sequence[Array]) -> list[Array]:
-        """Device copies, for the work that is queued before the next `put`."""
+        """Upload the arrays. The copies may be read by work that is queued before the next call."""
         current, copies = cuda.get_current_stream(), []
         self._buffers.reverse()
         self._next_is_free.synchronize()
@@ -311,7 +316,7 @@ def nccl_identity() -> Any:
 
 
 def nccl_sum(ranks: int, identity: Any, rank: int) -> Callable[[Array], None]:
-    """What adds an array up over the ranks' current cards, in place and on the current stream."""
+    """A function that sums an array over the ranks' cards, in place and on the current stream."""
     nccl = importlib.import_module("cupy.cuda.nccl")
     communicator = nccl.NcclCommunicator(ranks, identity, rank)
 

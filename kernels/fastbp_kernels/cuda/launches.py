@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from .card import Card, Launcher
 
 MOST_TRIPS = 256
-"""A program adds up its tiles in float32. This keeps that error from growing with the rows."""
+"""The most tiles for one program. It adds them up in float32, so more would lose accuracy."""
 
 MOST_PARTIALS = 1 << 26
-"""How many numbers the programs of one launch may leave."""
+"""The most partial sums that the programs of one launch may write, between them."""
 
 MOST_TENSOR_COLUMNS = 512
 """For a kernel that needs more tensor memory, Triton emits nothing but a `trap`."""
@@ -34,7 +34,7 @@ class Unfit(Exception):
 
 @functools.lru_cache(maxsize=256)
 def _load(card: Card, kernel: Kernel) -> Launcher:
-    """We bypass Triton's launcher, so its checks are made here. A trap would ruin the context."""
+    """Compile and load a kernel, with the checks that Triton's own launcher would make."""
 
     def need(amount: int, what: str, limit: int) -> None:
         if amount > limit:
@@ -64,14 +64,14 @@ class FusedKernel(NamedTuple):
         return cls(card, job, tuning, kernel, _load(card, kernel))
 
     def along_members(self, stages: Stages) -> FusedKernel:
-        """Its `run` also takes a row of theta and of coefficients for each of several members."""
+        """The kernel for an ensemble: theta and the coefficients have a row for each member."""
         strides = kernels.member_strides(self.job, len(coefficient_names(stages)))
         kernel = self.kernel.along_members(strides)
         return self._replace(kernel=kernel, launcher=_load(self.card, kernel))
 
     @property
     def most_rows(self) -> int:
-        """For one launch."""
+        """The most rows that one launch can take."""
         return MOST_PARTIALS // (self.job.sums + 1) * MOST_TRIPS * self.tuning.tile_rows
 
     def run(self, theta: Array, rows: Rows, coefficients: Array = None, out: Array = None) -> Array:
@@ -122,7 +122,7 @@ class FusedUpdate:
         self._blocks = plan.size // updates.block_size(summing) + 1
 
     def new_totals(self, *members: int) -> Array:
-        """Where any number of runs add up their costs."""
+        """An array of zeros, to which each call of `run` adds its cost."""
         return self._xp.zeros((*members, self._blocks), np.float64)
 
     def run(
@@ -135,7 +135,7 @@ class FusedUpdate:
         state: Array = None,
         gradient: Array = None,
     ) -> None:
-        """Queue the kernels. Stages that leave theta alone leave their result in `gradient`."""
+        """Queue the kernels. If no stage updates theta, the result is stored in `gradient`."""
         xp, size, members = self._xp, self.plan.size, math.prod(theta.shape[:-1])
         if gradient is None:
             gradient = xp.empty(theta.shape, np.float32)

@@ -1,4 +1,4 @@
-"""Steps of training as CUDA graphs, so that Python is not in the way of either route."""
+"""Training steps recorded as CUDA graphs, so that neither route waits for Python."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .card import Card
 
 MOST_STEPS, MOST_ELEMENTS = 64, 1 << 24
-"""Of one graph, and of the rows that it holds."""
+"""The most steps in one graph, and the most elements in its buffers of rows."""
 
 KEPT_GRAPHS = 8
 
@@ -41,7 +41,7 @@ class Replay:
     def run(
         self, steps: Steps, training: Training, rows: Rows, order: Array, table: Array
     ) -> Array:
-        """Do as `steps` would, on the rows that `order` picks, or on all. They are on the card."""
+        """Replay `steps` on the rows with the indices `order`, or on all. They are on the card."""
         xp, batch, total = self._card.xp, training.batch_size, 0.0
         batch_elements = batch * sum(array.shape[1] for array in rows.arrays)
         at_once = max(1, min(MOST_STEPS, MOST_ELEMENTS // batch_elements))
@@ -67,8 +67,8 @@ class Replay:
     ) -> Recording:
         vectors, xp = (training.theta, training.state), self._card.xp
         addresses = tuple(vector.data.ptr for vector in vectors)
-        shape = training.stages, training.batch_size, count, like.observed
-        key = addresses, shape, self._card.cache_token()
+        settings = training.stages, training.batch_size, count, like.observed
+        key = addresses, settings, self._card.cache_token()
         if (recording := self._recordings.get(key)) is None:
             if len(self._recordings) >= KEPT_GRAPHS:
                 self._recordings.clear()

@@ -34,10 +34,11 @@ ARCHITECTURES = 80, 86, 89, 90, 120
 Triton may emit other instructions, and a faulty kernel can ruin the process's CUDA context."""
 
 MOST_SPILLED = 1024
-"""Bytes for each thread. So much stays in the L1 cache, and costs about a tenth of the loop."""
+"""The most bytes that a thread may spill. That many stay in the L1 cache, and cost about a tenth
+of the loop."""
 
 MOST_WEIGHTS, WIDEST, MOST_LIVE_UNITS = 1 << 15, 256, 2048
-"""No tuning fits more, so none is compiled to find that out. The weights are counted padded."""
+"""No kernel fits beyond these limits, so none is compiled. The weights count with their padding."""
 
 SUMS_PER_THREAD, LIVE_PER_THREAD = 80, 150
 """How many of a gradient's sums, and of a tile's values, a thread's 255 registers can take."""
@@ -49,8 +50,8 @@ FUSED_NODES = (
 
 
 def tunings(job: FusedJob, precision: str) -> list[Tuning]:
-    """Best first, going by the instructions for each row in the compiled loop."""
-    # A warp takes 16 units of a product. Those that a narrow layer cannot use repeat the others.
+    """The tunings to try, best first by the compiled loop's instructions for each row."""
+    # A warp computes 16 units of a product. In a narrower layer, further warps only repeat work.
     widest = max(padded(W.shape[0]) for W in job.plan.matrices)
     warps = 1 if widest < 64 else min(8, widest // 16)
     while job.sums and warps < 8 and _padded_weights(job.plan) > 32 * warps * SUMS_PER_THREAD:
@@ -94,7 +95,7 @@ def fit(job: FusedJob, precision: str, target: GpuTarget) -> Tuning:
 
 @functools.lru_cache(maxsize=256)
 def fused_kernel(card: Card, precision: str, job: FusedJob) -> FusedKernel | str:
-    """A kernel that fits and has passed its check, or the reason for none."""
+    """A kernel that fits and has passed its self-check, or the reason why there is none."""
 
     def load() -> FusedKernel:
         return FusedKernel.load(card, job, fit(job, precision, card.target))
@@ -104,7 +105,7 @@ def fused_kernel(card: Card, precision: str, job: FusedJob) -> FusedKernel | str
 
 @functools.lru_cache(maxsize=256)
 def fused_update(card: Card, plan: Plan, stages: Stages, summing: bool) -> FusedUpdate | str:
-    """Kernels that have passed their check, or the reason for none."""
+    """An update that has passed its self-check, or the reason why there is none."""
 
     def load() -> FusedUpdate:
         _need_triton(plan, card.target.capability)
@@ -118,7 +119,7 @@ def fused_update(card: Card, plan: Plan, stages: Stages, summing: bool) -> Fused
 
 @functools.lru_cache(maxsize=256)
 def along_members(fused: FusedKernel, stages: Stages) -> tuple[FusedKernel, FusedUpdate] | str:
-    """A gradient's kernel and its update, for several members at once, or the reason for none."""
+    """A gradient's kernel and update for several members at once, or why there are none."""
     card = fused.card
 
     def load() -> tuple[FusedKernel, FusedUpdate]:
@@ -141,6 +142,7 @@ def describe(fused: FusedKernel) -> str:
 
 
 def _checked(what: str, load: Callable[[], T], agrees: Callable[[T], bool]) -> T | str:
+    """What `load` gives if it agrees, or else the reason. Only an unexpected failure warns."""
     try:
         if agrees(loaded := load()):
             return loaded

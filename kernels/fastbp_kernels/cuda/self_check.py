@@ -20,8 +20,8 @@ from .launches import FusedKernel, FusedUpdate
 from .rounding import RoundingBackend
 
 TOLERANCES = {"bf16x6": 1e-5, "ieee": 1e-5, "tf32": 2e-3, "bf16": 5e-3}
-"""For each kind of product, against a reference that rounds the factors in the same way. Those
-below full precision allow for the hardware's tanh, which takes some factors to their neighbours."""
+"""The relative error that each kind of product may have, against a reference that rounds the
+factors in the same way. Below full precision, most of it is for the hardware's rough tanh."""
 
 PROGRAMS, TILES = 2, 4
 """With one ragged tile after these, a program runs its loop three times, whatever the card."""
@@ -40,7 +40,7 @@ def update_agrees(update: FusedUpdate, xp: Namespace) -> bool:
     plan, stages, random = update.plan, update.stages, np.random.default_rng(0)
 
     def draw(*shape: int) -> Array:
-        # So small that a clipped gradient is not lost beside the other vectors.
+        # The numbers are small, or a clipped gradient would vanish beside the other vectors.
         return (0.1 + random.random(shape, np.float32)) * (4 / plan.size**0.5)
 
     programs = updates.PROGRAMS_AT_ONCE + 3 if update.summing else 1
@@ -124,6 +124,6 @@ def _distance(got: Array, wanted: Array) -> float:
 
 
 def _is_close(got: Sequence[Array], wanted: Sequence[Array], tolerance: float) -> bool:
-    """By the relative error of each. A NaN fails."""
+    """Whether each array's relative error is within the tolerance. A NaN fails."""
     pairs = zip(got, wanted, strict=True)
     return all(_distance(a, b) <= tolerance * np.linalg.norm(b) for a, b in pairs)

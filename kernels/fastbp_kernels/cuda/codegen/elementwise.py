@@ -64,7 +64,7 @@ def run(card: Card, expression: Expression, operands: tuple[Array, ...]) -> tupl
     shape = np.broadcast_shapes(*(operand.shape for operand in operands))
 
     def compute(indices: tuple[int, ...]) -> tuple[Array, ...]:
-        """In the whole shape, even if one is the same all along a row."""
+        """The values of these instructions, each broadcast to the whole shape."""
         whole = {index: value for index, value in known.items() if value.shape == shape}
         if missing := tuple(sorted(set(indices) - set(whole))):
             results = _kernel(card, expression, tuple(known), missing)(*known.values())

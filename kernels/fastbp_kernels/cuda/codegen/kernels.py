@@ -1,7 +1,7 @@
 """The fused route's kernels: a network's whole graph, inside a loop over tiles of rows.
 
-Each program takes every so many tiles, and keeps its sums in registers. It stores them in its own
-row of `partials`, for `updates` to add up in a fixed order. So no atomics are needed.
+Of n programs, each takes every n-th tile, and keeps its sums in registers. It stores them in its
+own row of `partials`, which `updates` adds up in a fixed order, so no atomics are needed.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from .triton_source import FLOATS, INTEGER, Kernel, indented, padded
 
 POINTERS = ("theta", "coefficients", "partials", "out", "X", "y", "weights", "mask")
 INTEGERS = ("weighted", "rows", "trips")
-"""`weighted` is how many rows `weights` serves: all, or none."""
+"""`weighted` is the length of `weights`: the number of rows, or 0 if they have no weights."""
 
 
 class FusedJob(NamedTuple):
@@ -39,7 +39,7 @@ class FusedJob(NamedTuple):
 
 
 def gradient_job(plan: Plan, observed: Observed, inputs: bool = False) -> FusedJob:
-    """Rows always have weights in a kernel, since a weight of zero is what fills the last tile."""
+    """In a kernel the rows always have weights, since the last tile is padded with weights of 0."""
     return FusedJob(plan, observed._replace(weighted=True), inputs)
 
 
@@ -51,7 +51,10 @@ class Tuning(NamedTuple):
 
 
 def generate(job: FusedJob, tuning: Tuning) -> Kernel:
-    """`out` gets the prediction or ∂J/∂X. A prediction's cost is 0, or NaN if X is not finite."""
+    """The job's kernel, which stores the prediction or ∂J/∂X in `out`.
+
+    A prediction has a cost too: 0, or NaN if X is not finite.
+    """
     plan, graph, tile_rows = job.plan, job.graph, tuning.tile_rows
     ops = TritonOperations(PRODUCTS[tuning.products], tile_rows)
     ops.check_finite(ops.read("X", plan.n_in))
@@ -81,7 +84,7 @@ def generate(job: FusedJob, tuning: Tuning) -> Kernel:
 
 
 def member_strides(job: FusedJob, coefficients: int) -> dict[str, int | str]:
-    """For a gradient, in which each member has a batch of `rows` and so many `coefficients`."""
+    """How far apart the members' arrays are, if each member has so many `coefficients`."""
     assert job.observed is not None
     return {
         "theta": job.plan.size,

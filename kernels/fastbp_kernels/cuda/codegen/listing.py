@@ -24,7 +24,7 @@ OPERATORS = {
 
 
 class Listing:
-    """Lines of one assignment each. Only numbers and names made here get into them."""
+    """Assignments, one to a line. They hold only numbers and generated names."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []

@@ -1,4 +1,4 @@
-"""What generated kernels need and Triton lacks. libdevice would not run in its interpreter."""
+"""Functions that the generated kernels need and Triton's language lacks."""
 
 import triton
 import triton.language as tl
@@ -12,7 +12,7 @@ def expm1(x: tl.tensor) -> tl.tensor:
 
 @triton.jit  # type: ignore[untyped-decorator]
 def tanh(x: tl.tensor) -> tl.tensor:
-    """By its series near zero, where the closed form cancels."""
+    """Near zero it uses the series, since the closed form loses digits there."""
     square = x * x
     series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
     odds = tl.exp(-2 * tl.abs(x))
@@ -29,20 +29,20 @@ def log1p(x: tl.tensor) -> tl.tensor:
 
 @triton.jit  # type: ignore[untyped-decorator]
 def to_tf32(x: tl.tensor) -> tl.tensor:
-    """Rounded to nearest. Tensor cores would truncate, which doubles the error."""
+    """Round to the nearest tf32. Tensor cores would truncate, which doubles the error."""
     rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
     return tl.where(x == x, rounded, x)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def quick_tanh(x: tl.tensor) -> tl.tensor:
-    """One instruction, which is good to 11 bits, as tf32 is."""
+    """The hardware's tanh: one instruction, accurate to 11 bits, as tf32 is."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _leading(x: tl.tensor) -> tl.tuple:
-    """Its first eight bits as a bfloat16, and the rest. A conversion would be slower."""
+    """x truncated to a bfloat16, and the remainder. Masking bits is quicker than converting."""
     bits = x.to(tl.int32, bitcast=True)
     rest = x - (bits & -0x10000).to(tl.float32, bitcast=True)
     return (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True), rest
@@ -64,7 +64,7 @@ def split_trans(x: tl.tuple) -> tl.tuple:
 
 @triton.jit  # type: ignore[untyped-decorator]
 def split_dot(a: tl.tuple, b: tl.tuple) -> tl.tensor:
-    """A float32 product on tensor cores: the six products of parts that matter, least first.
+    """A float32 product on tensor cores: the six largest products of parts, smallest first.
 
     Tensor cores truncate as they add, so a long sum would drift in them. This one starts from zero,
     and a sum over tiles is kept outside.

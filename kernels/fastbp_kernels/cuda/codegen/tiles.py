@@ -1,7 +1,7 @@
 """The graph's operations on a tile of rows, as lines of a Triton kernel.
 
-A tile lies as (units, rows), which needs fewer registers than its transpose. Places beyond the
-last row repeat that row, with a weight of zero. So they add nothing to any sum, and need no mask.
+A tile has the shape (units, rows), which needs fewer registers than its transpose. The last tile is
+padded with copies of the last row, whose weight is zero, so they add nothing and need no mask.
 """
 
 import functools
@@ -21,13 +21,13 @@ class Products(NamedTuple):
     """A way to multiply two tiles, as templates of source."""
 
     prepare: str
-    """Makes an operand of a float32 tile."""
+    """Converts a float32 tile to an operand."""
     transpose: str
     """Transposes an operand."""
     multiply: str
-    """Makes a float32 tile of two operands."""
+    """Multiplies two operands, giving a float32 tile."""
     bytes_each: int
-    """What an operand takes for each number."""
+    """The bytes that each number takes in an operand."""
     exact: bool
     """Whether it is as accurate as float32."""
 
@@ -60,7 +60,7 @@ class Tile(NamedTuple):
         return Tile(self.name, self.width * self.columns)
 
     def places(self) -> tuple[str, str]:
-        """A slot's addresses, and which of them are real."""
+        """A slot's addresses, and the mask that leaves out the padding."""
         rows = units(self.width)
         if self.columns == 1:
             return f"{self.name} + {rows}", f"{rows} < {self.width}"
@@ -87,7 +87,7 @@ class TritonOperations(Operations[Tile]):
         self._sums: dict[Tile, str] = {}
         """For each slot of the gradient, the variable that adds it up."""
         self._arrays: dict[str, Tile] = {}
-        # Each of these is written once for a tile, however many products read it.
+        # A tile is converted to an operand only once, however many products read it.
         self._operand = functools.cache(self._write_operand)
         self._weights = functools.cache(self._write_weights)
 
@@ -198,7 +198,7 @@ class TritonOperations(Operations[Tile]):
         return terms if tile.width == 1 else over_units("sum", terms, tile.width)
 
     def _shifted(self, tile: Tile, start: int, width: int) -> Tile:
-        """The tile's units from `start` on. Any that it lacks are filled with others."""
+        """`width` of the tile's units, from `start` on. Those beyond its ends hold anything."""
         if width == 1:
             picked = (
                 f"tl.sum(tl.where({units(tile.width)} == {start}, {tile.name}, 0.0), 0)[None, :]"
@@ -209,12 +209,12 @@ class TritonOperations(Operations[Tile]):
         return Tile(self.code.let(picked), width)
 
     def _whole(self, value: str, width: int) -> Tile:
-        """A formula's result can be the same for every unit, or for every row."""
+        """Broadcast a value to a tile, since a formula's result may be one row or one column."""
         shape = padded(width), self._tile_rows
         return Tile(self.code.let(f"tl.broadcast_to({value}, {shape})"), width)
 
     def _accumulated(self, terms: str, width: int) -> str:
-        """The sum over tiles, element by element: adding across threads can wait for the end."""
+        """Add the terms up over tiles, element by element. Threads combine them after the loop."""
         sums = self._ahead(f"tl.zeros({padded(width), self._tile_rows}, tl.float32)")
         self.code.lines.append(f"{sums} += {terms}")
         return sums

@@ -29,7 +29,7 @@ SPELLINGS = {
 }
 
 SMALLEST_SIDE = 16
-"""Of a product's operands."""
+"""Triton multiplies no operand with a shorter side."""
 
 
 class Kernel(NamedTuple):
@@ -44,13 +44,13 @@ class Kernel(NamedTuple):
         return "\n    ".join([head, *self.body]) + "\n"
 
     def along_members(self, strides: dict[str, int | str]) -> "Kernel":
-        """With members along the grid's second axis. Their arrays lie `strides` apart."""
+        """The kernel with members along the grid's second axis, their arrays `strides` apart."""
         moves = (f"{pointer} += member * {stride}" for pointer, stride in strides.items())
         return self._replace(body=("member = tl.program_id(1).to(tl.int64)", *moves, *self.body))
 
 
 def padded(width: int) -> int:
-    """Triton's tensors have sides that are powers of two. A single unit stays so, to broadcast."""
+    """The side of a Triton tensor, which is a power of two. A width of 1 stays, to broadcast."""
     return 1 if width == 1 else max(SMALLEST_SIDE, 1 << (width - 1).bit_length())
 
 
@@ -63,7 +63,7 @@ def constant(value: float) -> str:
 
 
 def masked(tile: str, width: int) -> str:
-    """The tile with zeros beyond its width, where a formula may have made anything."""
+    """The tile with zeros in its padding, where a formula may have left any value."""
     return tile if width == padded(width) else f"tl.where({units(width)} < {width}, {tile}, 0.0)"
 
 
@@ -96,7 +96,7 @@ class TritonListing(Listing):
         return self._spellings[instruction.op].format(*operands)
 
     def apply(self, expression: Expression, operands: Sequence[str], width: int) -> list[str]:
-        """The variables of its outputs. `width` is how many units a reduction runs over."""
+        """Write a formula, and return its outputs' variables. Reductions cover `width` units."""
         self._width = width
         return self.formula(expression, dict(enumerate(operands)), expression.outputs)
 

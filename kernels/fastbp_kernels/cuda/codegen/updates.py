@@ -1,7 +1,7 @@
 """The kernels that add up the programs' sums, and apply an update's stages to the gradient.
 
 Each program takes one block of the flat vectors. A stage that needs a sum over the whole gradient,
-such as clipping, starts a new kernel, and the kernel before leaves each block's share of that sum.
+such as clipping, starts a new kernel, and the one before stores each block's share of that sum.
 Sizes come as arguments, so one kernel serves many networks.
 """
 
@@ -21,22 +21,23 @@ SHARES_AT_ONCE = 1024
 
 
 def block_size(summing: bool) -> int:
-    """Small blocks spread the work over the card, if there are many rows of partials to add."""
+    """The elements for each program. Summing is more work, so smaller blocks spread it better."""
     return 64 if summing else 512
 
 
 def is_supported(stages: Stages) -> bool:
-    """Whether no stage needs more of the whole gradient than one sum."""
+    """Whether each stage has at most one reduction over the whole gradient, and that a sum."""
     return all(_reductions(stage) in ([], ["sum"]) for stage in stages)
 
 
 @functools.cache
 def generate(stages: Stages, ranges: tuple[int, ...], summing: bool) -> list[Kernel]:
-    """The kernels, in order. They have one signature.
+    """The kernels, in the order in which they run. They all have the same signature.
 
-    `ranges` is how many each stage works on, and their bounds come as arguments. `partials` has
-    `programs` rows of `columns` numbers: a gradient's `size`, and with `summing` a cost. Each block
-    adds its cost to `totals`. `gradient` is written unless the stages update theta.
+    `ranges` has the number of ranges of parameters that each stage works on. Their bounds are
+    arguments of the kernels. `partials` has `programs` rows of `columns` numbers: a gradient of
+    `size`, followed with `summing` by a cost. Each block adds its cost to `totals`. The result is
+    stored in `gradient`, unless the stages update theta.
     """
     bounds = [
         [(f"start{i}_{k}", f"stop{i}_{k}") for k in range(count)] for i, count in enumerate(ranges)
@@ -57,7 +58,7 @@ def generate(stages: Stages, ranges: tuple[int, ...], summing: bool) -> list[Ker
 
 
 def member_strides(stages: Stages, kernels: int) -> dict[str, int | str]:
-    """For each of the so many `kernels` that `generate` gives."""
+    """How far apart the members' arrays are, if `generate` has given so many `kernels`."""
     return {
         "theta": "size",
         "state": f"size * {state_vectors(stages)}",
@@ -84,7 +85,7 @@ class _Writer:
         """The variable that holds the latest value of each vector."""
 
     def body(self, number: int, start: int, stop: int) -> tuple[str, ...]:
-        """Of the kernel with this number, which applies the stages from `start` to `stop`."""
+        """The lines of kernel `number`, which applies the stages from `start` to `stop`."""
         code, chosen = self.code, self.stages[start:stop]
         code.lines += [
             "block = tl.program_id(0).to(tl.int64)",
@@ -145,7 +146,7 @@ class _Writer:
             code.lines.append(f"cost += tl.where({within}, {results[-1]}, 0.0).to(tl.float64)")
 
     def _leave_share(self, i: int, number: int) -> None:
-        """Of the sum that stage `i` needs."""
+        """Store this block's share of the sum that stage `i` needs."""
         expression = _expression(self.stages[i])
         wanted = expression.instructions[_place_of_sum(expression)].operands
         (terms,) = self.code.formula(expression, self._operands(self.stages[i]), wanted)
