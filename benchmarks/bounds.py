@@ -17,7 +17,7 @@ from fastbp_kernels.cpu.codegen import compiler
 from fastbp_kernels.cpu.codegen.expressions import evaluator, with_sigmoids
 from fastbp_kernels.cpu.codegen.simd import Vector
 from fastbp_kernels.cpu.codegen.target import host
-from fastbp_kernels.cpu.microkernels.microkernel import Frame, Microkernel
+from fastbp_kernels.cpu.microkernels.microkernel import KernelFrame, Microkernel
 from fastbp_kernels.cpu.microkernels.row_blocks import REDUCERS
 from fastbp_kernels.formulas.tracing import ROW_REDUCTIONS, Expression, expression_of
 from fastbp_kernels.graph import tasks
@@ -48,7 +48,7 @@ class Unrolled(Microkernel):
     widths: tuple[int, ...]
     """Of each input."""
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, frame: KernelFrame) -> None:
         expression, width = with_sigmoids(self.expression), max(self.widths)
         operands = list(frame.operands(expression.arity + len(expression.outputs)))
         apply, size = evaluator(frame.zero(), frame.constants), frame.lanes * frame.itemsize

@@ -43,7 +43,7 @@ HDF5_OPTIONS: dict[str, dict[str, object]] = {
 }
 
 
-class Outcome(NamedTuple):
+class TimedFit(NamedTuple):
     seconds: float
     """The time of the whole of `fit`, with any copy that it makes."""
     accuracy: float
@@ -81,7 +81,7 @@ def opened(folder: Path, store: str) -> Array:
     return np.load(path, mmap_mode=None if store == "memory" else "r")
 
 
-def train(folder: Path, store: str, epochs: int) -> Outcome:
+def train(folder: Path, store: str, epochs: int) -> TimedFit:
     random = np.random.default_rng(2)
     test_y = random.integers(CLASSES, size=TEST_ROWS)
     test_X = draw(test_y, random)
@@ -96,7 +96,7 @@ def train(folder: Path, store: str, epochs: int) -> Outcome:
     network.fit(X, y, epochs=epochs, batch_size=WORKLOAD.batch)
     seconds = time.perf_counter() - start
     resource.setrlimit(resource.RLIMIT_DATA, limits)
-    return Outcome(seconds, float(np.mean(network.predict(test_X).argmax(axis=1) == test_y)))
+    return TimedFit(seconds, float(np.mean(network.predict(test_X).argmax(axis=1) == test_y)))
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from fastbp_kernels.cpu import threads
 from fastbp_kernels.cpu.codegen import compiler
 from fastbp_kernels.cpu.codegen.simd import Variable, Vector
 from fastbp_kernels.cpu.codegen.target import host
-from fastbp_kernels.cpu.microkernels.microkernel import Frame, Microkernel
+from fastbp_kernels.cpu.microkernels.microkernel import KernelFrame, Microkernel
 
 CHAINS, ITERATIONS = 12, 20_000_000
 SECONDS = 5
@@ -22,7 +22,7 @@ SECONDS = 5
 class MultiplyAdds(Microkernel):
     chains: int
 
-    def emit(self, frame: Frame) -> Vector:
+    def emit(self, frame: KernelFrame) -> Vector:
         sums = [Variable(frame.zero().constant(i + 2)) for i in range(self.chains)]
         with frame.depths().strides(1):
             for total in sums:

@@ -14,7 +14,7 @@ from fastbp_kernels.engine import Engine
 from fastbp_kernels.formulas.activations import ACTIVATIONS
 from fastbp_kernels.formulas.tracing import ROW_REDUCTIONS, expression_of
 from fastbp_kernels.graph import single_operations
-from fastbp_kernels.graph.layers import Entry
+from fastbp_kernels.graph.layers import LayerEntry
 from fastbp_kernels.graph.single_operations import SingleOperation
 
 from ._backends import Placement
@@ -281,7 +281,7 @@ class Backend:
         key = width, loss, output, dtype
         if key not in self._heads:
             plan = Architecture.checked([1, width], (), loss, output, dtype).plan
-            entries = (Entry(Dense(width), plan.output, is_output=True),)
+            entries = (LayerEntry(Dense(width), plan.output, is_output=True),)
             if len(self._heads) >= 16:
                 self._heads.clear()
             self._heads[key] = self._backend.engine(replace(plan, n_in=width, entries=entries))

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.formulas import activations, losses, rows
 from fastbp_kernels.formulas.activations import ACTIVATIONS, ELEMENTWISE, IDENTITY
-from fastbp_kernels.graph.layers import Entry
+from fastbp_kernels.graph.layers import LayerEntry
 from fastbp_kernels.graph.plan import Plan
 
 from .. import _arguments
@@ -81,11 +81,11 @@ class Architecture:
         entries = []
         for block, place in zip(blocks, _places(self.layers), strict=True):
             if place == "last":
-                entries.append(Entry(block, self._output(), is_output=True))
+                entries.append(LayerEntry(block, self._output(), is_output=True))
             elif _takes_activation(block, place):
-                entries.append(Entry(block, activation_for("activation", next(hidden))))
+                entries.append(LayerEntry(block, activation_for("activation", next(hidden))))
             else:
-                entries.append(Entry(block))
+                entries.append(LayerEntry(block))
         if not isinstance(blocks[-1], Dense) and self._output() is not IDENTITY:
             raise ValueError(
                 f"{self.layers[-1]!r} as the last layer needs the identity as output, got "

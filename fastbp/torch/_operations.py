@@ -11,7 +11,7 @@ from fastbp_kernels.formulas.activations import ACTIVATIONS
 from fastbp_kernels.formulas.tracing import Expression, expression_of
 from fastbp_kernels.graph import tasks
 from fastbp_kernels.graph.indexing import ArrayLibrary, Indexing, Nonzeros
-from fastbp_kernels.graph.layers import Entry, ForwardPass
+from fastbp_kernels.graph.layers import ForwardPass, LayerEntry
 from fastbp_kernels.graph.nodes import Apply
 from fastbp_kernels.graph.plan import Plan
 from fastbp_kernels.graph.slots import Slot
@@ -137,7 +137,7 @@ def as_function(plan: Plan) -> Callable[..., Tensor]:
 
 def _layer_norm(width: int) -> Expression:
     """The expression of a `LayerNorm` of this width, for recognising one inside any block."""
-    network = ForwardPass(width, [Entry(LayerNorm())])
+    network = ForwardPass(width, [LayerEntry(LayerNorm())])
     node = network.graph.finish({"out": network.As[-1]}).nodes[-1]
     assert isinstance(node, Apply)
     return node.expression

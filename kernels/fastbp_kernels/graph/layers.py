@@ -27,7 +27,7 @@ class Buildable(Protocol):
     def __hash__(self) -> int: ...
 
 
-class Entry(NamedTuple):
+class LayerEntry(NamedTuple):
     """One of a network's `layers`."""
 
     block: Buildable
@@ -48,7 +48,11 @@ class ForwardPass:
     """The nodes from X to the last layer's Z, and the slots that they use."""
 
     def __init__(
-        self, n_in: int, entries: Sequence[Entry], rates: Sequence[float] = (), sparse: bool = False
+        self,
+        n_in: int,
+        entries: Sequence[LayerEntry],
+        rates: Sequence[float] = (),
+        sparse: bool = False,
     ) -> None:
         """`rates` has a rate of dropout for each layer with an activation, or is empty.
 
@@ -73,7 +77,7 @@ class ForwardPass:
 class Layer:
     """What one block may add to a network."""
 
-    def __init__(self, network: ForwardPass, place: int, entry: Entry) -> None:
+    def __init__(self, network: ForwardPass, place: int, entry: LayerEntry) -> None:
         self._network, self._place, self._activation = network, place, entry.activation
         self.graph, self.is_first, self._is_output = network.graph, place == 0, entry.is_output
         self.activated: dict[Value, Value] = {}

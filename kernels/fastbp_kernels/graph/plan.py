@@ -14,7 +14,7 @@ from ..formulas.losses import TermwiseLoss
 from ..formulas.rows import RowwiseLoss
 from ..formulas.updates import THETA, Stage
 from .indexing import Category, Corners
-from .layers import Entry, ForwardPass
+from .layers import ForwardPass, LayerEntry
 from .nodes import Lookup
 from .slots import Role, Slot, laid_out, merged_ranges
 
@@ -38,7 +38,7 @@ class Query(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     n_in: int
-    entries: tuple[Entry, ...]
+    entries: tuple[LayerEntry, ...]
     """One for each of the network's `layers`, the input's included."""
     loss: TermwiseLoss | RowwiseLoss
     dtype: DType
@@ -169,7 +169,7 @@ class Outline(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _outline(n_in: int, entries: tuple[Entry, ...], sparse: bool, transposes: bool) -> Outline:
+def _outline(n_in: int, entries: tuple[LayerEntry, ...], sparse: bool, transposes: bool) -> Outline:
     network = ForwardPass(n_in, entries, sparse=sparse)
     slots = [slot if transposes else replace(slot, transposed=False) for slot in network.slots]
     lookups = [node for node in network.graph.nodes if isinstance(node, Lookup)]

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from ...aliases import DType
 from ..codegen import bfloat16
 from ..codegen.simd import Int, Pointer, Variable, Vector, joined, transposed
-from .microkernel import Frame, Microkernel, Operand
+from .microkernel import KernelFrame, Microkernel, Operand
 
 CACHE_LINE = 64
 
@@ -41,7 +41,7 @@ class Gather(Microkernel):
     def roles(self) -> list[str]:
         return ["to", "from", *["order"] * self.indexed]
 
-    def emit(self, frame: Frame) -> Vector | None:
+    def emit(self, frame: KernelFrame) -> Vector | None:
         copy = _GatherLoops(self, frame)
         if self.way is Way.VECTORS:
             copy.by_vectors()
@@ -55,7 +55,7 @@ class Gather(Microkernel):
 class _GatherLoops:
     """A `Gather` that is being emitted, with a method for each way."""
 
-    def __init__(self, kernel: Gather, frame: Frame) -> None:
+    def __init__(self, kernel: Gather, frame: KernelFrame) -> None:
         self.frame, self.stored = frame, kernel.stored
         self.destination, self.source, *order = frame.operands(2 + kernel.indexed)
         self.order = order[0] if order else None
@@ -152,7 +152,7 @@ class Prefetch(Microkernel):
     def roles(self) -> list[str]:
         return ["from", *["order"] * self.indexed]
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, frame: KernelFrame) -> None:
         matrix, *order = frame.operands(1 + self.indexed)
         with frame.rows().strides(1) as i:
             row = matrix.row(order[0].row(i).integer() if order else i)
@@ -179,13 +179,13 @@ class Pack(Microkernel):
     def roles(self) -> list[str]:
         return ["to", "from"]
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, frame: KernelFrame) -> None:
         if self.transposing:
             self._by_squares(frame, *frame.operands(2))
         else:
             self._by_rows(frame, *frame.operands(2))
 
-    def _by_rows(self, frame: Frame, destination: Operand, source: Operand) -> None:
+    def _by_rows(self, frame: KernelFrame, destination: Operand, source: Operand) -> None:
         rows, kind = frame.rows(), frame.kind()
         with rows.strides(1 + self.paired, partial=True) as i:
             for j, _, edge in frame.columns().vectors(frame.lanes):
@@ -197,7 +197,7 @@ class Pack(Microkernel):
                     x = bfloat16.interleaved(x, second.value, frame.target)
                 _strip(frame, destination, j).row(i).store(x, None if self.padded else edge)
 
-    def _by_squares(self, frame: Frame, destination: Operand, source: Operand) -> None:
+    def _by_squares(self, frame: KernelFrame, destination: Operand, source: Operand) -> None:
         columns, together = frame.columns(), 1 + self.paired
         for j, lanes, edge in columns.vectors(frame.lanes):
             # At the edge, the last column repeats.
@@ -215,7 +215,7 @@ class Pack(Microkernel):
                     strip.row(row).store(x, None if self.padded else edge)
 
 
-def _strip(frame: Frame, panels: Operand, j: Int) -> Operand:
+def _strip(frame: KernelFrame, panels: Operand, j: Int) -> Operand:
     """The vector of columns from j on, of a matrix that may be cut into panels."""
     within = j.remainder(frame.target.panel(frame.dtype))
     start = panels.start + (j - within) * panels.column_stride + within * frame.itemsize
@@ -235,7 +235,7 @@ class TransposeBack(Microkernel):
     def roles(self) -> list[str]:
         return ["to", "from"]
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, frame: KernelFrame) -> None:
         destination, source = frame.operands(2)
         rows, columns, width = frame.rows(), frame.columns(), self.width
         indices = [(columns.position + c).at_most(columns.stop - 1) for c in range(width)]
@@ -257,7 +257,7 @@ class Round(Microkernel):
     def roles(self) -> list[str]:
         return ["to", "from"]
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, frame: KernelFrame) -> None:
         destination, source = frame.operands(2)
         with frame.rows().strides(1) as i:
             for j, lanes, edge in frame.columns().vectors(2 * frame.lanes):

@@ -9,7 +9,7 @@ import numpy as np
 from ...formulas.tracing import ROW_REDUCTIONS, Expression, use_counts
 from ..codegen.expressions import lift_constants, with_sigmoids
 from ..codegen.simd import Variable, Vector, narrowed
-from .microkernel import Frame, Microkernel, NamedFormula
+from .microkernel import KernelFrame, Microkernel, NamedFormula
 from .row_blocks import BoundFormula, ColumnMajorBlock, RowBlock, RowMajorBlock
 
 FLOAT64 = np.dtype(np.float64)
@@ -47,7 +47,7 @@ class Elementwise(Microkernel):
         expression, constants = lift_constants(self.expression)
         return replace(self, expression=expression), constants
 
-    def emit(self, frame: Frame) -> Vector | None:
+    def emit(self, frame: KernelFrame) -> Vector | None:
         expression = with_sigmoids(self.expression)
         operands = list(frame.operands(expression.arity + len(expression.outputs) - self.summed))
         inputs, outputs = operands[: expression.arity], operands[expression.arity :]

@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from ..codegen.simd import I32, I64, Cursor, Int, Pointer, Raw, Variable, Vector, splat
 from .lookups import Batch, integers, up_to
-from .microkernel import Frame, Microkernel, Operand
+from .microkernel import KernelFrame, Microkernel, Operand
 
 ROWS = 16
 """How many rows' corners are worked out together."""
@@ -41,7 +41,7 @@ class GridKernel(Microkernel):
     @contextmanager
     def each_row(
         self,
-        frame: Frame,
+        frame: KernelFrame,
         table: Operand,
         points: Operand,
         level: Operand,
@@ -75,7 +75,7 @@ class GridKernel(Microkernel):
                 yield first + r, corners
 
     def _corners(
-        self, frame: Frame, point: list[Vector], fields: list[Int]
+        self, frame: KernelFrame, point: list[Vector], fields: list[Int]
     ) -> Iterator[tuple[Raw, Vector]]:
         """Each corner's places within the level, and its weights."""
         builder, (resolution, _, size, hashed, *multipliers) = frame.builder, fields
@@ -104,7 +104,7 @@ class GridLookup(GridKernel):
     def roles(self) -> list[str]:
         return ["to", "table", "points", "levels"]
 
-    def emit(self, frame: Frame) -> Vector:
+    def emit(self, frame: KernelFrame) -> Vector:
         result, table, points, levels = frame.operands(4)
         kind, finiteness = frame.kind(self.features), Variable(frame.zero(ROWS))
         with frame.depths().strides(1) as number:
@@ -129,7 +129,7 @@ class GridScatter(GridKernel):
     def roles(self) -> list[str]:
         return ["gradient", "points", "D", "levels", "batch", "threads"]
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, frame: KernelFrame) -> None:
         gradient, points, D, levels, batch_operand, threads = frame.operands(6)
         builder, kind = frame.builder, frame.kind(self.features)
         batch, unused = Batch(*integers(batch_operand, 3)), Variable(frame.zero(ROWS))
@@ -145,7 +145,7 @@ class GridScatter(GridKernel):
                     cell.store(weight.multiply_add(delta, cell.load(kind)))
 
 
-def _column(frame: Frame, points: Operand, first: Int, count: Int, axis: int) -> Vector:
+def _column(frame: KernelFrame, points: Operand, first: Int, count: Int, axis: int) -> Vector:
     """One coordinate of `count` points, which are column-major. Spare lanes are zero."""
     start = points.row(first) + points.column_stride * axis
     return start.load(frame.kind(ROWS), up_to(count).mask(ROWS))
@@ -158,7 +158,7 @@ def _checked(x: Vector, finiteness: Variable[Vector]) -> Vector:
 
 
 def _ends(
-    frame: Frame, x: Vector, resolution: Int, multiplier: Raw, differentiated: bool
+    frame: KernelFrame, x: Vector, resolution: Int, multiplier: Raw, differentiated: bool
 ) -> list[tuple[Raw, Vector]]:
     """For each end of the cell along one axis, a term of the index and a factor of the weight."""
     builder, doubles = frame.builder, frame.kind(ROWS, FLOAT64)
@@ -175,7 +175,7 @@ def _words(number: Int) -> Raw:
     return splat(number.builder, number.builder.trunc(number.raw, I32), ROWS)
 
 
-def _spill(frame: Frame, vector: Raw) -> Pointer:
+def _spill(frame: KernelFrame, vector: Raw) -> Pointer:
     with frame.builder.goto_entry_block():
         slot = frame.builder.alloca(vector.type)
     frame.builder.store(vector, slot)

@@ -18,7 +18,7 @@ from ..codegen.expressions import evaluator
 from ..codegen.simd import I64, Cursor, Int, Pointer, Variable, Vector, narrowed
 from .copies import CACHE_LINE
 from .lookups import Batch, Entries, Shares, integers, up_to
-from .microkernel import Frame, Microkernel, Operand
+from .microkernel import KernelFrame, Microkernel, Operand
 
 FLOAT64 = np.dtype(np.float64)
 
@@ -95,7 +95,7 @@ class LazyUpdate(Microkernel):
     def _vector_count(self) -> int:
         return len(self.update.outputs)
 
-    def emit(self, frame: Frame) -> Vector:
+    def emit(self, frame: KernelFrame) -> Vector:
         coefficients, memory, batch_operand, shares_operand, *others = frame.operands(
             len(self.roles())
         )
@@ -130,7 +130,7 @@ class LazyUpdate(Microkernel):
 
     def _take_steps(
         self,
-        frame: Frame,
+        frame: KernelFrame,
         cells: Sequence[Pointer],
         lanes: int,
         mask: Vector | None,
@@ -180,7 +180,11 @@ class LazyUpdate(Microkernel):
 
 
 def _list_used(
-    frame: Frame, last_steps: LastStepTable, batch: Batch, entries: Entries, X: Sequence[Operand]
+    frame: KernelFrame,
+    last_steps: LastStepTable,
+    batch: Batch,
+    entries: Entries,
+    X: Sequence[Operand],
 ) -> None:
     """List each of the thread's blocks that the batch uses, once, and stamp it with this step."""
     builder, shares, unused = frame.builder, last_steps.shares, Variable(frame.zero(1))
@@ -196,7 +200,7 @@ def _list_used(
                 last_steps.append(own_block, stamp)
 
 
-def _list_all(frame: Frame, last_steps: LastStepTable, batch: Batch) -> None:
+def _list_all(frame: KernelFrame, last_steps: LastStepTable, batch: Batch) -> None:
     """After the last batch, list all the thread's blocks, and clear their stamps."""
     builder, shares = frame.builder, last_steps.shares
     with (

@@ -14,7 +14,7 @@ from llvmlite import ir
 from ...aliases import DType
 from ..codegen.simd import I32, I64, Cursor, Int, Pointer, Raw, Variable, Vector, scalar_type, splat
 from .copies import CACHE_LINE
-from .microkernel import Frame, Microkernel, Operand
+from .microkernel import KernelFrame, Microkernel, Operand
 
 WIDTHS = 8, 4, 2, 1
 """How many vectors of a row are added up at once."""
@@ -76,7 +76,7 @@ class Entries:
     @contextmanager
     def of_row(
         self,
-        frame: Frame,
+        frame: KernelFrame,
         operands: Sequence[Operand],
         i: Int,
         limit: Int,
@@ -110,11 +110,11 @@ class Entries:
 
     @contextmanager
     def _unchecked(
-        self, frame: Frame, operands: Sequence[Operand], i: Int
+        self, frame: KernelFrame, operands: Sequence[Operand], i: Int
     ) -> Iterator[tuple[Int, Raw]]:
         raise NotImplementedError
 
-    def _as_float(self, frame: Frame, value: Raw, kind: Raw) -> Raw:
+    def _as_float(self, frame: KernelFrame, value: Raw, kind: Raw) -> Raw:
         builder = frame.builder
         if self.stored.kind != "f":
             return (builder.sitofp if self.stored.kind == "i" else builder.uitofp)(value, kind)
@@ -132,7 +132,7 @@ class SparseEntries(Entries):
 
     @contextmanager
     def _unchecked(
-        self, frame: Frame, operands: Sequence[Operand], i: Int
+        self, frame: KernelFrame, operands: Sequence[Operand], i: Int
     ) -> Iterator[tuple[Int, Raw]]:
         starts, stops, columns, values, *_ = operands
         with Cursor(starts.row(i).integer(), stops.row(i).integer()).strides(1) as k:
@@ -166,7 +166,7 @@ class CategoryEntries(Entries):
 
     @contextmanager
     def _unchecked(
-        self, frame: Frame, operands: Sequence[Operand], i: Int
+        self, frame: KernelFrame, operands: Sequence[Operand], i: Int
     ) -> Iterator[tuple[Int, Raw]]:
         builder, double = frame.builder, ir.DoubleType()
         x = self._as_float(frame, operands[0].row(i).scalar(scalar_type(self.stored)), double)
@@ -191,7 +191,7 @@ class RowLookup(Microkernel):
     def roles(self) -> list[str]:
         return ["to", "table", "addend", *self.entries.roles()]
 
-    def emit(self, frame: Frame) -> Vector:
+    def emit(self, frame: KernelFrame) -> Vector:
         result, table, bias, *X = frame.operands(len(self.roles()))
         builder, rows, finiteness = frame.builder, frame.rows(), Variable(frame.zero(1))
         with rows.strides(1) as i:
@@ -226,7 +226,7 @@ class RowScatter(Microkernel):
     def roles(self) -> list[str]:
         return ["gradient", "D", "batch", "shares", *self.entries.roles()]
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, frame: KernelFrame) -> None:
         gradient, D, batch_operand, shares_operand, *X = frame.operands(len(self.roles()))
         batch, shares = Batch(*integers(batch_operand, 3)), Shares(*integers(shares_operand, 4))
         builder, thread, unused = frame.builder, frame.columns().position, Variable(frame.zero(1))
@@ -250,7 +250,7 @@ class TileScatter(Microkernel):
     def roles(self) -> list[str]:
         return ["gradient", "D", "shares", *self.entries.roles()]
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, frame: KernelFrame) -> None:
         gradient, D, shares_operand, *X = frame.operands(len(self.roles()))
         shares, unused = Shares(*integers(shares_operand, 4)), Variable(frame.zero(1))
         with frame.builder.if_then(frame.add.compare("==", 0)):
@@ -266,7 +266,7 @@ class TileScatter(Microkernel):
             _add_row(frame, gradient.row(row), D.row(i), weight, shares.width)
 
 
-def _add_row(frame: Frame, to: Pointer, source: Pointer, weight: Raw, width: Int) -> None:
+def _add_row(frame: KernelFrame, to: Pointer, source: Pointer, weight: Raw, width: Int) -> None:
     """Add `weight` times a row. It avoids masks, as a load that overlaps a masked store stalls."""
     columns = up_to(width)
     for lanes in sorted({4 * frame.lanes, frame.lanes, 4, 1}, reverse=True):

@@ -45,7 +45,7 @@ class Operand(NamedTuple):
         return self.row(i) + j * self.column_stride
 
 
-class Frame:
+class KernelFrame:
     """A microkernel that is being emitted: its arguments, and the vectors that it works in."""
 
     def __init__(self, target: Target, dtype: DType) -> None:
@@ -97,7 +97,7 @@ class Microkernel:
     auto_vectorise: ClassVar[bool] = False
     """A kernel is emitted already vectorised and unrolled."""
 
-    def emit(self, frame: Frame) -> Vector | None:
+    def emit(self, frame: KernelFrame) -> Vector | None:
         """Emit the body. The lanes of the result, if there is one, add up to the total."""
         raise NotImplementedError
 
@@ -115,7 +115,7 @@ class Microkernel:
 
     def source(self, target: Target) -> tuple[str, str]:
         """LLVM IR, and the name of its entry point."""
-        frame = Frame(target, self.dtype)
+        frame = KernelFrame(target, self.dtype)
         total, builder = self.emit(frame), frame.builder
         if total is None:
             builder.ret(ir.DoubleType()(0))

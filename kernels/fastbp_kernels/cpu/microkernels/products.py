@@ -13,7 +13,7 @@ from ..codegen import bfloat16
 from ..codegen.expressions import evaluator, lift_constants
 from ..codegen.simd import Cursor, Int, Pointer, Variable, Vector, lane_sums
 from ..codegen.target import Target
-from .microkernel import Frame, Microkernel, NamedFormula, Operand
+from .microkernel import KernelFrame, Microkernel, NamedFormula, Operand
 
 CHAINS = 8
 """Independent sums that keep two FMA units busy."""
@@ -42,7 +42,7 @@ class StreamingProducts(Microkernel):
     def _further_roles(self) -> list[str]:
         return []
 
-    def _operands(self, frame: Frame, count: int) -> tuple[list[Operand], Callable[[], None]]:
+    def _operands(self, frame: KernelFrame, count: int) -> tuple[list[Operand], Callable[[], None]]:
         """The other operands, and a function that emits one iteration's prefetch."""
         operands = list(frame.operands(count + self.streams))
         if not self.streams:
@@ -77,7 +77,7 @@ Cell: TypeAlias = tuple[int, int]
 class RegisterBlock(NamedTuple):
     """The part of C that is in registers: `height` rows from i, and `vectors` vectors from j."""
 
-    frame: Frame
+    frame: KernelFrame
     i: Int
     j: Int
     height: int
@@ -148,7 +148,7 @@ class OuterProducts(StreamingProducts):
         width, height = next((block for block in blocks if block[0] <= vectors), blocks[-1])
         return rows // height * max(1, vectors // width) * depth // (1 + self.paired)
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, frame: KernelFrame) -> None:
         operands, prefetch_next = self._operands(frame, 4 + len(self._further_roles()))
         indexed = _IndexedRows(*operands[-2:]) if self.fetches_indexed else None
         operands = operands[:-2] if indexed else operands
@@ -247,7 +247,7 @@ class OuterProducts(StreamingProducts):
                 else:
                     total.value = a.multiply_add(b[v], total.value)
 
-    def _finish(self, frame: Frame, inputs: list[Vector]) -> Vector:
+    def _finish(self, frame: KernelFrame, inputs: list[Vector]) -> Vector:
         if self.epilogue is None:
             return inputs[0]
         (output,) = self.epilogue.outputs
@@ -265,7 +265,7 @@ class InnerProducts(StreamingProducts):
     def iterations(self, target: Target, rows: int, columns: int, depth: int) -> int:
         return columns * -(-depth // target.lanes(self.dtype))
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, frame: KernelFrame) -> None:
         operands, prefetch_next = self._operands(frame, 4)
         columns, lanes, few = frame.columns(), frame.lanes, min(4, frame.lanes)
 
@@ -294,7 +294,7 @@ class InnerProducts(StreamingProducts):
 
     def _block(
         self,
-        frame: Frame,
+        frame: KernelFrame,
         operands: list[Operand],
         i: Int,
         height: int,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...formulas.tracing import ROW_REDUCTIONS, Expression, Instruction, use_counts
 from ..codegen.expressions import evaluator
 from ..codegen.simd import Int, Variable, Vector, folded_rows, joined
-from .microkernel import Frame, Operand
+from .microkernel import KernelFrame, Operand
 
 REDUCERS: dict[str, tuple[float, Callable[[Vector, Vector], Vector]]] = {
     "max": (-math.inf, Vector.at_least),
@@ -19,7 +19,7 @@ REDUCERS: dict[str, tuple[float, Callable[[Vector, Vector], Vector]]] = {
 class BoundFormula(NamedTuple):
     """A formula inside the kernel that is being emitted."""
 
-    frame: Frame
+    frame: KernelFrame
     expression: Expression
     inputs: list[Operand]
     broadcast: tuple[bool, ...]

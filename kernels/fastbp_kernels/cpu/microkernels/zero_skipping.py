@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...aliases import DType
 from ..codegen.simd import I1, I64, Cursor, Int, Pointer, Variable, Vector, call
 from ..codegen.target import Target
-from .microkernel import Frame
+from .microkernel import KernelFrame
 from .products import CHAINS, StreamingProducts
 
 BLOCK = 64
@@ -37,7 +37,7 @@ class SparseProducts(StreamingProducts):
         groups = -(-columns // (CHAINS * target.lanes(self.dtype)))
         return groups * rows * -(-depth // BLOCK) * self.dtype.itemsize
 
-    def emit(self, frame: Frame) -> None:
+    def emit(self, frame: KernelFrame) -> None:
         (C, A, B, addend), prefetch_next = self._operands(frame, 4)
         builder, kind, columns, size = frame.builder, frame.kind(), frame.columns(), frame.itemsize
         with columns.strides(CHAINS * frame.lanes, partial=True) as j:
@@ -94,7 +94,7 @@ def _each_set_bit(bits: Int) -> Iterator[Int]:
     builder.position_at_end(after)
 
 
-def _nonzero(frame: Frame, start: Pointer, depths: Cursor) -> Int:
+def _nonzero(frame: KernelFrame, start: Pointer, depths: Cursor) -> Int:
     """A bit for each element of the block, which is set unless the element is zero."""
     builder, bits = frame.builder, Variable(Int(frame.builder, I64(0)))
     with builder.if_else((depths.position + BLOCK).compare("<=", depths.stop)) as branches:

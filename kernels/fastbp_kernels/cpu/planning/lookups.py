@@ -35,7 +35,7 @@ from .memory import Follows
 from .multiplication import Multiplication
 from .recorder import Recorder
 from .sections import WHOLE, Section
-from .sources import INDEX_BYTES, Reader, Source
+from .sources import INDEX_BYTES, Source, SourceReader
 
 SMALL_ELEMENTS = 1 << 13
 """Each partition has its own gradient of an embedding of up to this size, as it does of a W."""
@@ -55,7 +55,7 @@ class Lookups:
     """How X is stored."""
 
     def __init__(
-        self, recorder: Recorder, layouts: Layouts, products: Multiplication, reader: Reader
+        self, recorder: Recorder, layouts: Layouts, products: Multiplication, reader: SourceReader
     ) -> None:
         self.recorder, self.memory = recorder, recorder.memory
         self.layouts, self.products, self.reader = layouts, products, reader

@@ -43,7 +43,7 @@ class Sources(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def prediction(target: Target, plan: Plan, sharing: Sharing, source: Source) -> Program:
-    """Fills "out"."""
+    """It writes the prediction to "out"."""
     ops = _operations(target, plan, sharing)
     ops.record(tasks.prediction(plan), plan.slots, {"X": source})
     return ops.recorder.program()
@@ -53,18 +53,17 @@ def prediction(target: Target, plan: Plan, sharing: Sharing, source: Source) -> 
 def gradient(
     target: Target, plan: Plan, sharing: Sharing, sources: Sources, inputs: bool
 ) -> Program:
-    """Takes "coefficients". Fills "gradient", and with `inputs` "dX"."""
+    """It takes "coefficients". It writes "gradient", and with `inputs` also "dX"."""
     ops = _operations(target, plan, sharing)
     ops.coefficients = _coefficients(ops.recorder, ())
-    _record_gradient(
-        ops, plan, sources, ops.memory.argument("gradient", Size(1), plan.size), inputs
-    )
+    out = ops.memory.argument("gradient", Size(1), plan.size)
+    _record_gradient(ops, plan, sources, out, inputs)
     return ops.recorder.program()
 
 
 @functools.lru_cache(maxsize=256)
 def finish(target: Target, plan: Plan, sharing: Sharing, stages: Stages) -> Program:
-    """Takes "gradient", "state" and "coefficients", and no rows."""
+    """It applies the stages to a finished "gradient", with "state" and "coefficients"."""
     ops = _operations(target, plan, sharing)
     ops.coefficients = _coefficients(ops.recorder, stages)
     _record_stages(ops, plan, stages, ops.memory.argument("gradient", Size(1), plan.size))
@@ -85,14 +84,17 @@ def check_finite(target: Target, plan: Plan, sharing: Sharing, count: int) -> Pr
 def steps(
     target: Target, plan: Plan, sharing: Sharing, sources: Sources, stages: Stages, shuffled: bool
 ) -> Program:
-    """Takes "state", a row of "coefficients" for each step, and any "order" and "next_order"."""
+    """It takes a training step for each row of "coefficients", and updates "state" too.
+
+    If `shuffled`, both "order" and "next_order" hold the indices of the rows.
+    """
     ops = _operations(target, plan, sharing, shuffled)
     ops.coefficients = _coefficients(ops.recorder, stages)
     out = ops.memory.scratch(Size(1), Size(plan.size), shared=True)._replace(padded=False)
     lazy = lazily_updated(plan, tasks.gradient(plan, sources.observed, False), stages)
-    # A lazy update zeroes its table's gradient, and mostly nothing reads a frozen one's.
-    read = [run for stage in stages for run in plan.ranges(stage)]
-    unread = [slot.name for slot in plan.tables if not any(slot.start in run for run in read)]
+    # A table's gradient needs no zeroing if a lazy update does that, or if no stage reads it.
+    read = [span for stage in stages for span in plan.ranges(stage)]
+    unread = [slot.name for slot in plan.tables if not any(slot.start in span for span in read)]
     _record_gradient(ops, plan, sources, out, left_alone=unread + [node.slot for node in lazy])
     _record_stages(ops, plan, stages, out, lazy)
     # Moments that decay towards zero would otherwise stay subnormal, and slow, for good.
@@ -102,9 +104,8 @@ def steps(
 def _operations(
     target: Target, plan: Plan, sharing: Sharing, shuffled: bool = False
 ) -> ProgramOperations:
-    ops = ProgramOperations(
-        Recorder(target, plan.dtype, sharing), shuffled, saves_memory=is_large(plan)
-    )
+    recorder = Recorder(target, plan.dtype, sharing)
+    ops = ProgramOperations(recorder, shuffled, saves_memory=is_large(plan))
     ops.theta = ops.memory.argument("theta", Size(1), plan.size)
     return ops
 
@@ -134,7 +135,7 @@ def _record_gradient(
 
 
 def _vectors(ops: ProgramOperations, count: int) -> list[Matrix]:
-    """The argument "theta", and `count` rows of "state". With none, it does not take that."""
+    """The argument "theta", and `count` rows of "state". With a count of 0 there is no "state"."""
     size = ops.theta.columns.fixed
     theta = ops.memory.argument("theta", Size(1), size)
     state = ops.memory.argument("state", Size(count), size) if count else None

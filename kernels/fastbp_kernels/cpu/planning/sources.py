@@ -21,7 +21,7 @@ class Source(NamedTuple):
     """Whether so much of it is zero that products should skip those."""
 
 
-class Reader:
+class SourceReader:
     """Reads the user's arrays. By default, a value that is not finite makes the total NaN."""
 
     def __init__(self, recorder: Recorder, layouts: Layouts, shuffled: bool = False) -> None:

@@ -19,7 +19,7 @@ from .memory import Follows
 from .multiplication import Multiplication
 from .recorder import Recorder
 from .sections import Section
-from .sources import Reader, Source
+from .sources import Source, SourceReader
 
 
 class ProgramOperations(Operations[Matrix]):
@@ -38,7 +38,7 @@ class ProgramOperations(Operations[Matrix]):
         self.recorder, self.memory = recorder, recorder.memory
         self.layouts = Layouts(recorder, transposes=copies)
         self.products = Multiplication(recorder, self.layouts, copies)
-        self.reader = Reader(recorder, self.layouts, shuffled)
+        self.reader = SourceReader(recorder, self.layouts, shuffled)
         self.lookups = Lookups(recorder, self.layouts, self.products, self.reader)
 
     def record(
