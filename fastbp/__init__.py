@@ -16,10 +16,12 @@ from ._model.history import History
 from ._model.trace import Trace
 from ._network import Network
 from ._operations import Backend, get_backend
+from ._training.bfgs import BFGS
 from ._training.lbfgs import LBFGS
 from ._training.optimizers import SGD, Adam, AdamW, Optimizer
 
 __all__ = [
+    "BFGS",
     "LBFGS",
     "SGD",
     "Activation",

@@ -24,9 +24,9 @@ from ._model.snapshots import Members
 from ._network import Network, _placement
 from ._operations import Backend
 from ._training.fit import fit
-from ._training.lbfgs import LBFGS
 from ._training.members import settings_of_each
 from ._training.optimizers import Adam, Optimizer
+from ._training.quasi_newton import QuasiNewton
 from ._training.settings import FitSettings
 
 
@@ -78,7 +78,7 @@ class Ensemble:
         validation_rows: Iterable[ArrayLike | None] | None = None,
         epochs: int = 20,
         batch_size: int | None = 256,
-        optimizer: Optimizer | LBFGS | Sequence[Optimizer | LBFGS] = Adam(),  # noqa: B008
+        optimizer: Optimizer | QuasiNewton | Sequence[Optimizer | QuasiNewton] = Adam(),  # noqa: B008
         loss: LossLike | None = None,
         l2: float | Sequence[float] = 0.0,
         shuffle: bool = True,

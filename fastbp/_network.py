@@ -39,6 +39,7 @@ from ._training import inspection
 from ._training.fit import fit, minimize
 from ._training.lbfgs import LBFGS
 from ._training.optimizers import Adam, Optimizer
+from ._training.quasi_newton import QuasiNewton
 from ._training.settings import FitSettings, check_optimizer_and_callback
 from ._training.steps import step
 
@@ -447,7 +448,7 @@ class Network:
             For its schedule, each step is an epoch.
         """
         if not isinstance(optimizer, Optimizer):
-            hint = ": LBFGS needs `minimize`" if isinstance(optimizer, LBFGS) else ""
+            hint = ", which needs `minimize`" if isinstance(optimizer, QuasiNewton) else ""
             raise TypeError(
                 f"optimizer must be fastbp's SGD, Adam or AdamW, got {optimizer!r}{hint}"
             )
@@ -457,7 +458,7 @@ class Network:
     def minimize(
         self,
         objective: Callable[[], Gradients],
-        optimizer: Optimizer | LBFGS = LBFGS(),  # noqa: B008
+        optimizer: Optimizer | QuasiNewton = LBFGS(),  # noqa: B008
         *,
         steps: int = 1000,
         callback: Callable[[History], object] | None = None,
@@ -470,10 +471,10 @@ class Network:
         ----------
         objective : callable
             It takes no arguments, and returns the `Gradients` at the network's current weights.
-            `LBFGS` may call it several times in a step, and needs the same cost each time.
-        optimizer : SGD, Adam, AdamW or LBFGS, default LBFGS()
+            A line search may call it several times in a step, and needs the same cost each time.
+        optimizer : SGD, Adam, AdamW, LBFGS or BFGS, default LBFGS()
         steps : int, default 1000
-            How many updates to make. Each counts as an epoch, and `LBFGS` may converge sooner.
+            How many updates to make. Each counts as an epoch, and a line search may end sooner.
         callback, progress_bar, restart
             As for `fit`.
 
@@ -524,7 +525,7 @@ class Network:
         *,
         epochs: int = 20,
         batch_size: int | None = 256,
-        optimizer: Optimizer | LBFGS = Adam(),  # noqa: B008
+        optimizer: Optimizer | QuasiNewton = Adam(),  # noqa: B008
         loss: LossLike | None = None,
         l2: float = 0.0,
         shuffle: bool = True,
@@ -553,7 +554,7 @@ class Network:
             Passes over the rows.
         batch_size : int or None, default 256
             None takes one step an epoch.
-        optimizer : SGD, Adam, AdamW or LBFGS, default Adam()
+        optimizer : SGD, Adam, AdamW, LBFGS or BFGS, default Adam()
         loss, l2, sample_weight, class_weight, mask
             As for `gradients`.
         shuffle : bool, default True

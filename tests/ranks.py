@@ -44,6 +44,7 @@ def check_against_one_process(backend):
     for own in (
         {"optimizer": fastbp.AdamW(0.01, clip_norm=0.2), "dropout": 0.2},
         {"optimizer": fastbp.LBFGS()},
+        {"optimizer": fastbp.BFGS()},
     ):
         ours, alone, settings = (
             network(backend),

@@ -94,6 +94,10 @@ class Architecture:
         plan = Plan(blocks[0]._n_in, tuple(entries), losses.UPSTREAM, np.dtype(self.dtype))
         return replace(plan, loss=loss_for(plan, self.loss))
 
+    def plan_with(self, frozen: int) -> Plan:
+        """A plan counts the input's own block too, which freezes with the first layer."""
+        return replace(self.plan, frozen=frozen + 1) if frozen else self.plan
+
     def __reduce__(self) -> tuple[Any, ...]:
         return self.checked, self.arguments
 

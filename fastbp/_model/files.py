@@ -184,6 +184,8 @@ def _check_tensors(entry: _Entry, plan: Plan) -> None:
     allowed = required | {
         "optimizer": (own, (any_length, size)),
         "pairs": ("F64", (any_length, 2, size)),
+        "inverse_hessian": ("F64", (any_length,)),
+        "inverse_hessian.scale": ("F64", (1,)),
         "best": (own, (size,)),
         "history.loss": ("F64", (any_length,)),
         "history.validation_loss": ("F64", (any_length,)),

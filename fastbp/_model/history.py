@@ -12,8 +12,8 @@ class History:
     Attributes
     ----------
     loss : list of float
-        For each epoch, the mean of J over its batches, each taken before its step. With `LBFGS`,
-        J after each iteration.
+        For each epoch, the mean of J over its batches, each taken before its step. With `LBFGS`
+        or `BFGS`, J after each iteration.
     validation_loss : list of float
         After each epoch, the mean loss on the validation rows, with no L2 and no dropout.
     best_epoch : int or None
@@ -23,8 +23,8 @@ class History:
     diverged : bool
         Whether a member of an `Ensemble` stopped because its next epoch was not finite.
     reason : str or None
-        Why the run ended: "epochs", "patience" or "callback"; with `LBFGS` also "converged",
-        "no descent" or "evaluations"; and for a member of an `Ensemble` also "diverged".
+        Why the run ended: "epochs", "patience" or "callback"; with `LBFGS` or `BFGS` also
+        "converged", "no descent" or "evaluations"; and for a member of an `Ensemble` "diverged".
     """
 
     loss: list[float] = field(default_factory=list)

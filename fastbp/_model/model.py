@@ -5,7 +5,6 @@ no lock. It looks at a stamp before and after it computes, and if a commit came 
 computes again on a copy of its own.
 """
 
-import dataclasses
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -60,10 +59,10 @@ class Model:
         return self.engines.engine(self.plan)
 
     def freeze(self, count: int) -> None:
-        """L-BFGS's pairs go, since they describe the curvature in other parameters."""
+        """What a quasi-Newton method has learned goes, since it was of other parameters."""
         if count != self.progress.frozen:
-            self.progress = self.progress._replace(frozen=count, pairs=())
-            self._plan()
+            self.progress = self.progress.without_curvature()._replace(frozen=count)
+            self.plan = self.architecture.plan_with(count)
 
     def move(self, placement: Placement) -> None:
         """Compute elsewhere from now on. Copies keep the placement that was asked for."""
@@ -101,10 +100,21 @@ class Model:
             process, threading.RLock()
         )
 
-    def commit(self, theta: Array, progress: Progress, state: Array = None) -> None:
-        """Copy `theta` in, and any `state` into the progress's own. Views of them stay valid."""
+    def commit(
+        self,
+        theta: Array,
+        progress: Progress,
+        state: Array = None,
+        in_place: Callable[[], None] | None = None,
+    ) -> None:
+        """Copy `theta` in, and any `state` into the progress's own. Views of them stay valid.
+
+        `in_place` completes the progress, where no other thread can copy it meanwhile.
+        """
         stamp = object()
         with _COPYING:
+            if in_place:
+                in_place()
             # Python looks for Ctrl-C only at calls and loops, and there are none from here on.
             self._stamp = None
             self.theta[:] = theta
@@ -175,9 +185,4 @@ class Model:
         self.dispatcher = dispatcher
         self.engines, self._placed = EngineChoice({}, backend), placement
         self._working_copy = None
-        self._plan()
-
-    def _plan(self) -> None:
-        """A plan counts the input's own block too, which freezes with the first layer."""
-        plan, frozen = self.architecture.plan, self.progress.frozen
-        self.plan = dataclasses.replace(plan, frozen=frozen + 1) if frozen else plan
+        self.plan = self.architecture.plan_with(progress.frozen)

@@ -10,7 +10,7 @@ from fastbp_kernels.aliases import Array
 from .. import _arguments
 from .._data.columns import Columns
 
-STATE_VECTORS = {None: 0, "descent": 0, "momentum": 1, "adam": 2, "lbfgs": 0}
+STATE_VECTORS = {None: 0, "descent": 0, "momentum": 1, "adam": 2, "lbfgs": 0, "bfgs": 0}
 """For each kind of optimizer, the rows of `Progress.state`."""
 
 ANY_SCHEDULE = "any"
@@ -46,6 +46,14 @@ class Clock(NamedTuple):
         return self._replace(periods=(*periods, (epochs, rates_in_each)), checksum=checksum)
 
 
+class InverseHessian(NamedTuple):
+    """BFGS's matrix is `scale` times a symmetric one."""
+
+    triangle: Array
+    """The upper one, column by column, in float64 on the host. Each step changes it in place."""
+    scale: float
+
+
 class Progress(NamedTuple):
     """What carries over from one call to the next. Each epoch replaces it with a new one."""
 
@@ -66,6 +74,7 @@ class Progress(NamedTuple):
     """For each parameter that has been frozen under Adam, how many of the steps it has missed."""
     pairs: tuple[Array, ...] = ()
     """L-BFGS's changes of θ and of the gradient, oldest first. Each is (2, P), on the host."""
+    inverse_hessian: InverseHessian | None = None
     clocks: tuple[Clock, ...] = ()
     """One for each of the last schedules. The latest is last."""
     columns: Columns = Columns()
@@ -82,13 +91,18 @@ class Progress(NamedTuple):
 
     def without_state(self) -> Self:
         """With no memory of any optimizer."""
-        return self._replace(kind=None, state=None, steps=0, missed_steps={}, pairs=())
+        return self.without_curvature()._replace(kind=None, state=None, steps=0, missed_steps={})
+
+    def without_curvature(self) -> Self:
+        return self._replace(pairs=(), inverse_hessian=None)
 
     def restarted(self) -> Self:
         return self.without_state()._replace(clocks=())
 
     def moved(self, move: Callable[[Array], Array]) -> Self:
         """With a copy of the state, wherever `move` puts it."""
+        if H := self.inverse_hessian:
+            return self._replace(inverse_hessian=H._replace(triangle=H.triangle.copy()))
         return self if self.state is None else self._replace(state=move(self.state).copy())
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -106,6 +120,8 @@ class Progress(NamedTuple):
             "frozen": self.frozen,
         }
         tensors = {} if self.state is None else {"optimizer": self.state}
+        if H := self.inverse_hessian:
+            tensors |= {"inverse_hessian": H.triangle, "inverse_hessian.scale": np.array([H.scale])}
         return document, tensors | ({"pairs": np.stack(self.pairs)} if self.pairs else {})
 
     @classmethod
@@ -129,6 +145,12 @@ class Progress(NamedTuple):
             columns=Columns(**columns),
             frozen=_arguments.whole("frozen", document["frozen"], 0),
         )
+        if "inverse_hessian" in tensors:
+            scale = _arguments.positive(
+                "the matrix's scale", tensors["inverse_hessian.scale"].item()
+            )
+            H = InverseHessian(np.array(tensors["inverse_hessian"]), scale)
+            progress = progress._replace(inverse_hessian=H)
         # NumPy checks the stream as the generator takes it.
         return progress._replace(stream=progress.random.bit_generator.state)
 

@@ -53,19 +53,23 @@ def refuse_inconsistent(snapshot: Snapshot) -> None:
     """Raise if what has just been read, from a file or a pickle, is not what training leaves."""
     architecture, theta, progress, run = snapshot
     plan, state, pairs = architecture.plan, progress.state, progress.pairs
-    parts = {"parameters": [theta, run and run.best], "optimizer's state": [state, *pairs]}
+    H = progress.inverse_hessian and progress.inverse_hessian.triangle
+    parts = {"parameters": [theta, run and run.best], "optimizer's state": [state, H, *pairs]}
     for name, arrays in parts.items():
         if not all(np.isfinite(array).all() for array in arrays if array is not None):
             raise ValueError(f"the stored {name} must be finite, got NaN or infinity")
 
     spreads = [slot.view(theta) for name, slot in plan.slots.items() if name.endswith(".spread")]
+    count = sum(slot.size for slot in architecture.plan_with(progress.frozen).learning.values())
     requirements = {
         "spreads must be above 0": all((spread > 0).all() for spread in spreads),
         "mean squares must not be negative": progress.kind != "adam" or (state[1] >= 0).all(),
         "missed steps must be among the steps": all(
             count <= progress.steps for count in progress.missed_steps.values()
         ),
-        "pairs must have positive curvature": all(pair[0] @ pair[1] > 0 for pair in pairs),
+        "pairs must have positive curvature": progress.kind == "bfgs"
+        or all(s @ y > 0 for s, y in pairs),
+        "matrix must suit the parameters": H is None or len(H) == count * (count + 1) // 2,
         "count of frozen layers must be in range": progress.frozen < len(architecture.layers),
         "names must be one for each column": len(progress.columns.X or ()) in (0, plan.n_in),
     }

@@ -20,10 +20,10 @@ from .binding import Binding
 from .checkpoints import Checkpoint
 from .epochs import Epochs
 from .identity import Identities
-from .lbfgs import LBFGS, Iterations
 from .loop import Loop
 from .objectives import MeanCost, UsersCost
 from .optimizers import Optimizer
+from .quasi_newton import Iterations, QuasiNewton
 from .runs import Run
 from .settings import FitSettings
 from .steps import Steps
@@ -120,7 +120,7 @@ def _fit_on(
 def minimize(
     model: Model,
     function: Callable[[], Gradients],
-    optimizer: Optimizer | LBFGS,
+    optimizer: Optimizer | QuasiNewton,
     *,
     steps: int,
     callback: Callable[[History], object] | None,
@@ -129,7 +129,7 @@ def minimize(
 ) -> History:
     objective, history = UsersCost(model, function), History()
     trainer: Trainer
-    if isinstance(optimizer, LBFGS):
+    if isinstance(optimizer, QuasiNewton):
         trainer = Iterations(model, optimizer, objective)
     else:
         trainer = Steps(model, optimizer, objective)
@@ -155,7 +155,7 @@ def _run(
         forward_only = choice.changed(frozen=len(model.plan.entries))
         validation = MeanCost(model, forward_only, held_out, ranks=ranks)
     trainer: Trainer
-    if isinstance(optimizer := settings.optimizer, LBFGS):
+    if isinstance(optimizer := settings.optimizer, QuasiNewton):
         trainer = Iterations(model, optimizer, MeanCost(model, choice, data, settings.l2, ranks))
     else:
         choice = choice.changed(dropout=settings.dropout) if settings.dropout else choice

@@ -13,8 +13,8 @@ from .._model.architecture import LossLike
 from .._model.model import Model
 from .._model.placing import work_of
 from .._model.units import gradient_unit
-from .lbfgs import LBFGS
 from .optimizers import Adam, Optimizer
+from .quasi_newton import QuasiNewton
 from .settings import check_optimizer_and_callback, dropout_rates
 from .updates import stages_for
 
@@ -45,7 +45,7 @@ def _call(
     *,
     loss: LossLike | None = None,
     inputs: bool = False,
-    optimizer: Optimizer | LBFGS = Adam(),  # noqa: B008
+    optimizer: Optimizer | QuasiNewton = Adam(),  # noqa: B008
     batch_size: int | None = 256,
     l2: float = 0.0,
     dropout: Any = 0.0,

@@ -1,32 +1,20 @@
-"""L-BFGS, as in chapter 7 of Nocedal and Wright's "Numerical Optimization".
+"""L-BFGS, as in chapter 7 of Nocedal and Wright's "Numerical Optimization"."""
 
-SciPy's cannot be stopped and carried on, and gives up at the first line search that rounding
-spoils. The arithmetic here is in float64 on the host, whatever the network's dtype and backend.
-"""
-
-import math
-import threading
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
 from fastbp_kernels.aliases import Array
+from fastbp_kernels.graph.plan import Plan
 
 from .. import _arguments
-from .._model.diagnosis import before_any_step
-from .._model.model import Model
-from .line_search import Point, strong_wolfe
-from .objectives import Objective
-from .trainers import Outcome, Trainer
-
-FLOAT32_NOISE = 1e-3
-"""The share of a float32 cost that may be rounding. A good fit's residuals keep few digits."""
+from .._model.progress import Progress
+from .line_search import Point
+from .quasi_newton import Curvature, QuasiNewton
 
 
 @dataclass(frozen=True)
-class LBFGS:
+class LBFGS(QuasiNewton):
     """A quasi-Newton method on all the rows at once. Each epoch is one iteration.
 
     It ends early at the `tolerance`, or if not even steepest descent can lower the cost:
@@ -36,7 +24,7 @@ class LBFGS:
     Parameters
     ----------
     memory : int, default 10
-        How many past steps shape the next. Each takes 16 bytes for each parameter.
+        How many past steps shape the next. Each takes about 24 bytes for each parameter.
     tolerance : float, default 1e-5
         Stop once no element of the gradient is larger.
     max_evaluations : int, optional
@@ -47,106 +35,63 @@ class LBFGS:
     tolerance: float = 1e-5
     max_evaluations: int | None = None
 
+    kind = "lbfgs"
+
     def __post_init__(self) -> None:
+        super().__post_init__()
         _arguments.whole("memory", self.memory, 1)
-        _arguments.non_negative("tolerance", self.tolerance)
-        if self.max_evaluations is not None:
-            _arguments.whole("max_evaluations", self.max_evaluations, 1)
+
+    def _curvature(self, plan: Plan, progress: Progress) -> Curvature:
+        return _Pairs(progress.pairs[-self.memory :], self.memory)
 
 
-class Iterations(Trainer):
-    def __init__(self, model: Model, settings: LBFGS, objective: Objective) -> None:
-        self.model, self.settings, self._objective = model, settings, objective
-        self._evaluations = 0
-        self._point: Point | None = None
-        """At the network's own parameters."""
+class _Pairs(Curvature):
+    """The last steps S and changes of gradient Y, each with a row for each step.
 
-    @classmethod
-    def take(cls, group: Sequence[Self], most: int, abandoned: threading.Event) -> list[Outcome]:
-        return [trainer._iterate() for trainer in group]
+    Each loop of the usual two-loop recursion is a triangular solve with R, the upper triangle of
+    S Yᵀ. So a product takes a few calls of BLAS, however long the memory is.
+    """
 
-    def after_callback(self) -> None:
-        self._point = None
+    def __init__(self, pairs: tuple[Array, ...], memory: int) -> None:
+        self._memory, self._R = memory, np.zeros((0, 0))
+        self._buffer, self._stop = np.zeros((0, 2, 0)), 0
+        self._views: tuple[Array, ...] = ()
+        """Of the buffer's last rows. No row is written twice, so older progress stays whole."""
+        for s, y in pairs:
+            self._append(s, y)
 
-    def _iterate(self) -> Outcome:
-        model, settings = self.model, self.settings
-        if self._evaluations >= (settings.max_evaluations or math.inf):
-            return Outcome(reason="evaluations")
-        start = self._point or self._current()
-        if not math.isfinite(start.cost):
-            advice = before_any_step(model, self._objective.fault())
-            return Outcome(reason="diverged", advice=advice)
-        if abs(start.gradient).max() <= settings.tolerance * self._objective.unit:
-            return Outcome(reason="converged")
-        pairs = model.progress.pairs[-settings.memory :]
-        end = self._search(start, pairs)
-        if end is None:
-            # The curvature has misled, or the objective has changed: try steepest descent.
-            start, pairs = self._current(), ()
-            if (end := self._search(start, pairs)) is None:
-                return Outcome(reason="no descent")
-        pair = np.stack([end.theta - start.theta, end.gradient - start.gradient])
-        # Only a pair with positive curvature keeps the next direction downhill.
-        if pair[0] @ pair[1] > 1e-10 * math.sqrt((pair[0] @ pair[0]) * (pair[1] @ pair[1])):
-            pairs = (*pairs, pair)[-settings.memory :]
-        before = (
-            model.progress if model.progress.kind == "lbfgs" else model.progress.without_state()
-        )
-        progress = before._replace(
-            epochs=before.epochs + 1, kind="lbfgs", steps=before.steps + 1, pairs=pairs
-        )
-        with model.backend.active():
-            model.commit(model.to_backend(end.theta), progress)
-        self._point = end
-        return Outcome([end.cost])
+    def times(self, gradient: Array) -> Array:
+        from scipy.linalg.blas import dtrsv
 
-    def _current(self) -> Point:
-        with self.model.backend.active():
-            theta = self.model.backend.to_host(self.model.theta).astype(np.float64)
-        return self._evaluated(theta, *self._objective.at())
+        if not self._views:
+            return gradient
+        R, (S, Y) = self._R, self._rows()
+        alphas = dtrsv(R, S @ gradient)
+        result = (gradient - alphas @ Y) * (R[-1, -1] / (Y[-1] @ Y[-1]))
+        result += dtrsv(R, R.diagonal() * alphas - Y @ result, trans=1) @ S
+        # Old steps would move a parameter that the user's objective has stopped training.
+        result[gradient == 0] = 0
+        return result
 
-    def _search(self, start: Point, pairs: Sequence[Array]) -> Point | None:
-        uphill = _times_inverse_hessian(start.gradient, pairs)
-        # Old pairs would move a parameter that has been frozen since.
-        uphill[start.gradient == 0] = 0
-        dtype = self.model.plan.dtype
+    def learn(self, progress: Progress, s: Array, y: Array, end: Point) -> Progress:
+        self._append(s, y)
+        return progress._replace(pairs=self._views)
 
-        @np.errstate(over="ignore", invalid="ignore")  # A step that is too long is just shortened.
-        def at(length: float) -> Point:
-            theta = (start.theta - length * uphill).astype(dtype)
-            if not np.isfinite(theta).all():
-                return Point(theta, math.inf, np.zeros_like(uphill))
-            return self._evaluated(theta, *self._objective.at(theta))
+    def _rows(self) -> Array:
+        return self._buffer[self._stop - len(self._views) : self._stop].swapaxes(0, 1)
 
-        unit = self._objective.unit
-        first = 1.0 if pairs else 1 / max(unit, float(np.linalg.norm(uphill)))
-        noise = FLOAT32_NOISE * abs(start.cost) if dtype == np.float32 else 0.0
-        end = strong_wolfe(at, start, -uphill, first_length=first, noise=noise)
-        return None if end is None or np.array_equal(end.theta, start.theta) else end
-
-    def _evaluated(self, theta: Array, gradient: Array, cost: float) -> Point:
-        self._evaluations += 1
-        if math.isfinite(cost) and np.isfinite(gradient).all():
-            gradient, cost = gradient.astype(np.float64), float(cost)
-        else:
-            gradient, cost = np.zeros(len(theta)), math.inf
-        return Point(theta.astype(np.float64, copy=False), cost, gradient)
-
-
-def _times_inverse_hessian(gradient: Array, pairs: Sequence[Array]) -> Array:
-    """The two-loop recursion. BLAS is called directly, since NumPy would make temporaries."""
-    from scipy.linalg.blas import daxpy, ddot
-
-    result, terms = gradient.copy(), []
-    for pair in reversed(pairs):
-        s, y = pair[0], pair[1]
-        curvature = ddot(s, y)
-        alpha = ddot(s, result) / curvature
-        result = daxpy(y, result, a=-alpha)
-        terms.append((s, y, curvature, alpha))
-    if terms:
-        _, y, curvature, _ = terms[0]
-        result *= curvature / ddot(y, y)
-    for s, y, curvature, alpha in reversed(terms):
-        result = daxpy(s, result, a=alpha - ddot(y, result) / curvature)
-    return result
+    def _append(self, s: Array, y: Array) -> None:
+        dropped = int(len(self._views) == self._memory)
+        kept = self._views[dropped:]
+        if self._stop == len(self._buffer):
+            self._buffer, self._stop = np.empty((len(kept) * 3 // 2 + 2, 2, len(s))), len(kept)
+            for row, pair in zip(self._buffer, kept, strict=False):
+                row[...] = pair
+            kept = tuple(self._buffer[: len(kept)])
+        self._buffer[self._stop] = s, y
+        self._views, self._stop = (*kept, self._buffer[self._stop]), self._stop + 1
+        R = np.zeros((len(self._views),) * 2, order="F")
+        R[:-1, :-1] = self._R[dropped:, dropped:]
+        # One dot product for each element, so that its bits do not depend on the other rows.
+        R[:, -1] = np.vecdot(self._rows()[0], y)
+        self._R = R

@@ -12,6 +12,7 @@ from .._model.files import PathLike
 from .clocks import fingerprint
 from .lbfgs import LBFGS
 from .optimizers import Optimizer
+from .quasi_newton import QuasiNewton
 
 
 class FitSettings(NamedTuple):
@@ -64,8 +65,9 @@ class FitSettings(NamedTuple):
             patience=None if patience is None else _arguments.whole("patience", patience, 1),
         )
         check_optimizer_and_callback(self.optimizer, self.callback)
-        if checked.dropout and isinstance(self.optimizer, LBFGS):
-            raise ValueError("dropout must be 0 for LBFGS, whose line search needs a fixed cost")
+        if checked.dropout and isinstance(self.optimizer, QuasiNewton):
+            name = type(self.optimizer).__name__
+            raise ValueError(f"dropout must be 0 for {name}, whose line search needs a fixed cost")
         is_listed = isinstance(validation, tuple | list) and 1 <= len(validation) <= 4
         if validation is not None and not is_listed:
             raise TypeError("validation must be (X, y), or up to (X, y, sample_weight, mask)")
@@ -99,7 +101,7 @@ class FitSettings(NamedTuple):
             "rows": self.rows is not None,
             "validation_rows": self.validation_rows is not None,
             "batch_size=None": self.batch_size is None,
-            "LBFGS": isinstance(self.optimizer, LBFGS),
+            type(self.optimizer).__name__: not self.takes_steps,
             "sample_weight": sample_weight is not None,
             "mask": mask is not None,
             "class_weight='balanced'": isinstance(self.class_weight, str),
@@ -120,18 +122,16 @@ class FitSettings(NamedTuple):
             "restart": bool(self.restart),
             "validation": self.validation is not None,
             "class_weight": self.class_weight is not None,
-            "LBFGS": self.optimizer if isinstance(self.optimizer, LBFGS) else None,
+            "line search": None if self.takes_steps else self.optimizer,
         }
 
     def deciding_the_steps(self) -> dict[str, Any]:
         """As plain data, what must be the same for a checkpoint to be resumed."""
         optimizer = self.optimizer
         record: dict[str, Any] = {"optimizer": type(optimizer).__name__, "l2": self.l2}
-        if isinstance(optimizer, LBFGS):
-            return record | {
-                "memory": int(optimizer.memory),
-                "tolerance": float(optimizer.tolerance),
-            }
+        if isinstance(optimizer, QuasiNewton):
+            memory = {"memory": int(optimizer.memory)} if isinstance(optimizer, LBFGS) else {}
+            return record | memory | {"tolerance": float(optimizer.tolerance)}
         for name in (field.name for field in fields(optimizer)):
             if callable(value := getattr(optimizer, name)):
                 record[name] = f"the schedule {fingerprint(value)}"
@@ -145,8 +145,10 @@ class FitSettings(NamedTuple):
 
 
 def check_optimizer_and_callback(optimizer: object, callback: object) -> None:
-    if not isinstance(optimizer, Optimizer | LBFGS):
-        raise TypeError(f"optimizer must be fastbp's SGD, Adam, AdamW or LBFGS, got {optimizer!r}")
+    if not isinstance(optimizer, Optimizer | QuasiNewton):
+        raise TypeError(
+            f"optimizer must be fastbp's SGD, Adam, AdamW, LBFGS or BFGS, got {optimizer!r}"
+        )
     if not (callback is None or callable(callback)):
         raise TypeError(f"callback must be a function of the history, got {callback!r}")
 

@@ -21,8 +21,8 @@ from .. import _adapting
 from .._data.observations import Given, weight_unit
 from .._model.architecture import LossLike
 from .._model.history import History
-from .._training.lbfgs import LBFGS
 from .._training.optimizers import Optimizer
+from .._training.quasi_newton import QuasiNewton
 from .._training.settings import dropout_rates
 from ._conventions import Batching, Solver, batch_mean, conventional_loss, scipy_lbfgs
 from ._fitted import ACCEPTED, Fitted
@@ -196,7 +196,7 @@ class BaseMLP(Fitted):
             flat, cost = mean_cost()
             return flat, cost + offset
 
-        if isinstance(self.optimizer, LBFGS):
+        if isinstance(self.optimizer, QuasiNewton):
             history = network.minimize(
                 lambda: _adapting.as_gradients(network, *objective()),
                 self.optimizer,

@@ -14,8 +14,8 @@ from fastbp_kernels.formulas.activations import ELEMENTWISE
 
 from .. import _arguments
 from .._formulas import Activation
-from .._training.lbfgs import LBFGS
 from .._training.optimizers import Optimizer
+from .._training.quasi_newton import QuasiNewton
 from .._training.settings import dropout_rates
 
 
@@ -46,12 +46,14 @@ class Settings:
     max_fun: int = 15000
     backend: str = "auto"
     dropout: Any = 0.0
-    optimizer: Optimizer | LBFGS | None = None
+    optimizer: Optimizer | QuasiNewton | None = None
 
     @property
     def _uses_lbfgs(self) -> bool:
         return (
-            self.solver == "lbfgs" if self.optimizer is None else isinstance(self.optimizer, LBFGS)
+            self.solver == "lbfgs"
+            if self.optimizer is None
+            else isinstance(self.optimizer, QuasiNewton)
         )
 
     @property
@@ -70,7 +72,7 @@ class Settings:
     def _check_each(self, activation: Any, hidden_layers: int) -> None:
         if not isinstance(activation, Activation):
             _arguments.one_of("activation", activation, ["logistic", *ELEMENTWISE])
-        if not isinstance(self.optimizer, Optimizer | LBFGS | None):
+        if not isinstance(self.optimizer, Optimizer | QuasiNewton | None):
             raise TypeError(f"optimizer must be one of fastbp's or None, got {self.optimizer!r}")
         _arguments.one_of("solver", self.solver, ["lbfgs", "sgd", "adam"])
         _arguments.one_of(

@@ -130,7 +130,7 @@ def test_a_warm_up_may_be_taken_one_step_to_a_call():
     assert np.array_equal(parameters(network), parameters(other))
 
 
-KINDS = [fastbp.SGD(), fastbp.SGD(momentum=0.9), fastbp.Adam(), fastbp.LBFGS()]
+KINDS = [fastbp.SGD(), fastbp.SGD(momentum=0.9), fastbp.Adam(), fastbp.LBFGS(), fastbp.BFGS()]
 
 
 @pytest.mark.parametrize("optimizer", KINDS[1:])

@@ -210,7 +210,9 @@ def test_an_unseeded_ensemble_resumes(path):
     assert first.fit(checkpoint=path, **OPTIONS) == second.fit(checkpoint=path, **OPTIONS)
 
 
-@pytest.mark.parametrize("optimizer", [fastbp.Adam(Cosine(0.1, epochs=3)), fastbp.LBFGS(3)])
+@pytest.mark.parametrize(
+    "optimizer", [fastbp.Adam(Cosine(0.1, epochs=3)), fastbp.LBFGS(3), fastbp.BFGS()]
+)
 @pytest.mark.parametrize("restart", [False, True])
 def test_an_extended_run_equals_the_unbroken_one(path, optimizer, restart):
     options = OPTIONS | {"optimizer": optimizer, "restart": restart}

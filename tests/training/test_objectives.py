@@ -74,7 +74,7 @@ def test_a_step_names_a_gradient_that_is_not_finite(backend):
         network.step(g, fastbp.Adam())
 
 
-@pytest.mark.parametrize("optimizer", [fastbp.AdamW(0.01), fastbp.LBFGS()])
+@pytest.mark.parametrize("optimizer", [fastbp.AdamW(0.01), fastbp.LBFGS(), fastbp.BFGS()])
 def test_minimize_equals_fit(backend, optimizer):
     network, other = CASE.network(backend, "float64"), CASE.network(backend, "float64")
 
@@ -86,8 +86,9 @@ def test_minimize_equals_fit(backend, optimizer):
     assert_close(parameters(network), parameters(other), 1e-10)
 
 
-def test_lbfgs_carries_on_through_calls_files_and_pickles(backend, tmp_path):
-    network, unbroken, optimizer = CASE.network(backend), CASE.network(backend), fastbp.LBFGS(4)
+@pytest.mark.parametrize("optimizer", [fastbp.LBFGS(4), fastbp.BFGS()], ids=["LBFGS", "BFGS"])
+def test_curvature_carries_on_through_calls_files_and_pickles(backend, tmp_path, optimizer):
+    network, unbroken = CASE.network(backend), CASE.network(backend)
     network.fit(X, Y, epochs=3, optimizer=optimizer)
     network.save(tmp_path / "network")
     network = fastbp.load(tmp_path / "network", backend)
