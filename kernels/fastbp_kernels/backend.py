@@ -1,6 +1,5 @@
 """What every backend has beside its engines: arrays, and the arithmetic on whole ones."""
 
-import importlib
 import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -71,7 +70,8 @@ class ArrayBackend(ABC):
         self, rows: Array, columns: Array, values: Array, B: Array, height: int
     ) -> Array:
         """S B, for the S of `height` rows that has these entries. Repeated ones add up."""
-        sparse = importlib.import_module("scipy.sparse")  # SciPy is slow to import.
+        from scipy import sparse  # SciPy is slow to import.
+
         return sparse.coo_array((values, (rows, columns)), shape=(height, len(B))) @ B
 
     def apply(self, formula: Formula, *operands: Array) -> tuple[Array, ...]:

@@ -1,7 +1,6 @@
 """Traced formulas on NumPy's arrays."""
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,8 +9,15 @@ import numpy as np
 from ..aliases import Array, DType
 from .tracing import ROW_REDUCTIONS, Expression, Instruction, ancestors
 
+
+def _erf(x: Array) -> Array:
+    from scipy.special import erf  # SciPy is slow to import.
+
+    return erf(x)
+
+
 _SPELLINGS: dict[str, Callable[..., Any]] = {
-    "erf": lambda x: importlib.import_module("scipy.special").erf(x),  # SciPy is slow to import.
+    "erf": _erf,
     "to_word": lambda x: np.asarray(x).astype(np.uint32),
     "word_add": np.add,
     "word_multiply": np.multiply,
