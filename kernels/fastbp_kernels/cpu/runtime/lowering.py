@@ -1,8 +1,7 @@
 """From Python functions to LLVM IR, through Numba's front end, type inference and lowering.
 
 `numba.cfunc` would also optimise each function and make machine code of it, once more for every
-caller, and would load Numba's versions of all of NumPy. That takes four times as long, and none of
-it is needed: `codegen.compiler` optimises the IR itself.
+caller. That takes four times as long, and is not needed: `codegen.compiler` compiles the IR itself.
 
 The functions may use numbers, records, tuples, `range`, and whatever `native` and `define` have
 declared. They cannot raise, nor use what Numba itself writes in Python, such as `int` and `min`.
@@ -14,8 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from llvmlite import ir
 from numba import types
-from numba.core import callconv, compiler, cpu, funcdesc, lowering, typed_passes, typing
+from numba.core import callconv, compiler, funcdesc, lowering, typed_passes
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.core.targetconfig import ConfigStack
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
@@ -26,19 +26,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 ENTRY = "entry"
 
-
-class _ScalarContext(cpu.CPUContext):  # type: ignore[misc]
-    """Numba's CPU target, with no more of its library than these functions use."""
-
-    def load_additional_registries(self) -> None:
-        # Importing a module registers its operations. `arrayobj` has those on records.
-        from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401
-        from numba.np import arrayobj  # noqa: F401
-
-
-_context = _ScalarContext(typing.Context())
-# In this model, a division does not check for zero.
-_context.error_model = callconv.create_error_model("numpy", _context)
+# In NumPy's error model, a division does not check for zero.
+_context = cpu_target.target_context.subtarget(
+    error_model=callconv.create_error_model("numpy", cpu_target.target_context)
+)
 
 
 class _Library(NamedTuple):
