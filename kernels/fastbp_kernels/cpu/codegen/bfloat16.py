@@ -1,7 +1,7 @@
-"""Pairs of bfloat16 numbers, each pair in the 32 bits of one float32 lane, the first one lowest.
+"""Vectors with a pair of bfloat16 numbers in each float32 lane, the first in the low bits.
 
 One instruction multiplies two such vectors and adds both products of each lane to a float32 sum.
-For a CPU without it the same is spelled out, slowly, so that any CPU can test what is built on it.
+On a CPU without that instruction it is emulated, slowly, so that the tests can run anywhere.
 """
 
 import functools
@@ -46,21 +46,21 @@ def is_native(target: Target) -> bool:
         return False
     if target.is_x86:
         return target.blocking.vector_bytes == 64 and "+avx512bf16" in target.features.split(",")
-    # An Arm model's name may imply the extension, so see which instructions LLVM allows itself.
+    # An Arm model's name may imply the extension, so see which instructions LLVM emits for it.
     return target.blocking.vector_bytes == 16 and "bfcvt" in compiler.assembly(_Rounding(), target)
 
 
 def pays(target: Target) -> bool:
     """Whether the CPU has the instructions, and multiplies quicker with them than in float32.
 
-    Intel's and Apple's cores have them too, but at no more than float32's rate, and mostly half.
+    Intel's and Apple's cores have them, but multiply no faster with them, and mostly half as fast.
     """
     is_quick = target.cpu.startswith("znver") if target.is_x86 else "apple" not in target.cpu
     return is_quick and is_native(target)
 
 
 def paired(x: Vector, target: Target) -> Vector:
-    """Each two neighbouring lanes in one, rounded to the nearest bfloat16, with ties to even."""
+    """Round to the nearest bfloat16, with ties to even, and pack each two neighbours in a lane."""
     pairs = ir.VectorType(ir.FloatType(), x.lanes // 2)
     return x.like(x.builder.bitcast(_rounded(x, target).raw, pairs))
 

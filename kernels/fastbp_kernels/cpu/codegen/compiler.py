@@ -17,7 +17,7 @@ _loaded: dict[tuple["Compilable", Target], int] = {}
 
 
 class Compilable(Protocol):
-    """A function to compile. Its repr names it in the cache, so it says all that the code does."""
+    """A function to compile. Its repr is its key in the cache, so it must determine the code."""
 
     @property
     def auto_vectorise(self) -> bool:
@@ -28,8 +28,9 @@ class Compilable(Protocol):
 
 
 def address(function: Compilable, target: Target) -> int:
-    """Where the compiled function is. It stays there, on a few pages, while the process lives."""
-    target = target._replace(rounds=False)  # That chooses among kernels, and changes none.
+    """The address of the compiled function, which stays loaded until the process ends."""
+    # `rounds` affects which kernels a planner picks, but not the code of any.
+    target = target._replace(rounds=False)
     key = function, target
     with compiler_lock:
         if key not in _loaded:
@@ -82,7 +83,7 @@ def optimised(function: Compilable, target: Target) -> Raw:
 
 
 def _symbol(function: Compilable) -> str:
-    """A name of its own, since all functions share a loader."""
+    """A unique name, since all functions share one loader."""
     return f"{type(function).__name__}_{hashlib.sha256(repr(function).encode()).hexdigest()[:32]}"
 
 
@@ -101,6 +102,6 @@ def _machine(target: Target) -> Raw:
 
 @functools.cache
 def _loader(target: Target) -> Raw:
-    """One for all functions, as a loader weighs far more than a kernel."""
+    """One loader serves all functions, since it takes far more memory than a kernel does."""
     # llvmlite's memory manager keeps code and constants within reach of each other.
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target), use_lmm=True)

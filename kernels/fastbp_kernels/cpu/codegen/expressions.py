@@ -11,7 +11,7 @@ from .simd import I32, Pointer, Vector
 from .vector_math import FUNCTIONS
 
 FOLDED = frozenset({0, 0.5, -0.5, 1, -1, 2, -2, math.inf, -math.inf})
-"""Constants that stay in the code, since LLVM makes something simpler of them."""
+"""Constants that stay in the code, because LLVM can simplify arithmetic with them."""
 
 WORD_INSTRUCTIONS = {
     "word_add": "add",
@@ -40,7 +40,7 @@ def with_sigmoids(expression: Expression) -> Expression:
     instructions, one = list(expression.instructions), Instruction("constant", value=1)
 
     def inside(index: int | None, op: str) -> int | None:
-        """x, if that instruction is op(x) or op(1, x)."""
+        """The index of x if the instruction at `index` is op(x) or op(1, x), and otherwise None."""
         if index is None or instructions[index].op != op:
             return None
         *others, last = instructions[index].operands
@@ -54,7 +54,7 @@ def with_sigmoids(expression: Expression) -> Expression:
 
 
 def evaluator(zero: Vector, table: Pointer) -> Callable[[Instruction, list[Vector]], Vector]:
-    """What `Expression.evaluate` needs in order to compute on vectors like `zero`."""
+    """The callback for `Expression.evaluate` that emits instructions on vectors like `zero`."""
 
     def apply(instruction: Instruction, operands: list[Vector]) -> Vector:
         if instruction.op == "constant":

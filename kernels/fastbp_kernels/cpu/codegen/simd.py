@@ -137,7 +137,7 @@ class Vector:
         return self.like(self.builder.select(condition.raw, self.lift(other), self.raw))
 
     def at_least(self, other: Vector | float) -> Vector:
-        """Like `at_most`, this keeps a NaN in `self`."""
+        """The larger in each lane. A NaN in `self` stays NaN, as it does in `at_most`."""
         return self.replace(self < other, other)
 
     def at_most(self, other: Vector | float) -> Vector:
@@ -173,7 +173,7 @@ class Vector:
 
 
 def joined(parts: Sequence[Vector]) -> Vector:
-    """One long vector from a power of two of them."""
+    """The parts as one long vector. Their number is a power of two."""
     if len(parts) == 1:
         return parts[0]
     low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
@@ -189,7 +189,7 @@ def butterfly(x: Vector, y: Vector, span: int) -> tuple[Vector, Vector]:
 
 
 def transposed(square: Sequence[Vector]) -> list[Vector]:
-    """Fewer vectors than lanes hold several squares side by side, and each is transposed."""
+    """Transpose a square of vectors. With more lanes than vectors, transpose each square block."""
     rows, span = list(square), len(square)
     while span := span // 2:
         for i in range(len(rows)):
@@ -208,10 +208,13 @@ def lane_sums(square: Sequence[Vector]) -> Vector:
 
 
 def folded_rows(rows: Sequence[Vector], combine: Callable[[Vector, Vector], Vector]) -> Vector:
-    """Lane k has all lanes of `rows[k % len(rows)]` combined, in the same order for any count."""
+    """Reduce each row across its lanes. Lane k of the result is that of `rows[k % len(rows)]`.
+
+    The lanes are combined in the same order for any number of rows, so the bits are the same.
+    """
     span, lanes = 1, rows[0].lanes
     while span < lanes:
-        # Two rows merge into one vector at each level. The last one is paired with itself.
+        # Each level merges two rows into one vector. Once one is left, it is merged with itself.
         pairs = zip(rows[::2], rows[1::2] or rows, strict=True)
         rows, span = [combine(*butterfly(x, y, span)) for x, y in pairs], 2 * span
     return rows[0]
@@ -297,7 +300,7 @@ class Cursor:
 
     @contextmanager
     def strides(self, size: int, partial: bool = False) -> Iterator[Int]:
-        """Loop while a whole stride is left, or with `partial`, any of one."""
+        """Emit a loop that runs while a whole stride is left, or with `partial` any part."""
         builder = self.stop.builder
         before, limit = builder.block, self.stop - (1 if partial else size)
         test, body, after = (builder.append_basic_block() for _ in range(3))
@@ -326,7 +329,7 @@ class Cursor:
             yield self.position, lanes, self.mask(lanes)
 
     def mask(self, lanes: int) -> Vector:
-        """Which lanes of a vector at this position are short of the stop."""
+        """Which lanes of a vector at this position come before `stop`."""
         builder = self.stop.builder
         left = splat(builder, builder.trunc((self.stop - self.position).raw, I32), lanes)
         return Vector(builder, builder.icmp_signed("<", left.type(list(range(lanes))), left))

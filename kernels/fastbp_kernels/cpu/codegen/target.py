@@ -21,8 +21,11 @@ class Blocking(NamedTuple):
 
     vector_bytes: int
     blocks: tuple[tuple[int, int], ...]
-    """(vectors, rows) of a product's accumulators, widest first. Each leaves registers for one
-    row of vectors and a broadcast, or on NEON for a column of scalars."""
+    """The shapes of a product's block of accumulators, as (vectors, rows), widest first.
+
+    Each leaves registers free for a row of B and for a broadcast element of A. On NEON they are for
+    a whole column of A's elements.
+    """
     registers: int
 
 
@@ -63,7 +66,7 @@ class Target(NamedTuple):
         return self.blocking.blocks[0][0] * self.lanes(dtype)
 
     def rounds_layer(self, dtype: DType, n_out: int, n_in: int) -> bool:
-        """Whether the products of a layer with so many outputs and inputs are among those."""
+        """Whether the products of a layer of this shape round their factors to bfloat16."""
         return self.rounds and dtype.itemsize == 4 and min(n_out, n_in) >= NARROWEST_ROUNDED
 
 

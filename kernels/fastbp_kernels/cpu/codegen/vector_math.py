@@ -20,7 +20,7 @@ LN2 = math.log(2)
 # ln 2 in two parts. The first is so short that its product with an exponent is exact.
 LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469058e-4
 PI_PARTS = 3.140625, 0.0009675025939941406, 1.5099067240953445e-07, 5.126688303189038e-12
-"""π in the same way."""
+"""π in four parts, for the same reason."""
 
 
 class Format(NamedTuple):
@@ -55,13 +55,13 @@ def _economised(series: Sequence[float], low: float, high: float, terms: int) ->
 
 @functools.cache
 def _exp_coefficients(terms: int) -> list[float]:
-    """Of (eʳ − 1 − r) / r², for |r| ≤ ln 2 / 2."""
+    """The polynomial for (eʳ − 1 − r) / r², for |r| ≤ ln 2 / 2."""
     return _economised([1 / math.factorial(k + 2) for k in range(16)], -LN2 / 2, LN2 / 2, terms)
 
 
 @functools.cache
 def _coth_coefficients(terms: int) -> list[float]:
-    """Of r coth r in r², for |r| ≤ ln 2 / 4. `terms` follow the first, which is 1."""
+    """The polynomial in r² for r coth r, for |r| ≤ ln 2 / 4: a 1, and then `terms` more."""
     # The series follows from the equation that f = r coth r obeys: r f′ = f − f² + r².
     series = [1, 1 / 3]
     for k in range(2, 12):
@@ -71,20 +71,20 @@ def _coth_coefficients(terms: int) -> list[float]:
 
 @functools.cache
 def _log_coefficients(terms: int) -> list[float]:
-    """Of (2 atanh(s) − 2s) / s³ in s², for |s| ≤ 3 − 2√2."""
+    """The polynomial in s² for (2 atanh(s) − 2s) / s³, for |s| ≤ 3 − 2√2."""
     return _economised([2 / (2 * k + 3) for k in range(14)], 0, (3 - 8**0.5) ** 2, terms)
 
 
 @functools.cache
 def _sin_coefficients(terms: int) -> list[float]:
-    """Of (sin r − r) / r³ in r², for |r| ≤ π/2 and a little more."""
+    """The polynomial in r² for (sin r − r) / r³, for |r| ≤ π/2 and a little more."""
     series = [(-1) ** (k + 1) / math.factorial(2 * k + 3) for k in range(14)]
     return _economised(series, 0, 1.6**2, terms)
 
 
 @functools.cache
 def _erf_ratio(terms: int, limit: float) -> tuple[list[float], list[float]]:
-    """Of two polynomials in x² whose ratio is erf(x) / x, up to `limit`."""
+    """Two polynomials in x² whose ratio is erf(x) / x, up to `limit`."""
     t = (1 + chebpts1(200)) / 2
     wanted = np.array([math.erf(x) / x for x in limit * np.sqrt(t)])
     powers, below = np.vander(t, terms, increasing=True), np.ones_like(t)
@@ -100,7 +100,7 @@ def _erf_ratio(terms: int, limit: float) -> tuple[list[float], list[float]]:
 
 @functools.cache
 def _log_erfc_coefficients(terms: int, limit: float) -> list[float]:
-    """Of log(erfc x) / x in 2x / limit − 1."""
+    """The polynomial in 2x / limit − 1 for log(erfc x) / x."""
 
     def quotient(t: float) -> float:
         x = (t + 1) * limit / 2
@@ -139,7 +139,7 @@ def exp(x: Vector) -> Vector:
     """2ⁿ eʳ. Results below about twice the least normal number are zero."""
     form = FORMATS[x.bits]
     x = x.at_least((1 - form.bias) * LN2).at_most((form.bias + 1.25) * LN2)
-    # Half the power times twice eʳ: 2ⁿ itself would overflow before the result does.
+    # It is computed as 2ⁿ⁻¹ × 2eʳ, since 2ⁿ itself would overflow before the result does.
     n, half_power = _nearest_power_of_two(x, 1 / LN2, offset=-1)
     r = n.multiply_add(-LN2_LOW, n.multiply_add(-LN2_HIGH, x))
     doubled = [2 * c for c in (1, 1, *_exp_coefficients(form.exp_terms))]
@@ -171,14 +171,14 @@ def erf(x: Vector) -> Vector:
 
 
 def sin(x: Vector, half_turns: float = 0) -> Vector:
-    """Of x + half_turns π, as ± sin r. Past 10⁴, r is only as exact as the last bit of x."""
+    """sin(x + half_turns π), as ± sin r for a small r. Past 10⁴, r is good to x's last bit."""
     form, builder = FORMATS[x.bits], x.builder
     shifter = 1.5 * 2.0**form.fraction_bits
     shifted = x.multiply_add(1 / math.pi, half_turns) + shifter
     r, n = x, shifted - shifter - half_turns
     for part in PI_PARTS:
         r = n.multiply_add(-part, r)
-    # A vast x leaves any r at all, and an infinite one NaN.
+    # For a huge x, r can be anything, so it is clamped. For an infinite x it is NaN.
     r = r.at_least(-1.6).at_most(1.6)
     size = (r * r * r).multiply_add(_polynomial(r * r, _sin_coefficients(form.sin_terms)), r)
     sign = builder.shl(shifted.as_integers(), _integers(x, x.bits - 1))
@@ -188,7 +188,7 @@ def sin(x: Vector, half_turns: float = 0) -> Vector:
 def tanh(x: Vector) -> Vector:
     """(e²ˣ − 1) / (e²ˣ + 1), where e²ˣ = 2ⁿ (q + r) / (q − r) and q = r coth r.
 
-    q needs half the terms of an exponential, and its division is the one that tanh has anyway.
+    q needs half the terms of an exponential, and the form adds no division to the one in tanh.
     """
     form = FORMATS[x.bits]
     size = x.intrinsic("fabs").at_most(form.fraction_bits / 2)

@@ -1,1 +1,1 @@
-"""Runs a recorded program on a crew of threads, without the GIL."""
+"""Runs a recorded program on a pool of threads, without the GIL."""

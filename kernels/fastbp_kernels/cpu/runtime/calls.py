@@ -14,21 +14,21 @@ class KernelCall(NamedTuple):
     operands: Sequence[Matrix]
     """In the order that the kernel's docstring gives."""
     rows: Size
-    """Of the result, as are `columns`."""
+    """With `columns`, the shape of the result."""
     columns: Size
     depth: Size
     """How many terms each element of a product has."""
     grains: tuple[int, int]
-    """A partition's part is a multiple of so many rows, or of so many columns."""
+    """If the step is split, each part has a multiple of this many rows, or of this many columns."""
     add: int
-    """When a product takes its addend: `NEVER`, `ALWAYS` or `AFTER_FIRST_TILE` of `tables`."""
+    """When a product adds its addend: `NEVER`, `ALWAYS` or `AFTER_FIRST_TILE` of `tables`."""
     split: bool
-    """Whether each partition does only its part, instead of all of it in its own memory."""
+    """Whether the partitions divide the step. If not, each runs all of it in its own memory."""
     waits: bool = True
-    """Whether all partitions must first finish the step before. If not, the two share a phase.
+    """Whether a barrier must come before this step. If not, it shares a phase with the one before.
 
-    It matters where partitions otherwise have a barrier: for each step of a split tile or of the
-    finishing section, and for the first step after the preparing section.
+    It is read only where there can be a barrier: before each step of a split tile, before each step
+    of the `finish` section, and after the `prepare` section.
     """
 
 
@@ -38,14 +38,13 @@ class Sharing(NamedTuple):
     tile_rows: int
     """How many rows go through the network together."""
     threads: int
-    """The most that work on it, the caller among them."""
+    """The most threads that work on a batch, counting the caller."""
     splits_steps: bool
-    """Whether the partitions share each tile and split its steps, or each take rows of their
-    own."""
+    """Whether the partitions split each step of each tile. If not, each has rows of its own."""
     packs: bool = True
-    """Whether the weights are packed in panels, or read where they lie."""
+    """Whether the weights are packed in panels, or read in place."""
     partitions_per_thread: int = 1
-    """With several, a quick core takes over partitions of a slow one. Each has private memory."""
+    """With more than one, a fast core can steal work from a slow one. Each needs private memory."""
     shares_packing: bool = True
     """Whether the partitions pack one copy of the weights together, or each packs its own."""
     packs_late: bool = False

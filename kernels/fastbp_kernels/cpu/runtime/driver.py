@@ -1,7 +1,7 @@
 """The driver's entry point, in Numba: how a job reaches the workers, and how they leave it.
 
-Each thread that takes part goes through the job's `phases`, and does some of their `shares`. The
-code is the same for every network.
+Each thread that takes part runs the job's `phases`, and in each does the `shares` of some
+partitions. The code is the same for every network.
 """
 
 from .lowering import native
@@ -22,7 +22,8 @@ from .shares import partition_address
 from .tables import APART, BUSY, DEPARTED_AT, EMPTY, FINISHED_AT
 
 SPINS_BETWEEN_JOBS, YIELDS_BETWEEN_JOBS = 50, 400
-"""A tenth of a millisecond or so in all, in which a loop of calls finds its workers awake."""
+"""A worker waits about 0.1 ms for the next job before it sleeps, so a loop of calls keeps it awake.
+"""
 
 
 def run(address: int) -> float:
@@ -32,7 +33,7 @@ def run(address: int) -> float:
         serve(job.mailboxes)
         return 0.0
 
-    # The workspace still has the counts of its last job.
+    # Reset the counters, which the workspace still has from its last job.
     program = header_at(job.program, 0)
     integers_at(job.workspace + FINISHED_AT)[0] = 0
     integers_at(job.workspace + DEPARTED_AT)[0] = 0
@@ -40,14 +41,15 @@ def run(address: int) -> float:
         state = partition_at(partition_address(job, program, partition), 0)
         state.claims, state.total = 0, 0.0
 
-    # Invite workers that are free, and start without waiting for them.
+    # Post the job to workers that are free, and start without waiting for them.
     invited = 0
     for i in range(job.mailbox_count):
         if invited < program.threads - 1:
             invited += compare_and_swap(job.mailboxes + i * APART, EMPTY, address)
     take_part(address, 0)
 
-    # Take back what is still unread. Workers that came must leave before the job's memory goes.
+    # Withdraw the job from workers that never took it. Wait for the others to leave, since the
+    # caller may free the job's memory as soon as this returns.
     came = invited
     for i in range(job.mailbox_count):
         came -= compare_and_swap(job.mailboxes + i * APART, address, EMPTY)
@@ -61,7 +63,7 @@ def run(address: int) -> float:
 
 @native
 def serve(post: int) -> None:
-    """Take part in the jobs that come to the mailbox at `post`, until none has come for a while."""
+    """A worker's loop: run the jobs that come to the mailbox at `post`, until they stop coming."""
     mailbox, idle = mailbox_at(post, 0), 0
     while idle < SPINS_BETWEEN_JOBS + YIELDS_BETWEEN_JOBS:
         idle += 1
@@ -70,9 +72,9 @@ def serve(post: int) -> None:
             departed = job_at(address, 0).workspace + DEPARTED_AT
             take_part(address, mailbox.thread)
             compare_and_swap(post, BUSY, EMPTY)
-            atomic_add(departed, 1)  # From here on the job may be gone.
+            atomic_add(departed, 1)  # After this, the job's memory may be freed.
             idle = 0
         elif idle > SPINS_BETWEEN_JOBS:
-            call_function(mailbox.give_way)
+            call_function(mailbox.yield_thread)
         else:
             pause()

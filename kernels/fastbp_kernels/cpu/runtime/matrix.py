@@ -1,10 +1,10 @@
-"""Matrices as a program sees them: places and strides, with no data."""
+"""Matrices as a program sees them: offsets and strides, with no data."""
 
 from typing import NamedTuple
 
 
 class Size(NamedTuple):
-    """`fixed + per_row × the rows of the tile at hand`."""
+    """`fixed + per_row × the current tile's rows`."""
 
     fixed: int = 0
     per_row: int = 0
@@ -19,7 +19,7 @@ class Matrix(NamedTuple):
     region: int
     """Which memory it is in: one of the regions of `tables`, or an argument of the program."""
     offset: int
-    """Of its first element, from the start of the region."""
+    """From the start of the region to its first element."""
     row_stride: int
     column_stride: int
     rows: Size
@@ -29,8 +29,8 @@ class Matrix(NamedTuple):
     sparse: bool = False
     """Whether so much of it is zero that products should skip those."""
     paired: bool = False
-    """Whether it is in bfloat16, for a product: each two neighbours along the product's depth share
-    four bytes. The stride along the depth is half of that between such pairs."""
+    """Whether it is a product's factor in bfloat16. Two neighbours along the product's depth then
+    share four bytes, and the stride along the depth is half the distance between such pairs."""
 
     @property
     def T(self) -> "Matrix":

@@ -18,7 +18,7 @@ from ..codegen.target import Target, host
 
 @dataclass(frozen=True)
 class NumbaFunction:
-    """A function in one of this package's modules, from the address of its arguments to a float."""
+    """A function in this package, which takes the address of its arguments and returns a float."""
 
     module: str
     name: str
@@ -47,7 +47,7 @@ SHUFFLE = NumbaFunction("shuffle", "shuffle", auto_vectorise=True)
 
 @functools.cache
 def loaded(function: NumbaFunction) -> Callable[[bytes], float]:
-    """The function, which takes its arguments packed. ctypes releases the GIL for each call."""
+    """The compiled function. It takes its arguments as bytes, and runs without the GIL."""
     return ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_char_p)(compiler.address(function, host()))
 
 

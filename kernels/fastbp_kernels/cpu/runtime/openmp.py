@@ -1,7 +1,7 @@
 """Jobs on another library's OpenMP threads, in place of the pool's workers.
 
-Those threads spin for milliseconds after each of that library's calls. Within its loops they hold
-every other core, so a worker of ours would get none.
+Those threads spin for milliseconds after each of that library's calls. In a training loop they
+keep every other core busy, so our own workers would not get to run.
 """
 
 import ctypes
@@ -15,8 +15,7 @@ from .tables import JOB_AT, TOTAL_AT
 
 
 def external_pool(library: str) -> Callable[[bytes], float] | None:
-    """For `workers.external_pool`. None unless the library at this path has OpenMP with GCC's
-    calls."""
+    """A value for `workers.external_pool`. None if the library at this path lacks GCC's OpenMP."""
     parallel = getattr(ctypes.CDLL(library), "GOMP_parallel", None)
     if parallel is None:
         return None

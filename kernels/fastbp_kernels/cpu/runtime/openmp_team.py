@@ -16,7 +16,8 @@ def run_in_team(team_state: int) -> float:
     thread = atomic_add(team_state + ARRIVED_AT, 1)
     job: Any = job_at(team_state + JOB_AT, 0)
     if thread == 0:
-        # All read the one post and none claims it: OpenMP itself waits for them to leave.
+        # The team shares one mailbox, which the others only read. They need not report that they
+        # have left, because OpenMP itself waits for them.
         job.mailboxes, job.mailbox_count = team_state + POST_AT, 1
         partition_at(team_state, 0).total = run_job(team_state + JOB_AT)
         atomic_add(team_state + OVER_AT, 1)

@@ -1,9 +1,9 @@
 """How threads go through a job together, in Numba.
 
-A job is a series of phases, and a phase has a share for each partition. Each thread has partitions
-of its own, and then takes over the shares that others have not started. So a job does not wait for
-a thread that is slow or has no core. Memory and sums belong to the partition, so the result is the
-same whoever does the work.
+A job is a series of phases with a barrier after each. A phase has one share of work for each
+partition. A thread runs the shares of its own partitions, and then steals any that others have not
+started, so a job does not wait for a thread that is slow or has no core. Memory and sums belong to
+the partition, so the result does not depend on which thread does the work.
 """
 
 from .lowering import native
@@ -21,22 +21,22 @@ from .primitives import (
 from .shares import OWN_TILES, Work, batch_rows, ceiling, partition_address, run_share
 from .tables import FINISHED_AT, Header
 
-SPINS_BEFORE_HELPING = 25
-"""Under a microsecond, in which a thread that has a core claims its own share."""
+SPINS_BEFORE_STEALING = 25
+"""Under a microsecond, which is enough for a running thread to claim its own share."""
 SPINS_BEFORE_YIELDING = 5000
-"""A tenth of a millisecond or so: on a busy core, a yield costs a whole time slice."""
+"""About 0.1 ms. It is so long because on a busy core a yield costs a whole time slice."""
 
 
 @native
 def take_part(address: int, thread: int) -> None:
-    """Go through every phase of a job. A thread that comes late passes the finished ones."""
+    """Run every phase of a job. A thread that joins late falls through those that are finished."""
     job = job_at(address, 0)
     program = header_at(job.program, 0)
     mode = flush_subnormals(program.flush_subnormals)
     phase = 0
     for batch in range(ceiling(job.rows, job.batch_rows)):
-        # The steps that prepare do not depend on one another. Unless the tiles wait for them,
-        # each partition runs them ahead of its first tile.
+        # The `prepare` section is a phase of its own only if the tiles need other partitions'
+        # results from it. Otherwise each partition runs it just before its first tile.
         first = 0
         if program.prepare_end and (
             program.splits_steps or step_at(program.steps, program.prepare_end).waits
@@ -44,8 +44,7 @@ def take_part(address: int, thread: int) -> None:
             phase = run_phase(address, thread, phase, Work(0, program.prepare_end, batch, 0))
             first = program.prepare_end
 
-        # Partitions that split steps go through each tile together. Others each go through their
-        # own rows.
+        # Either all partitions work on each tile together, or each takes the tiles of its own rows.
         if program.splits_steps:
             for tile in range(ceiling(batch_rows(job, batch), program.tile_rows)):
                 phase = run_phases(
@@ -63,7 +62,7 @@ def take_part(address: int, thread: int) -> None:
 
 @native
 def run_phases(address: int, thread: int, phase: int, work: Work) -> int:
-    """As `run_phase`, with a new phase at each step that waits for the other partitions."""
+    """Run the work's steps, with a barrier before each one that `waits`. Returns the next phase."""
     steps, first = header_at(job_at(address, 0).program, 0).steps, work.first
     for last in range(work.first + 1, work.last + 1):
         if last == work.last or step_at(steps, last).waits:
@@ -86,12 +85,12 @@ def run_phase(address: int, thread: int, phase: int, work: Work) -> int:
 
     for partition in range(first, first + own):
         run_if_unclaimed(address, partition, phase, work)
-    for _ in range(SPINS_BEFORE_HELPING):
+    for _ in range(SPINS_BEFORE_STEALING):
         if atomic_load(counter) >= over:
             return phase + 1
         pause()
 
-    # Help from the far end of the others' partitions, which they would come to last.
+    # Steal other threads' shares in reverse order, starting with those that they would reach last.
     for back in range(1, program.partitions - own + 1):
         run_if_unclaimed(address, (first - back) % program.partitions, phase, work)
         if atomic_load(counter) >= over:
@@ -115,6 +114,6 @@ def await_count(counter: int, count: int, program: Header) -> None:
     while atomic_load(counter) < count:
         spins += 1
         if spins > SPINS_BEFORE_YIELDING:
-            call_function(program.give_way)
+            call_function(program.yield_thread)
         else:
             pause()

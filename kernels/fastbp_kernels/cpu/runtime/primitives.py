@@ -35,7 +35,7 @@ def _primitive(result: Raw) -> Callable[[Callable[..., Raw]], Any]:
 
 
 def _reader(record: type[R]) -> Callable[[int, int], R]:
-    """A function from a table's address and an index to that record, in place."""
+    """A function of a table's address and an index, which gives a view of that record."""
     dtype = tables.layout(record)
 
     @_primitive(from_dtype(dtype))

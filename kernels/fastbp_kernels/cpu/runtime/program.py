@@ -91,9 +91,10 @@ class Program:
             private_at=shared_at + shared_bytes,
             private_bytes=private_bytes,
             flush_subnormals=flush_subnormals,
-            # NumPy's ABI has it right after the object's head. Asking Python takes a microsecond.
+            # NumPy's ABI puts the data pointer right after the object's header. The driver reads it
+            # there, since asking for it in Python takes a microsecond for each array.
             data_at=object.__basicsize__,
-            give_way=workers.GIVE_WAY,
+            yield_thread=workers.YIELD_THREAD,
         )
         self._header = self._table(header)
         self._pack_job = struct.Struct(f"{len(tables.Job._fields) + len(regions)}q").pack
@@ -110,9 +111,9 @@ class Program:
         spares : list of Workspace
             One is borrowed from here, so that repeated calls touch no new pages.
         rows : int
-            Of all batches together.
+            The rows of all batches together.
         batch_rows : int
-            Of each batch but the last, which may have fewer.
+            The rows of each batch. The last may have fewer.
         arrays : mapping
             A NumPy array for each of the program's `arguments`, by name.
         """
@@ -125,7 +126,7 @@ class Program:
     def job(
         self, spares: list[Workspace], rows: int, batch_rows: int, arrays: Mapping[str, Array]
     ) -> tuple[Workspace, bytes]:
-        """For `run`'s arguments, the workspace that is borrowed and what the driver takes."""
+        """Borrow a workspace and pack a `tables.Job` for the driver. The arguments are `run`'s."""
         try:
             workspace = spares.pop()
         except IndexError:
@@ -136,7 +137,7 @@ class Program:
         mailbox_count = (
             pool.alert(self._helpers) if self._helpers and not workers.external_pool.get() else 0
         )
-        # The fields of `tables.Job`, which is too slow to build for a call of one row.
+        # The fields are packed directly, since building a `tables.Job` would slow a one-row call.
         return workspace, self._pack_job(
             self._header,
             workspace.address,

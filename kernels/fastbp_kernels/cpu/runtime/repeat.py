@@ -4,10 +4,11 @@ from .primitives import call_entry, doubles_at, integers_at, words_at
 
 
 def repeat(address: int) -> float:
-    """Make the same calls, in order, so many times.
+    """Make a list of calls, in order, a number of times.
 
-    At the address are the number of times, the number of calls, and the address for their results.
-    Each call follows: its function, the address of its arguments, and how far that moves each time.
+    The address points at three integers: the repetitions, the number of calls, and the address for
+    their results. Three more follow for each call: its function, the address of its arguments, and
+    the stride of that address from one repetition to the next.
     """
     header = integers_at(address)
     times, calls, results = header[0], header[1], doubles_at(header[2])
@@ -19,7 +20,7 @@ def repeat(address: int) -> float:
 
 
 def copy(address: int) -> float:
-    """At the address are that of the copy, that of the original, and how many bytes it has."""
+    """The address points at three integers: the destination, the source, and the bytes to copy."""
     arguments = integers_at(address)
     to, source = words_at(arguments[0]), words_at(arguments[1])
     for i in range(arguments[2] // 4):

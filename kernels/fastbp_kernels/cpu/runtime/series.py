@@ -1,4 +1,4 @@
-"""Native calls that are noted once and then made many times over, with no Python between them."""
+"""Native calls that are recorded once and replayed many times, with no Python between them."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ from .program import Program, Workspace
 
 
 class Series:
-    """Each method but `run` notes a call, to be made `times` times. Arrays are contiguous."""
+    """Each method records a call, and `run` replays them `times` times. Arrays are contiguous."""
 
     def __init__(self, times: int) -> None:
         self.times = times
@@ -22,18 +22,18 @@ class Series:
         self._borrowed: list[tuple[list[Workspace], Workspace]] = []
 
     def shuffle(self, order: Array, seeds: list[int], indices: Array = None) -> None:
-        """Each time fill `order` as `native.permutation` does, or with `indices` in that order."""
+        """Fill `order` with the next seed's `native.permutation`, or with `indices` so permuted."""
         items = 0 if indices is None else address_of(indices)
         arguments = np.array([(address_of(order), len(order), 0, items)] * self.times, np.int64)
         arguments[:, 2] = seeds
-        self._note(native.SHUFFLE, arguments, order, indices)
+        self._record(native.SHUFFLE, arguments, order, indices)
 
     def copy(self, to: Array, source: Array) -> None:
-        """One of them has a leading axis more than the other, and gives its next part each time."""
+        """Copy an array. One of the two has an extra first axis, which the repetition indexes."""
         size = min(to.nbytes, source.nbytes)
         steps = [size * (array.nbytes > size) for array in (to, source)]
         first = address_of(to), address_of(source), size
-        self._note(native.COPY, first + np.arange(self.times)[:, None] * (*steps, 0), to, source)
+        self._record(native.COPY, first + np.arange(self.times)[:, None] * (*steps, 0), to, source)
 
     def program(
         self,
@@ -43,14 +43,14 @@ class Series:
         batch_rows: int,
         arrays: Mapping[str, Array],
     ) -> float:
-        """It stands in for `Program.run`. The totals come from `run`, and this returns 0."""
+        """Record a `Program.run`. This returns 0, and the real totals come from `run`."""
         workspace, job = program.job(spares, rows, batch_rows, arrays)
         self._borrowed.append((spares, workspace))
-        self._note(native.DRIVER, np.frombuffer(job, np.int64)[None], program, arrays)
+        self._record(native.DRIVER, np.frombuffer(job, np.int64)[None], program, arrays)
         return 0.0
 
     def run(self) -> Array:
-        """Returns a row for each time, with the total of each program."""
+        """Make the calls. Returns a row for each repetition, with the total of each program."""
         functions = self._calls[::3]
         results = np.empty((self.times, len(functions)))
         header = [self.times, len(functions), address_of(results)]
@@ -59,8 +59,8 @@ class Series:
             spares.append(workspace)
         return results[:, np.equal(functions, compiler.address(native.DRIVER, host()))]
 
-    def _note(self, function: NumbaFunction, arguments: Array, *used: object) -> None:
-        """`arguments` has a row for each time, or one for all. What is `used` must stay alive."""
+    def _record(self, function: NumbaFunction, arguments: Array, *used: object) -> None:
+        """`arguments` has a row for each repetition, or one for all. `used` is kept alive."""
         step = arguments.strides[0] if len(arguments) > 1 else 0
         self._calls += compiler.address(function, host()), address_of(arguments), step
         self._kept.append((arguments, used))

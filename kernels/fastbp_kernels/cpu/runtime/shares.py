@@ -18,7 +18,7 @@ from .primitives import (
 from .tables import Header, Job, Step
 
 OWN_TILES = -1
-"""In place of one tile that all partitions share: each takes all the tiles of its own rows."""
+"""A value of `Work.tile`: each partition runs all the tiles of its own rows."""
 
 JOB_BYTES, PARTITION_BYTES = tables.layout(Job).itemsize, tables.layout(tables.Partition).itemsize
 
@@ -60,8 +60,8 @@ def run_share(address: int, partition: int, work: Work) -> None:
         place = start + tile * program.tile_rows
         rows = minimum(program.tile_rows, stop - place)
 
-        # Point each argument at this tile. After the last, the partition's next is in the next
-        # batch.
+        # Point each argument at this tile. `following` is the first row of the partition's next
+        # tile, for prefetching. After the last tile, that is in the next batch.
         following = earlier_rows + (start + job.batch_rows if tile == last_tile else place + rows)
         for i in range(program.region_count):
             region = region_at(program.regions, i)
@@ -73,7 +73,7 @@ def run_share(address: int, partition: int, work: Work) -> None:
                 + place * region.place_step
             )
 
-        # Only the first tile has steps that prepare, and only the last has those that settle.
+        # Only the first tile runs the `prepare` section, and only the last runs `settle`.
         first = work.first if tile == first_tile else program.prepare_end
         last = work.last if tile == last_tile else program.tile_end
         for i in range(first, last):
@@ -91,14 +91,14 @@ def run_step(
     top, bottom = 0, step.rows + step.rows_per_row * tile_rows
     left, right = 0, step.columns + step.columns_per_row * tile_rows
     if step.split:
-        # Cut whichever way leaves the busiest partition less to do.
+        # Split by rows or by columns, whichever gives the busiest partition less to do.
         _, tallest = part(bottom, step.row_grain, 0, partitions)
         _, widest = part(right, step.column_grain, 0, partitions)
         if tallest * right < widest * bottom:
             top, bottom = part(bottom, step.row_grain, partition, partitions)
         else:
             left, right = part(right, step.column_grain, partition, partitions)
-        # A kernel that is not cut along one side may ignore that side's bounds.
+        # Skip an empty part here, since some kernels ignore their bounds for rows or for columns.
         if top == bottom or left == right:
             return 0.0
     depth = step.depth + step.depth_per_row * tile_rows
@@ -127,10 +127,8 @@ def ceiling(count: int, size: int) -> int:
 
 @native
 def part(count: int, grain: int, partition: int, partitions: int) -> tuple[int, int]:
-    """One partition's range of `count` items, in whole grains. Partition 0's is the longest."""
+    """One partition's range of `count` items, in multiples of `grain`. The first is the longest."""
     grains = ceiling(count, grain)
-    start, stop = (
-        ceiling(grains * partition, partitions),
-        ceiling(grains * (partition + 1), partitions),
-    )
+    start = ceiling(grains * partition, partitions)
+    stop = ceiling(grains * (partition + 1), partitions)
     return minimum(start * grain, count), minimum(stop * grain, count)

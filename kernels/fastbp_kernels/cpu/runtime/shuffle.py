@@ -8,14 +8,14 @@ from .primitives import integers_at, minimum
 def shuffle(address: int) -> float:
     """Write a random permutation: Fisher–Yates from the inside out, driven by SplitMix64.
 
-    At the address are that of the result, its length, the seed, and the address of the items to
-    shuffle, or 0 for the numbers from 0 up.
+    The address points at four integers: the result's address, its length, the seed, and the address
+    of the items to shuffle. If that is 0, the items are 0, 1, 2 and so on.
     """
     arguments = integers_at(address)
     order, count, state = integers_at(arguments[0]), arguments[1], np.uint64(arguments[2])
     items, has_items = integers_at(arguments[3]), arguments[3] != 0
 
-    # Draw the places first: by itself, that loop runs in vectors.
+    # The random positions are drawn in a loop of their own, which LLVM can vectorise.
     for i in range(count):
         state += np.uint64(0x9E3779B97F4A7C15)
         bits = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

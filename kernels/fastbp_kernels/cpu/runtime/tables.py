@@ -11,18 +11,21 @@ import numpy as np
 from ...aliases import DType
 
 ABSOLUTE, SHARED, PRIVATE, FIRST_PRIVATE, FIRST_ARGUMENT = range(5)
-"""The regions that every program has, which its arguments follow. An offset in `ABSOLUTE` is an
-address. `FIRST_PRIVATE` is partition 0's private region, as any partition sees it."""
+"""The numbers of the memory regions that every program has. Its arguments come after them.
+
+An offset in `ABSOLUTE` is an address. `PRIVATE` is the running partition's own memory, and
+`FIRST_PRIVATE` is always partition 0's.
+"""
 
 NEVER, ALWAYS, AFTER_FIRST_TILE = range(3)
-"""When a product takes its addend."""
+"""When a product adds its addend."""
 
 APART = 128
-"""Bytes between values that different threads write, so that they share no pair of cache lines."""
+"""Bytes between values that different threads write. Two cache lines prevent false sharing."""
 
 FINISHED_AT, DEPARTED_AT, PARTITIONS_AT = 0, APART, 2 * APART
-"""Where a workspace counts finished shares and workers that have left, and has its first
-partition."""
+"""Offsets in a workspace: of the count of finished shares, of the count of workers that have left,
+and of the first `Partition`."""
 
 TOTAL_AT, ARRIVED_AT, POST_AT, OVER_AT, JOB_AT = range(8, 48, 8)
 """Offsets in the state that an OpenMP team shares: the job's total (where a `Partition` has its
@@ -34,7 +37,7 @@ EMPTY, BUSY = 0, -1
 
 
 class Step(NamedTuple):
-    """One call of a microkernel. Each size grows by its `_per_row` with each row of the tile."""
+    """One call of a microkernel. Each size is `size + size_per_row × the tile's rows`."""
 
     kernel: int
     """The address of its code."""
@@ -55,13 +58,12 @@ class Step(NamedTuple):
     add: int
     """`NEVER`, `ALWAYS` or `AFTER_FIRST_TILE`."""
     split: int
-    """Whether each partition does only its part, instead of all of it in its own memory."""
+    """This field and the next are those of `KernelCall`."""
     waits: int
-    """Whether it starts a phase, because it needs what other partitions did in the steps before."""
 
 
 class Region(NamedTuple):
-    """How many bytes the start of an argument moves on, as the work does."""
+    """Strides in bytes, which give where an argument starts for each tile."""
 
     batch_step: int
     """For each batch before this one."""
@@ -77,8 +79,7 @@ class Header(NamedTuple):
     """A program, as the driver reads it."""
 
     steps: int
-    """The address of its `Step`s. The next four fields count them, up to the end of each
-    section."""
+    """The address of its `Step`s. The next four fields are the index at which each section ends."""
     prepare_end: int
     tile_end: int
     settle_end: int
@@ -94,29 +95,29 @@ class Header(NamedTuple):
     partition_bytes: int
     """The size of a `Partition`, with the addresses that follow it."""
     shared_at: int
-    """Where the workspace has the shared region."""
+    """The offset of the shared region in the workspace."""
     private_at: int
-    """Where it has the first private region."""
+    """The offset of the first private region."""
     private_bytes: int
     flush_subnormals: int
     """Whether results too small to be normal numbers become zero."""
     data_at: int
-    """Where a NumPy array has the address of its data. It depends on the build of Python."""
-    give_way: int
+    """The offset of the data pointer in a NumPy array's object. It depends on Python's build."""
+    yield_thread: int
     """The address of the function that gives up a time slice."""
 
 
 class Job(NamedTuple):
-    """One run of a program. The `id` of each NumPy array that it takes follows."""
+    """One run of a program. In memory it is followed by the `id` of each array argument."""
 
     program: int
     """The address of the `Header`. Zero asks the thread to serve the first mailbox instead."""
     workspace: int
     mailboxes: int
-    """The address of the first `Mailbox` that the job may be posted to. They lie `APART`."""
+    """The address of the first `Mailbox` that the job may be posted to. Their stride is `APART`."""
     mailbox_count: int
     rows: int
-    """Of all batches together."""
+    """The rows of all batches together."""
     batch_rows: int
 
 
@@ -127,21 +128,20 @@ class Mailbox(NamedTuple):
     """`EMPTY`, the address of a job that awaits the worker, or `BUSY` once it has taken that."""
     thread: int
     """The worker's number, from 1. The thread that calls is number 0."""
-    give_way: int
+    yield_thread: int
     """As in `Header`."""
 
 
 class Partition(NamedTuple):
-    """The state of one partition. The address at which each region starts, for this partition,
-    follows."""
+    """The state of one partition. In memory it is followed by the address of each region."""
 
     claims: int
-    """How many of its shares have been taken. Each phase has one."""
+    """The number of phases for which a thread has claimed this partition's share."""
     total: float
     """The sum of what its kernels have returned."""
 
 
 def layout(record: type[NamedTuple]) -> DType:
-    """How a record lies in memory."""
+    """The record's layout in memory."""
     kinds = {int: np.int64, float: np.float64}
     return np.dtype([(name, kinds[kind]) for name, kind in record.__annotations__.items()])

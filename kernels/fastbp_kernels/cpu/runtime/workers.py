@@ -23,10 +23,10 @@ MOST_WORKERS = 1023
 """How many mailboxes there is room for."""
 
 if sys.platform == "win32":
-    _give_way = ctypes.windll.kernel32.SwitchToThread
+    _yield_thread = ctypes.windll.kernel32.SwitchToThread
 else:
-    _give_way = ctypes.CDLL(None).sched_yield
-GIVE_WAY = ctypes.cast(_give_way, ctypes.c_void_p).value or 0
+    _yield_thread = ctypes.CDLL(None).sched_yield
+YIELD_THREAD = ctypes.cast(_yield_thread, ctypes.c_void_p).value or 0
 """The address of the function that gives up a time slice."""
 
 external_pool: ContextVar[Callable[[bytes], float] | None] = ContextVar(
@@ -36,7 +36,7 @@ external_pool: ContextVar[Callable[[bytes], float] | None] = ContextVar(
 
 
 class Pool:
-    """Workers, each with a mailbox. They start when first needed, and last as the process does."""
+    """Workers, each with a mailbox. They start when first needed, and never end."""
 
     def __init__(self) -> None:
         self.reset()
@@ -46,7 +46,7 @@ class Pool:
         memory = np.zeros((MOST_WORKERS + 1) * tables.APART, np.uint8)
         start = native.address_of(memory)
         self.address = round_up(start, tables.APART)
-        """That of the first mailbox."""
+        """The address of the first mailbox."""
         self._mailboxes = np.ndarray(
             MOST_WORKERS,
             tables.layout(tables.Mailbox),
@@ -59,7 +59,7 @@ class Pool:
         self._starting = threading.Lock()
 
     def alert(self, wanted: int) -> int:
-        """Wake up to `wanted` free workers. They are among the first so many, which is returned."""
+        """Wake up to `wanted` free workers. Returns how many mailboxes to search to find them."""
         most = min(threads.allowed() - 1, MOST_WORKERS)
         for number in range(most):
             if number == len(self._wake_up_queues) and not self._start(number):
@@ -74,10 +74,10 @@ class Pool:
         return most
 
     def _start(self, number: int) -> bool:
-        """Whether that worker now runs. An exiting interpreter, for one, starts no threads."""
+        """Start that worker. False if no thread can be started, as while the interpreter exits."""
         with self._starting, contextlib.suppress(RuntimeError):
             if number == len(self._wake_up_queues):
-                self._mailboxes[number] = tables.Mailbox(tables.EMPTY, number + 1, GIVE_WAY)
+                self._mailboxes[number] = tables.Mailbox(tables.EMPTY, number + 1, YIELD_THREAD)
                 wake_up_queue: queue.SimpleQueue[None] = queue.SimpleQueue()
                 name = f"fastbp-{number + 1}"
                 threading.Thread(
