@@ -1,5 +1,6 @@
 """Whatever happens to the kernel cache, the worst outcome is a recompile."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -187,6 +188,16 @@ def test_entries_that_are_long_unused_are_deleted_and_nothing_else(folder):
     before = set(folder.iterdir())
     assert output(python(ENTRY)) == "9999"
     assert before & set(folder.iterdir()) == {used, recent, *users}
+
+
+@pytest.mark.parametrize("is_enabled", [False, True])
+def test_compiling_leaves_the_garbage_collector_as_it_was(is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        compiler.object_code(Prefetch(np.dtype("f"), False), TARGETS["neon"])
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
 
 
 def test_a_sweep_over_a_constant_compiles_nothing_new(folder):

@@ -1,7 +1,10 @@
 """From LLVM IR to a function in memory, by way of the disk cache."""
 
+import contextlib
 import functools
+import gc
 import hashlib
+from collections.abc import Iterator
 from typing import Protocol
 
 import llvmlite
@@ -49,7 +52,8 @@ def assembly(function: Compilable, target: Target) -> str:
 
 def object_code(function: Compilable, target: Target) -> bytes:
     """The function as an object file."""
-    return bytes(_machine(target).emit_object(optimised(function, target)))
+    with _collector_paused():
+        return bytes(_machine(target).emit_object(optimised(function, target)))
 
 
 def load(code: bytes, function: Compilable, target: Target) -> int:
@@ -80,6 +84,19 @@ def optimised(function: Compilable, target: Target) -> Raw:
     manager.run(module, passes)
     versions.dispose(manager)
     return module
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Building IR makes enough objects to set off full collections, which are slow in a process
+    that has imported large libraries."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _symbol(function: Compilable) -> str:
