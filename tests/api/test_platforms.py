@@ -2,9 +2,11 @@
 where files are locked while they are open."""
 
 import errno
+import gc
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -93,6 +95,29 @@ def test_a_file_can_be_deleted_once_it_is_loaded(path):
     loaded = fastbp.load(path, backend="numpy")
     path.unlink()
     assert np.array_equal(parameters(loaded), parameters(saved))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_mapped_x_can_be_deleted_after_fit(backend, tmp_path, shuffle):
+    np.save(tmp_path / "X.npy", X)
+    mapped, network = np.load(tmp_path / "X.npy", mmap_mode="r"), CASE.network(backend)
+    reference = weakref.ref(mapped)
+    gc.disable()
+    try:
+        network.fit(mapped, Y, epochs=2, validation=(mapped, Y), shuffle=shuffle)
+        network.predict(mapped)
+        del mapped
+        (tmp_path / "X.npy").unlink()
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_fit_with_no_console(monkeypatch):
+    # So it is under pythonw, and in an application with only windows.
+    monkeypatch.setattr(sys, "stdout", None)
+    monkeypatch.setattr(sys, "stderr", None)
+    assert len(CASE.network("numpy").fit(X, Y, epochs=2, progress_bar=True).loss) == 2
 
 
 def test_what_source_gives_can_be_printed_in_any_code_page(every_route):
