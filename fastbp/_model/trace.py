@@ -2,12 +2,19 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from fastbp_kernels.aliases import Array
+
+MOST_PRINTED = 400
+"""A trace of more numbers than this prints only its sizes."""
 
 
 @dataclass(frozen=True, repr=False)
 class Trace:
     """Every intermediate of backpropagation, with an array of m rows for each layer.
+
+    Printing a trace of up to 400 numbers shows them all, layer by layer.
 
     Attributes
     ----------
@@ -28,3 +35,20 @@ class Trace:
         layers = f"layers of {', '.join(others)} and {last}" if others else f"a layer of {last}"
         names, rows = "Z and A" if self.D is None else "Z, A and D", len(self.A[0])
         return f"Trace({names} of {rows:,} row{'s' * (rows != 1)}, for {layers} units)"
+
+    def __str__(self) -> str:
+        named = {"Z": self.Z, "A": self.A} | ({} if self.D is None else {"D": self.D})
+        if sum(array.size for arrays in named.values() for array in arrays) > MOST_PRINTED:
+            return repr(self)
+        paragraphs = [repr(self)]
+        for layer in range(len(self.A)):
+            lines = [_labelled(f"{name}[{layer}]", arrays[layer]) for name, arrays in named.items()]
+            paragraphs.append("\n".join(lines))
+        return "\n\n".join(paragraphs)
+
+
+def _labelled(name: str, array: Array) -> str:
+    """The array under NumPy's print options, with its rows lined up after the name."""
+    prefix = f"{name} = "
+    # `tolist` also reads an array that is on a GPU.
+    return prefix + np.array2string(np.array(array.tolist(), array.dtype), prefix=prefix)
