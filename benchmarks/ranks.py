@@ -1,12 +1,14 @@
 """An epoch of field on one-core ranks: `mpiexec -n 2 python -m benchmarks.ranks`, on one host.
 
-It also measures what the cost model in `docs/scale.md` is built from.
+`scripts/ranks-over-tcp` runs it with a network between the ranks.
 """
 
+import argparse
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -56,7 +58,9 @@ def distributed_data_parallel(X: Any, y: Any) -> float:
 
 
 def main() -> None:
-    X, y, _, _ = WORKLOAD.problem()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=WORKLOAD.rows, help="of all ranks together")
+    X, y, weights, biases = replace(WORKLOAD, rows=parser.parse_args().rows).problem()
     own_X, own_y = (np.array_split(array, COMM.size)[COMM.rank] for array in (X, y))
     network, small = WORKLOAD.network("numba", threads=1), 64 * COMM.size
 
@@ -64,7 +68,8 @@ def main() -> None:
         return seconds(lambda: network.fit(own_X, own_y, epochs=1, batch_size=batch, comm=COMM))
 
     alone = seconds(lambda: COMM.rank or network.fit(X, y, epochs=1, batch_size=WORKLOAD.batch))
-    together, gradient = epoch(WORKLOAD.batch), np.zeros(network._model.plan.size, np.float32)
+    together = epoch(WORKLOAD.batch)
+    gradient = np.zeros(sum(array.size for array in weights + biases), np.float32)
     per_row = alone / len(X)
     per_step = epoch(small) / (len(X) / small) - 64 * per_row
     all_reduce = seconds(lambda: COMM.Allreduce(MPI.IN_PLACE, gradient), 500)
