@@ -1,14 +1,15 @@
 """Compare fastbp's backends with one another, and with whichever peers are installed.
 
-It writes a table and every timing, and with peers and Matplotlib a chart.
+With no peer, it sweeps from 1 to 10 million rows unless --rows or --random is given. It writes a
+table and every timing, and with Matplotlib a chart.
 """
 
 import argparse
 import contextlib
 import dataclasses
-import json
 import math
-import statistics
+import os
+from collections.abc import Iterator, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,11 +19,11 @@ from threadpoolctl import threadpool_limits
 
 import fastbp
 
-from . import peak, workloads
-from .contenders.ours import IN_FULL
-from .harness import Arena
-from .report import Race, chart, markdown_header, markdown_row, milliseconds
-from .workloads import Workload
+from . import environment, peak, results, row_sweep, workloads
+from .harness import Arena, new_process
+from .operations import OPERATIONS
+from .report import Race
+from .workloads import NAMED, OWN_ROWS, TASKS, Workload
 
 PEERS = {
     "pytorch": ("torch",),
@@ -33,9 +34,6 @@ PEERS = {
 """Each peer's module in `contenders`, and what that imports."""
 
 PACKAGES = ("numpy", "numba", "torch", "jax", "onnxruntime", "scikit-learn")
-NAMED = {workload.name: workload for workload in workloads.STANDARD + workloads.OPTIONS}
-OURS, REFERENCE = "fastbp numba", "fastbp numpy"
-OWN_ROWS = 65_536
 
 
 def positive(text: str) -> int:
@@ -47,7 +45,21 @@ def positive(text: str) -> int:
 def command_line() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results"), help="default: results")
-    parser.add_argument("--tasks", nargs="+", choices=workloads.TASKS, default=workloads.TASKS)
+    parser.add_argument(
+        "--tasks",
+        nargs="+",
+        choices=(*OPERATIONS, *TASKS),
+        help="default: the last three, or in a sweep all. The others are on the first layer.",
+    )
+    parser.add_argument("--threads", type=positive, help="the most that any library uses")
+    parser.add_argument("--avx2", action="store_true", help="hold what can be held to AVX2")
+    parser.add_argument(
+        "--median-of",
+        type=Path,
+        nargs="+",
+        metavar="FOLDER",
+        help="time nothing, and report the medians of the runs that wrote these",
+    )
     parser.add_argument("--rows", type=positive, help="instead of each workload's own")
     parser.add_argument("--batch", type=positive, help="of an epoch, instead of each one's own")
     parser.add_argument(
@@ -64,7 +76,12 @@ def command_line() -> argparse.ArgumentParser:
     )
 
     networks = parser.add_mutually_exclusive_group()
-    networks.add_argument("--workloads", nargs="+", choices=NAMED, help="default: the first six")
+    networks.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=NAMED,
+        help="default: the first six, or in a sweep the first",
+    )
     networks.add_argument("--random", type=positive, metavar="N", help="draw N networks")
     networks.add_argument("--layers", type=positive, nargs="+", help="your own, such as 54 64 7")
     parser.add_argument("--seed", type=int, default=0, help="for --random")
@@ -98,13 +115,14 @@ def own_workload(options: argparse.Namespace) -> Workload:
     return workload
 
 
-def chosen_workloads(options: argparse.Namespace) -> list[Workload]:
+def chosen_workloads(options: argparse.Namespace, is_sweep: bool) -> list[Workload]:
     if options.layers:
         chosen = [own_workload(options)]
     elif options.data:
         raise ValueError("--data needs --layers")
     else:
-        chosen = [NAMED[name] for name in options.workloads or ()] or list(workloads.STANDARD)
+        default = workloads.STANDARD[:1] if is_sweep else workloads.STANDARD
+        chosen = [NAMED[name] for name in options.workloads or ()] or list(default)
         chosen = workloads.drawn(options.random, options.seed) if options.random else chosen
         chosen = [dataclasses.replace(each, rows=options.rows or each.rows) for each in chosen]
     return [
@@ -140,85 +158,56 @@ def versions() -> str:
     return ", ".join(found)
 
 
-def backend_cells(race: Race, backends: list[str]) -> dict[str, str]:
-    """A row of the table, by its columns' titles."""
-    workload = race.workload
-    cells = {
-        "task": race.task,
-        "workload": workload.name if workload.name in NAMED else workload.describe(),
-        **{f"{name}, ms": milliseconds(race.seconds(f"fastbp {name}")) for name in backends},
-        "numba over numpy": f"{race.seconds(REFERENCE) / race.seconds(OURS):.1f}×",
-    }
-    if workload.precision != "full":
-        cells["over its own float32"] = f"{race.seconds(IN_FULL) / race.seconds(OURS):.2f}×"
-    return cells
-
-
-def peer_cells(race: Race, flops_per_second: float) -> dict[str, str]:
-    workload, peer = race.workload, race.fastest_peer()
-    limit = flops_per_second / (2 if workload.dtype == "float64" else 1)
-    has_peer = not math.isnan(race.seconds(peer))
-    return {
-        "fastest peer, ms": milliseconds(race.seconds(peer)) if has_peer else "–",
-        "which": peer,
-        "ratio": f"{race.speed_up(OURS):.2f}×" if has_peer else "–",
-        "of peak": f"{workload.flops(race.task) / race.seconds(OURS) / limit:.0%}",
-    }
-
-
-def compare(chosen: list[Workload], tasks: list[str], peers: list[str], out: Path) -> None:
-    lines: list[str] = []
-    races: list[Race] = []
-
-    def say(line: str) -> None:
-        print(line, flush=True)
-        lines.append(line)
-        (out / "table.md").write_text("\n".join([*lines, ""]), encoding="utf-8")
-
-    limit = peak.flops_per_second() if peers else None
-    machine = hardware(limit)
-    say(f"{machine}. {versions()}.\n")
-    has_gpu = fastbp.backends()["cupy"].usable
-    backends = ["cupy", "numba", "numpy"] if has_gpu else ["numba", "numpy"]
-    with contextlib.closing(Arena(["ours", *(["ours_gpu"] if has_gpu else []), *peers])) as arena:
+def races_in_turn(
+    chosen: list[Workload], tasks: Sequence[str], libraries: list[str]
+) -> Iterator[Race]:
+    # This process only checks results, and its BLAS threads would spin beside the timed ones.
+    with threadpool_limits(1, "blas"), contextlib.closing(Arena(libraries)) as arena:
         for task in tasks:
             for workload in chosen:
-                race = Race(workload, task, arena.race(workload, task))
-                cells = backend_cells(race, backends) | (peer_cells(race, limit) if limit else {})
-                if not races:
-                    say(markdown_header(*cells))
-                say(markdown_row(*cells.values()))
-                races.append(race)
+                yield Race(workload, task, arena.race(workload, task))
 
-    contested = [race for race in races if not math.isnan(race.speed_up(OURS))]
-    if ratios := [race.speed_up(OURS) for race in contested]:
-        say(
-            f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}×, lowest {min(ratios):.2f}×."
-        )
-    records = [
-        {"task": race.task, "workload": race.workload.name, **timing._asdict()}
-        for race in races
-        for timing in race.timings
-    ]
-    for record in records:
-        if record["failure"]:
-            say("\n{form} failed at {task} on {workload}: {failure:.200}".format_map(record))
-    (out / "timings.json").write_text(json.dumps(records, indent=1), encoding="utf-8")
-    if contested and find_spec("matplotlib"):
-        chart(contested, OURS, machine, out / "chart.svg")
+
+def compare(
+    options: argparse.Namespace, chosen: list[Workload], peers: list[str], is_sweep: bool
+) -> None:
+    peak_flops = peak.flops_per_second() if peers else None
+    has_gpu = fastbp.backends()["cupy"].usable
+    backends = ["cupy", "numba", "numpy"] if has_gpu else ["numba", "numpy"]
+    remarks = f"{versions()}."
+    if options.threads:
+        remarks += f" Threads: at most {options.threads}."
+    if options.avx2:
+        remarks += f" {environment.avx2_note(peers)}"
+    setup = results.Setup(hardware(peak_flops), remarks, backends, peak_flops, is_sweep)
+    if is_sweep:
+        # This process loaded NumPy before the environment was set, so a new one does the timing.
+        with new_process() as process:
+            tasks = options.tasks or (*OPERATIONS, *TASKS)
+            process.submit(row_sweep.run, setup, chosen, tasks, options.out).result()
+    else:
+        libraries = ["ours", *(["ours_gpu"] if has_gpu else []), *peers]
+        results.write(setup, races_in_turn(chosen, options.tasks or TASKS, libraries), options.out)
 
 
 def main() -> None:
     parser = command_line()
     options = parser.parse_args()
     try:
-        chosen, peers = chosen_workloads(options), chosen_peers(options.peers)
         options.out.mkdir(parents=True, exist_ok=True)
+        if options.median_of:
+            results.write(*results.median_of_runs(options.median_of), options.out)
+            return
+        if options.threads:
+            os.environ.update(environment.for_threads(options.threads))
+        if options.avx2:
+            os.environ.update(environment.for_avx2())
+        peers = chosen_peers(options.peers)
+        is_sweep = not (peers or options.rows or options.random)
+        chosen = chosen_workloads(options, is_sweep)
     except (KeyError, OSError, TypeError, ValueError) as error:
         parser.error(str(error))
-    # This process only checks results, and its BLAS threads would spin beside the timed ones.
-    with threadpool_limits(1, "blas"):
-        compare(chosen, options.tasks, peers, options.out)
+    compare(options, chosen, peers, is_sweep)
 
 
 if __name__ == "__main__":

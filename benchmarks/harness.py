@@ -1,6 +1,7 @@
 """Times each library in a process of its own, since idle thread pools spin and slow the next."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import math
@@ -17,6 +18,7 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 
 from .contenders import Forms, ours
+from .operations import OPERATIONS
 from .workloads import Workload
 
 T = TypeVar("T")
@@ -67,6 +69,8 @@ def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def _library_forms(workload: Workload, task: str, device: str, library: str) -> Forms:
+    if task in OPERATIONS and not library.startswith("ours"):
+        return {}  # The single operations are compared among the backends alone.
     module = importlib.import_module(f"{__package__}.contenders.{library}")
     forms: Forms = module.forms(workload, task, device)
     return forms
@@ -95,7 +99,7 @@ def _prepare_call(make_call: Callable[..., Callable[[], object]], *arguments: An
 
 def flat(result: Any, transposed: bool = False) -> Array:
     """JAX's weights are `transposed`: (n_in, n_out)."""
-    if isinstance(result, list):
+    if isinstance(result, list | tuple):
         return np.concatenate([flat(part.T if transposed else part) for part in result])
     if hasattr(result, "cpu"):
         result = result.cpu()
@@ -120,8 +124,19 @@ def _turn(names: Iterable[str], device: str) -> dict[str, float]:
 
 def _reference(workload: Workload, task: str, device: str) -> Array:
     X, y, _, _ = workload.problem()
+    if task in OPERATIONS:
+        exact = dataclasses.replace(workload, dtype="float64")
+        return flat(ours.any_call(exact, "numpy", task, X.astype(np.float64), y)())
     network = workload.network("numpy" if device == "cpu" else "cupy", dtype="float64")
     return flat(ours.call(network, task, X, y, workload)())
+
+
+def tolerance_of(workload: Workload, task: str) -> float:
+    return TOLERANCES["epoch" if task == "epoch" else workload.precision]
+
+
+def agrees(result: Array, expected: Array, tolerance: float) -> bool:
+    return bool(np.linalg.norm(result - expected) <= tolerance * np.linalg.norm(expected))
 
 
 class Arena:
@@ -140,7 +155,7 @@ class Arena:
         return self.contest(
             functools.partial(_library_forms, workload, task, self.device),
             expected=_reference(workload, task, self.device),
-            tolerance=TOLERANCES["epoch" if task == "epoch" else workload.precision],
+            tolerance=tolerance_of(workload, task),
         )
 
     def contest(
@@ -158,7 +173,7 @@ class Arena:
             for form, result in results.items():
                 if isinstance(result, str):
                     failures.append(Timing(library, form, None, result))
-                elif np.linalg.norm(result - expected) <= tolerance * np.linalg.norm(expected):
+                elif agrees(result, expected, tolerance):
                     times[library][form] = []
                 else:
                     failures.append(Timing(library, form, None, "a different result"))

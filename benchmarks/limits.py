@@ -44,7 +44,7 @@ def operations_and_cores() -> None:
     for workload in STANDARD:
         X, y, _, _ = workload.problem()
         cells = [
-            ratio(*(operations.call(workload, backend, name) for backend in ("numpy", "numba")))
+            ratio(*(ours.any_call(workload, backend, name, X, y) for backend in ("numpy", "numba")))
             for name in operations.OPERATIONS
         ]
         networks = (workload.network("numba", threads=threads) for threads in (1, 2))

@@ -1,25 +1,37 @@
-"""The four operations on one layer of a workload."""
+"""The single operations, on the first layer of a workload."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 import fastbp
+from fastbp_kernels.aliases import Array
 
 from .workloads import Workload
 
 OPERATIONS = ("forward", "delta", "backward", "reduce")
 
 
-def call(workload: Workload, backend: str, operation: str) -> Callable[[], object]:
-    """A call of one operation on the workload's first layer, with host arrays."""
-    ops, (X, _, (W, *_), (b, *_)) = fastbp.get_backend(backend), workload.problem()
-    random, f = np.random.default_rng(0), workload.activation
-    D, Z = random.standard_normal((2, len(X), len(W)), X.dtype)
-    calls: dict[str, Callable[[], object]] = {
-        "forward": lambda: ops.forward(X, W, b, f),
-        "delta": lambda: ops.delta(D, Z, f),
-        "backward": lambda: ops.backward(D, W),
-        "reduce": lambda: ops.reduce(D, X),
-    }
-    return calls[operation]
+def operands(workload: Workload, operation: str, X: Array) -> list[Array]:
+    """Only the arrays that the operation reads, since each may be large."""
+    network, random = workload.network("numpy"), np.random.default_rng(1)
+    W, b = network.weights[0], network.biases[0]
+    if operation == "forward":
+        return [X, W, b]
+
+    def draw() -> Array:
+        # Always in float32, so that the reference in float64 gets the same numbers.
+        return random.standard_normal((len(X), len(W)), np.float32).astype(X.dtype, copy=False)
+
+    if operation == "delta":
+        return [draw(), draw()]
+    return [draw(), W if operation == "backward" else X]
+
+
+def call(
+    workload: Workload, backend: str, operation: str, arrays: list[Array]
+) -> Callable[[], Any]:
+    method = getattr(fastbp.get_backend(backend), operation)
+    activation = [workload.activation] if operation in ("forward", "delta") else []
+    return lambda: method(*arrays, *activation)

@@ -8,7 +8,7 @@ import fastbp
 
 from . import operations
 from .contenders import ours
-from .workloads import STANDARD, TASKS, Workload
+from .workloads import TASKS, Workload
 
 BACKENDS = [
     pytest.param(name, marks=pytest.mark.skipif(not info.usable, reason=str(info.reason)))
@@ -18,13 +18,9 @@ BACKENDS = [
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("task", [*operations.OPERATIONS, *TASKS])
-@pytest.mark.parametrize("workload", STANDARD, ids=lambda workload: workload.name)
 def test_speed(benchmark: Any, workload: Workload, task: str, backend: str) -> None:
-    if task in TASKS:
-        X, y, _, _ = workload.problem()
-        call = ours.call(workload.network(backend), task, X, y, workload)
-    else:
-        call = operations.call(workload, backend, task)
-    benchmark.group = f"{workload.name} {task}"
+    X, y, _, _ = workload.problem()
+    call = ours.any_call(workload, backend, task, X, y)
+    benchmark.group = f"{workload.name}, {workload.rows:,} rows, {task}"
     call()
     assert benchmark(call) is not None

@@ -14,6 +14,8 @@ from fastbp_kernels.aliases import Array
 TASKS = ("gradients", "epoch", "predict")
 LOSSES = ("squared_error", "logistic", "cross_entropy")
 LEARNING_RATE = 1e-3
+OWN_ROWS = 65_536
+"""For a network of the user's own, unless they say otherwise."""
 
 
 class Problem(NamedTuple):
@@ -57,7 +59,8 @@ class Workload:
 
     def _random_rows(self) -> tuple[Array, Array]:
         random, n_out = np.random.default_rng(0), self.layers[-1]
-        X = random.standard_normal((self.rows, self.layers[0]), np.float32).astype(self.dtype)
+        X = random.standard_normal((self.rows, self.layers[0]), np.float32)
+        X = X.astype(self.dtype, copy=False)
         y: Array
         if self.loss == "cross_entropy":
             y = random.integers(n_out, size=self.rows)
@@ -70,12 +73,13 @@ class Workload:
     def flops(self, task: str) -> int:
         """The floating-point operations of the products alone. The first layer needs no D W."""
         sizes = [n_in * n_out for n_in, n_out in pairwise(self.layers)]
+        if task not in TASKS:  # A single operation, on the first layer.
+            return 0 if task == "delta" else 2 * self.rows * sizes[0]
         return 2 * self.rows * (sum(sizes) if task == "predict" else 3 * sum(sizes) - sizes[0])
 
     def describe(self) -> str:
-        return (
-            f"{'-'.join(map(str, self.layers))} {self.activation} {self.dtype}, {self.rows:,} rows"
-        )
+        layers, noun = "-".join(map(str, self.layers)), "row" if self.rows == 1 else "rows"
+        return f"{layers} {self.activation} {self.dtype}, {self.rows:,} {noun}"
 
 
 NARROW = (
@@ -94,6 +98,7 @@ OPTIONS = (
     replace(NARROW[2], name="tabular-gelu", activation="gelu"),
 )
 """Variants that are timed only for an epoch."""
+NAMED = {workload.name: workload for workload in STANDARD + OPTIONS}
 
 
 def drawn(count: int, seed: int) -> list[Workload]:

@@ -9,7 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import bounds
+from benchmarks import bounds, environment, results, row_sweep
+from benchmarks.harness import Timing
+from benchmarks.operations import OPERATIONS
+from benchmarks.report import Race
 from benchmarks.workloads import Workload
 from fastbp_kernels.cpu.codegen.target import host
 
@@ -40,9 +43,47 @@ def test_help():
 def test_own_layers_and_rows(data, tmp_path):
     run = compare("--layers", 5, 8, 3, "--tasks", "gradients", *data)
     assert run.returncode == 0, run.stderr
-    assert "5-8-3 relu float32, 300 rows" in run.stdout
+    for rows in ("1 row", "10 rows", "100 rows", "300 rows"):
+        assert f"5-8-3 relu float32, {rows} |" in run.stdout
     timings = json.loads((tmp_path / "timings.json").read_text(encoding="utf-8"))
     assert {"fastbp numba", "fastbp numpy"} <= {t["form"] for t in timings if t["seconds"] > 0}
+
+
+def test_single_operations_on_one_thread(data, tmp_path):
+    run = compare("--layers", 5, 8, 3, "--rows", 9, "--threads", 1, "--tasks", *OPERATIONS, *data)
+    assert run.returncode == 0, run.stderr
+    setup, races = results.load(tmp_path)
+    assert " 1 cores" in setup.machine
+    assert [race.task for race in races] == list(OPERATIONS)
+    assert all(race.seconds("fastbp numba") > 0 < race.seconds("fastbp numpy") for race in races)
+
+
+def test_a_sweep_does_not_time_a_wrong_result():
+    forms = {"fastbp numba": lambda: np.full(3, np.nan), "fastbp numpy": lambda: np.ones(3)}
+    assert row_sweep.timings(forms, 1e-3)[0][1:] == ("fastbp numba", None, "a different result")
+
+
+def test_a_sweep_stops_before_it_fills_the_memory():
+    workload = Workload("narrow", (20, 32, 1), "sigmoid", "logistic", rows=10**7, batch=256)
+    assert row_sweep.is_affordable(workload, "gradients")
+    assert not row_sweep.is_affordable(workload, "delta")
+
+
+def test_the_median_of_runs(tmp_path):
+    workload = Workload("small", (2, 1), "relu", "squared_error", rows=1, batch=1)
+    setup, folders = results.Setup("", "", [], None, False), [tmp_path / n for n in "abcd"]
+    for folder, seconds, task in zip(folders, [9, 2, 1, 1], ["epoch"] * 3 + ["delta"], strict=True):
+        folder.mkdir()
+        results.save(setup, [Race(workload, task, [Timing("ours", "form", seconds)])], folder)
+    _, races = results.median_of_runs(folders[:3])
+    assert races == [Race(workload, "epoch", [Timing("ours", "form", 2)])]
+    with pytest.raises(ValueError, match="same races"):
+        results.median_of_runs(folders)
+
+
+def test_peers_that_cannot_be_held_to_avx2_are_named():
+    assert environment.avx2_note(["pytorch"]) == "Held to AVX2."
+    assert "ONNX Runtime cannot be held" in environment.avx2_note(["pytorch", "onnx_runtime"])
 
 
 def test_mistakes_are_named(data):

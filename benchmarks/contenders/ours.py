@@ -9,10 +9,13 @@ from threadpoolctl import ThreadpoolController
 import fastbp
 from fastbp_kernels.aliases import Array
 
+from .. import operations
 from ..workloads import LEARNING_RATE, Workload
 from . import Forms
 
+NUMBA, NUMPY = "fastbp numba", "fastbp numpy"
 IN_FULL = "fastbp numba, full precision"
+CPU_BACKENDS = ("numba", "numpy")
 
 
 def call(
@@ -29,6 +32,13 @@ def call(
 
     calls: Forms = {"gradients": gradients, "epoch": epoch, "predict": lambda: network.predict(X)}
     return calls[task]
+
+
+def any_call(workload: Workload, backend: str, task: str, X: Array, y: Array) -> Callable[[], Any]:
+    """A single operation or a whole network's task, on those rows."""
+    if task in operations.OPERATIONS:
+        return operations.call(workload, backend, task, operations.operands(workload, task, X))
+    return call(workload.network(backend), task, X, y, workload)
 
 
 def with_best_blas_threads(
@@ -54,13 +64,20 @@ def with_best_blas_threads(
 
 def forms(workload: Workload, task: str, device: str) -> Forms:
     X, y, _, _ = workload.problem()
-    fused, plain = (
-        call(workload.network(name), task, X, y, workload) for name in ("numba", "numpy")
-    )
-    few = slice(max(min(workload.batch, len(X)), len(X) // 16))
-    trial = call(workload.network("numpy"), task, X[few], y[few], workload)
-    found = {"fastbp numba": fused}
-    if workload.precision != "full":
+    return forms_on(workload, task, X, y)
+
+
+def forms_on(workload: Workload, task: str, X: Array, y: Array) -> Forms:
+    is_operation = task in operations.OPERATIONS
+    if is_operation:
+        arrays = operations.operands(workload, task, X)
+        fused, plain = (operations.call(workload, name, task, arrays) for name in CPU_BACKENDS)
+    else:
+        fused, plain = (any_call(workload, name, task, X, y) for name in CPU_BACKENDS)
+    few = slice(max(workload.batch, len(X) // 16))
+    trial = any_call(workload, "numpy", task, X[few], y[few])
+    found = {NUMBA: fused}
+    if workload.precision != "full" and not is_operation:
         found[IN_FULL] = call(workload.network("numba", precision="full"), task, X, y, workload)
     # NumPy goes last, since its BLAS threads spin on and would slow the next form.
-    return found | {"fastbp numpy": with_best_blas_threads(plain, trial)}
+    return found | {NUMPY: with_best_blas_threads(plain, trial)}
