@@ -218,14 +218,15 @@ class Ensemble:
         moved = self._members[0].to(backend, **placement)
         return self._of(self._stored(), moved._model.placement)
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, training: bool = True) -> None:
         """Write one safetensors file, atomically. `fastbp.load` opens it, and training can go on.
 
         Parameters
         ----------
-        path : str or path-like
+        path, training
+            As for `Network.save`.
         """
-        files.write(path, self._stored())
+        files.write(path, self._stored(training))
 
     def __len__(self) -> int:
         return len(self._members)
@@ -257,8 +258,10 @@ class Ensemble:
             self._members.append(Network._of(snapshot, placement))
         self._diverged = list(stored.diverged)
 
-    def _stored(self) -> Members:
-        return Members([member._model.snapshot() for member in self._members], self.diverged)
+    def _stored(self, training: bool = True) -> Members:
+        return Members(
+            [member._model.snapshot(training) for member in self._members], self.diverged
+        )
 
     def _in_mean(self) -> list[Network]:
         if all(self._diverged):

@@ -164,15 +164,18 @@ class Network:
         _, *settings = kept._replace(**placement)
         return self._of(self._model.snapshot(), _placement(backend, *settings))
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, training: bool = True) -> None:
         """Write a safetensors file, atomically. `fastbp.load` opens it, and training can go on.
 
         Parameters
         ----------
         path : str or path-like
             A new file, or a regular one that may be written to.
+        training : bool, default True
+            Whether to keep the optimizer's state and the schedules' clocks. Without them the file
+            is smaller, and more training starts as with `restart=True`.
         """
-        files.write(path, self._model.snapshot())
+        files.write(path, self._model.snapshot(training))
 
     @property
     def layers(self) -> list[LayerLike]:

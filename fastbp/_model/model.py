@@ -86,11 +86,12 @@ class Model:
                 return result
         return compute(backend.asarray(self._whole_theta(sees_trials), dtype))
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, training: bool = True) -> Snapshot:
         with self.backend.active(), _COPYING:
             to_host = self.backend.to_host
             theta = to_host(self._whole_theta(sees_trials=False))
-            return Snapshot(self.architecture, theta, self.progress.moved(to_host))
+            progress = self.progress if training else self.progress.restarted()
+            return Snapshot(self.architecture, theta, progress.moved(to_host))
 
     def trainer_lock(self) -> AbstractContextManager[object]:
         """Held by whatever trains, so that a second thread waits. A callback may take it again."""

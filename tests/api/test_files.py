@@ -292,3 +292,14 @@ def test_an_edited_checkpoint_is_refused_by_name(tmp_path, edit, message):
     safetensors.numpy.save_file(parts, path, metadata)
     with pytest.raises(ValueError, match=f"run is inconsistent.*{message}"):
         fastbp.load(path, formulas=[loss])
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, lambda net: fastbp.Ensemble([net, net])])
+def test_a_file_without_the_state_of_training(tmp_path, wrap):
+    model, path = wrap(CASE.network("numpy")), tmp_path / "file"
+    model.fit(X, Y, **OPTIONS)
+    model.save(path, training=False)
+    assert not any("optimizer" in name for name in safetensors.numpy.load_file(path))
+    loaded = fastbp.load(path, "numpy")
+    assert np.array_equal(loaded.predict(X), model.predict(X))
+    assert loaded.fit(X, Y, **OPTIONS) == model.fit(X, Y, restart=True, **OPTIONS)
