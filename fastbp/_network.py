@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.backend import ArrayBackend
 from fastbp_kernels.engine import Route
-from fastbp_kernels.formulas.rows import OutOfRange
 
 from . import _arguments
 from ._backends import Placement
@@ -198,18 +197,18 @@ class Network:
         return self._model.architecture.loss
 
     @property
-    def frozen(self) -> int:
-        """All that is in ``net[:frozen]`` stops learning, and its gradient is zero. 0 undoes it."""
-        return self._model.progress.frozen
+    def frozen(self) -> int | list[str]:
+        """What does not learn, and has a gradient of zero. 0 undoes it.
+
+        It is a count, for all that is in ``net[:frozen]``, or a list of names from `parameters`.
+        """
+        frozen = self._model.progress.frozen
+        return frozen if isinstance(frozen, int) else list(frozen)
 
     @frozen.setter
-    def frozen(self, count: int) -> None:
-        if _arguments.whole("frozen", count, 0) > (most := len(self.layers) - 1):
-            raise OutOfRange(
-                f"frozen must be at most {most}, the layers after the input, got {count}"
-            )
+    def frozen(self, given: int | Iterable[str]) -> None:
         with self._model.trainer_lock():
-            self._model.freeze(int(count))
+            self._model.freeze(self._model.architecture.checked_frozen(given))
 
     @property
     def backend(self) -> str:

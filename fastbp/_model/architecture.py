@@ -25,6 +25,8 @@ FLOATS = "float32", "float64"
 
 ActivationLike: TypeAlias = str | Activation
 LossLike: TypeAlias = str | Huber | Quantile | Loss | RowLoss
+Frozen: TypeAlias = int | tuple[str, ...]
+"""What does not learn: so many of the layers after the input, or the parameters of these names."""
 LayerLike: TypeAlias = int | Block | Sequence[int | Block]
 """Once it is checked, a list of first layers is a tuple."""
 
@@ -94,9 +96,29 @@ class Architecture:
         plan = Plan(blocks[0]._n_in, tuple(entries), losses.UPSTREAM, np.dtype(self.dtype))
         return replace(plan, loss=loss_for(plan, self.loss))
 
-    def plan_with(self, frozen: int) -> Plan:
-        """A plan counts the input's own block too, which freezes with the first layer."""
+    def plan_with(self, frozen: Frozen) -> Plan:
+        if isinstance(frozen, tuple):
+            return replace(self.plan, frozen_slots=frozenset(frozen))
+        # A plan counts the input's own block too, which freezes with the first layer.
         return replace(self.plan, frozen=frozen + 1) if frozen else self.plan
+
+    def checked_frozen(self, given: object) -> Frozen:
+        """From a count of layers, or from names of parameters."""
+        if not isinstance(given, Iterable):
+            if (count := _arguments.whole("frozen", given, 0)) >= len(self.layers):
+                most = len(self.layers) - 1
+                raise rows.OutOfRange(
+                    f"frozen must be at most {most}, the layers after the input, got {count}"
+                )
+            return count
+        names = {given} if isinstance(given, str) else set(given)
+        for name in names:
+            _arguments.one_of("each name in frozen", name, self.plan.learning)
+        return tuple(name for name in self.plan.learning if name in names) or 0
+
+    def frozen_names(self, frozen: Frozen) -> list[str]:
+        learning = self.plan_with(frozen).learning
+        return [name for name in self.plan.learning if name not in learning]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.checked, self.arguments

@@ -16,8 +16,9 @@ def drawn(architecture: Architecture, seed: int | None) -> Snapshot:
 def redrawn(original: Snapshot, count: int) -> list[Snapshot]:
     """What `drawn` gives for each of so many seeds, but with the original's frozen layers."""
     architecture, before = original.architecture, original.progress
-    slots = architecture.plan.slots.values()
-    kept = [slot for slot in slots if before.frozen and slot.layer <= before.frozen]
+    plan = architecture.plan_with(before.frozen)
+    # A frozen layer keeps what is fixed in it too, such as Fourier's frequencies.
+    kept = [s for s in plan.slots.values() if s.layer < plan.frozen or s.name in plan.frozen_slots]
     snapshots = []
     for seed in np.random.SeedSequence(before.seed).generate_state(count, np.uint64).tolist():
         new = _drawn(architecture, seed, is_chosen=before.seed is not None)

@@ -18,7 +18,7 @@ def _with_missed_steps(snapshot: Snapshot) -> Snapshot:
     progress, plan = snapshot.progress, snapshot.architecture.plan
     if progress.kind != "adam" or not progress.frozen:
         return snapshot
-    frozen = [s for s in plan.learning.values() if s.layer <= progress.frozen]
+    frozen = [plan.slots[name] for name in snapshot.architecture.frozen_names(progress.frozen)]
     missed = {
         s.name: progress.steps for s in frozen if not progress.state[1, s.start : s.stop].any()
     }

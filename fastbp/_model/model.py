@@ -20,6 +20,7 @@ from fastbp_kernels.graph.plan import Plan
 
 from .._backends import Placement
 from .._dispatch import Dispatcher
+from .architecture import Frozen
 from .engines import EngineChoice
 from .progress import Progress
 from .snapshots import Snapshot
@@ -58,11 +59,11 @@ class Model:
         """For the network's own plan and backend, and a dense X."""
         return self.engines.engine(self.plan)
 
-    def freeze(self, count: int) -> None:
+    def freeze(self, frozen: Frozen) -> None:
         """What a quasi-Newton method has learned goes, since it was of other parameters."""
-        if count != self.progress.frozen:
-            self.progress = self.progress.without_curvature()._replace(frozen=count)
-            self.plan = self.architecture.plan_with(count)
+        if frozen != self.progress.frozen:
+            self.progress = self.progress.without_curvature()._replace(frozen=frozen)
+            self.plan = self.architecture.plan_with(frozen)
 
     def move(self, placement: Placement) -> None:
         """Compute elsewhere from now on. Copies keep the placement that was asked for."""

@@ -41,7 +41,11 @@ def part(whole: Snapshot, start: int, stop: int) -> Snapshot:
     columns = Columns(
         None if start else progress.columns.X, progress.columns.y if is_last else None
     )
-    frozen = max(0, min(progress.frozen, stop) - start)
+    if isinstance(frozen := progress.frozen, int):
+        frozen = max(0, min(frozen, stop) - start)
+    else:
+        renamed = zip(architecture.plan.slots, sources, strict=True)
+        frozen = tuple(name for name, source in renamed if source.name in frozen) or 0
     fresh = Progress(
         progress.stream, progress.seed, progress.drawn_with, columns=columns, frozen=frozen
     )

@@ -9,6 +9,7 @@ from fastbp_kernels.aliases import Array
 
 from .. import _arguments
 from .._data.columns import Columns
+from .architecture import Frozen
 
 STATE_VECTORS = {None: 0, "descent": 0, "momentum": 1, "adam": 2, "lbfgs": 0, "bfgs": 0}
 """For each kind of optimizer, the rows of `Progress.state`."""
@@ -79,8 +80,7 @@ class Progress(NamedTuple):
     """One for each of the last schedules. The latest is last."""
     columns: Columns = Columns()
     """Of the frames that the network was fitted on."""
-    frozen: int = 0
-    """How many of the layers after the input do not learn."""
+    frozen: Frozen = 0
 
     @property
     def random(self) -> np.random.Generator:
@@ -131,6 +131,7 @@ class Progress(NamedTuple):
         if STATE_VECTORS[kind] != (0 if state is None else len(state)):
             raise ValueError(f"the optimizer's state does not suit its kind, {kind!r}")
         columns = {name: names and tuple(names) for name, names in document["columns"].items()}
+        frozen = document["frozen"]
         progress = cls(
             stream=document["random"],
             seed=_seed(document["seed"]),
@@ -143,7 +144,7 @@ class Progress(NamedTuple):
             pairs=() if pairs is None else tuple(np.array(pairs)),
             clocks=_clocks(document["clocks"]),
             columns=Columns(**columns),
-            frozen=_arguments.whole("frozen", document["frozen"], 0),
+            frozen=tuple(frozen) if isinstance(frozen, list | tuple) else frozen,
         )
         if "inverse_hessian" in tensors:
             scale = _arguments.positive(

@@ -60,7 +60,8 @@ def refuse_inconsistent(snapshot: Snapshot) -> None:
             raise ValueError(f"the stored {name} must be finite, got NaN or infinity")
 
     spreads = [slot.view(theta) for name, slot in plan.slots.items() if name.endswith(".spread")]
-    count = sum(slot.size for slot in architecture.plan_with(progress.frozen).learning.values())
+    learning = architecture.plan_with(architecture.checked_frozen(progress.frozen)).learning
+    count = sum(slot.size for slot in learning.values())
     requirements = {
         "spreads must be above 0": all((spread > 0).all() for spread in spreads),
         "mean squares must not be negative": progress.kind != "adam" or (state[1] >= 0).all(),
@@ -70,7 +71,6 @@ def refuse_inconsistent(snapshot: Snapshot) -> None:
         "pairs must have positive curvature": progress.kind == "bfgs"
         or all(s @ y > 0 for s, y in pairs),
         "matrix must suit the parameters": H is None or len(H) == count * (count + 1) // 2,
-        "count of frozen layers must be in range": progress.frozen < len(architecture.layers),
         "names must be one for each column": len(progress.columns.X or ()) in (0, plan.n_in),
     }
     if run:

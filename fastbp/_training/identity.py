@@ -169,7 +169,9 @@ class Identities:
     def _of(
         self, model: Model, settings: FitSettings, datasets: tuple[Dataset, Dataset | None]
     ) -> Identity:
-        record: dict[str, Any] = {"seed": model.progress.seed, "frozen": model.progress.frozen}
+        frozen = model.progress.frozen
+        record: dict[str, Any] = {"seed": model.progress.seed}
+        record["frozen"] = frozen if isinstance(frozen, int) else list(frozen)
         record["loss"] = describe_formula(settings.loss, model.architecture)
         digests: dict[str, dict[str, str]] = {}
         for role, data in zip(("data", "validation"), datasets, strict=True):

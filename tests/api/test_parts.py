@@ -161,3 +161,34 @@ def test_a_later_part_gives_up_a_loss_on_the_inputs(output, loss):
     assert (net[1:].loss, net[:].loss) == (loss, slope)
     value = fastbp.RowLoss(lambda xp, row: row.a[0] * row.y[0])
     assert Network([5, 2, 3], loss=value, backend="numpy")[1:].loss == value
+
+
+@pytest.mark.parametrize("optimizer", [fastbp.AdamW(0.01), fastbp.LBFGS(), fastbp.BFGS()])
+def test_parameters_are_frozen_by_name(backend, optimizer, tmp_path):
+    rows = np.column_stack([np.arange(30) % 4, np.linspace(0, 1, 30)])
+    layers, names = [[fastbp.Embedding(4, 2), 1], 5, 4, 1], ["layers.0.0.table", "weights.1"]
+    net = fastbp.Network(layers, "tanh", seed=0, backend=backend)
+    wanted = net.gradients(rows, rows[:, 1]).parameters
+    net.frozen = names[::-1]
+    for name, gradient in net.gradients(rows, rows[:, 1]).parameters.items():
+        assert_close(gradient, host(wanted[name]) * (name not in names), 1e-5)
+
+    before = {name: host(array).copy() for name, array in net.parameters.items()}
+    for epochs in (1, 3):
+        net.fit(
+            rows,
+            rows[:, 1],
+            epochs=epochs,
+            l2=0.1,
+            optimizer=optimizer,
+            checkpoint=tmp_path / "run",
+        )
+    for each in (fastbp.load(tmp_path / "run"), *fastbp.Ensemble(net, 1).members):
+        kept = [
+            name for name in before if np.array_equal(host(each.parameters[name]), before[name])
+        ]
+        assert each.frozen == names
+        assert {name for name in kept if "biases" not in name} == set(names)
+    assert (net[1:].frozen, net[2:].frozen) == (["weights.0"], 0)
+    with pytest.raises(ValueError, match=r"each name in frozen must be one of .* got 'weight'"):
+        net.frozen = ["weight"]

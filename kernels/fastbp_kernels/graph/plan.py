@@ -46,6 +46,8 @@ class Plan:
     """In training, the rate for each hidden layer that has an activation."""
     frozen: int = 0
     """How many of the first entries do not learn."""
+    frozen_slots: frozenset[str] = frozenset()
+    """The names of any others that do not learn."""
     query: Query = Query()  # noqa: RUF009
     sparse: bool = False
     """Whether X is `SparseRows`, of which only the nonzeros are read."""
@@ -86,7 +88,8 @@ class Plan:
     def learning(self) -> dict[str, Slot]:
         """The slots that training changes. The others' gradient is zero."""
         slots = self.slots.values()
-        return {s.name: s for s in slots if s.role != Role.FIXED and s.layer >= self.frozen}
+        thawed = (s for s in slots if s.layer >= self.frozen and s.name not in self.frozen_slots)
+        return {slot.name: slot for slot in thawed if slot.role != Role.FIXED}
 
     @cached_property
     def matrices(self) -> list[Slot]:
