@@ -88,6 +88,7 @@ class Ensemble:
         dropout: float | Sequence[float | Sequence[float]] = 0.0,
         validation: Sequence[Any] | None = None,
         patience: int | None = None,
+        average: float = 0.0,
         callback: Callable[[list[History]], object] | None = None,
         progress_bar: bool | None = None,
         checkpoint: PathLike | None = None,
@@ -112,8 +113,10 @@ class Ensemble:
             One for all, or a list with one for each member.
         dropout, validation
             The same. A tuple is what it is for `Network.fit`, and all the members get it.
-        epochs, batch_size, loss, shuffle, sample_weight, class_weight, mask, patience, restart
-            As for `Network.fit`. With `patience`, each member stops on its own.
+        epochs, batch_size, loss, shuffle, sample_weight, class_weight, mask, average, restart
+            As for `Network.fit`.
+        patience : int, optional
+            Each member stops on its own.
         callback : callable, optional
             Called with the list of histories after each epoch. Returning True stops them all.
         progress_bar : bool, optional
@@ -146,6 +149,7 @@ class Ensemble:
             dropout=dropout,
             validation=validation,
             patience=patience,
+            average=average,
             callback=callback,
             progress_bar=progress_bar,
             checkpoint=checkpoint,

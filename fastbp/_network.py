@@ -537,6 +537,7 @@ class Network:
         dropout: float | Sequence[float] = 0.0,
         validation: Sequence[ArrayLike] | None = None,
         patience: int | None = None,
+        average: float = 0.0,
         callback: Callable[[History], object] | None = None,
         progress_bar: bool | None = None,
         checkpoint: PathLike | None = None,
@@ -568,6 +569,9 @@ class Network:
         patience : int, optional
             Stop after so many epochs with no better loss, on `validation` if that is given, and
             restore the best weights.
+        average : float, default 0
+            A decay such as 0.999. The network then holds a moving average of every step's weights,
+            which is what is validated.
         callback : callable, optional
             Called with the `History` after each epoch. Returning True stops the run.
         progress_bar : bool, optional
@@ -602,6 +606,7 @@ class Network:
             dropout=dropout,
             validation=validation,
             patience=patience,
+            average=average,
             callback=callback,
             progress_bar=progress_bar,
             checkpoint=checkpoint,

@@ -186,6 +186,7 @@ def _check_tensors(entry: _Entry, plan: Plan) -> None:
         "pairs": ("F64", (any_length, 2, size)),
         "inverse_hessian": ("F64", (any_length,)),
         "inverse_hessian.scale": ("F64", (1,)),
+        "average": (own, (2, size)),
         "best": (own, (size,)),
         "history.loss": ("F64", (any_length,)),
         "history.validation_loss": ("F64", (any_length,)),

@@ -132,7 +132,10 @@ class Model:
         return copy
 
     def commit_copy(self, copy: WorkingCopy, progress: Progress) -> None:
+        """If the progress has an average, that is the copy's last row, and the network takes it."""
         theta, state = (copy.backend.beside(self.theta, a) for a in (copy.theta, copy.state))
+        if progress.average:
+            theta, state = state[-1], state[:-1]
         if len(state) and progress.state is None:
             progress = progress._replace(state=self.backend.empty(state.shape, state.dtype))
         self.commit(theta, progress, state if len(state) else None)

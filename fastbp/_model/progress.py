@@ -55,6 +55,14 @@ class InverseHessian(NamedTuple):
     scale: float
 
 
+class Average(NamedTuple):
+    """What `fit(average=)` needs to go on, when the network's own parameters are the average."""
+
+    vectors: Array
+    """On the host: the average as training left it, and the parameters that the optimizer has."""
+    steps: int
+
+
 class Progress(NamedTuple):
     """What carries over from one call to the next. Each epoch replaces it with a new one."""
 
@@ -76,6 +84,7 @@ class Progress(NamedTuple):
     pairs: tuple[Array, ...] = ()
     """L-BFGS's changes of θ and of the gradient, oldest first. Each is (2, P), on the host."""
     inverse_hessian: InverseHessian | None = None
+    average: Average | None = None
     clocks: tuple[Clock, ...] = ()
     """One for each of the last schedules. The latest is last."""
     columns: Columns = Columns()
@@ -91,7 +100,9 @@ class Progress(NamedTuple):
 
     def without_state(self) -> Self:
         """With no memory of any optimizer."""
-        return self.without_curvature()._replace(kind=None, state=None, steps=0, missed_steps={})
+        return self.without_curvature()._replace(
+            kind=None, state=None, steps=0, missed_steps={}, average=None
+        )
 
     def without_curvature(self) -> Self:
         return self._replace(pairs=(), inverse_hessian=None)
@@ -115,11 +126,14 @@ class Progress(NamedTuple):
             "optimizer": self.kind,
             "steps": self.steps,
             "missed_steps": self.missed_steps,
+            "averaged_steps": self.average.steps if self.average else 0,
             "clocks": [clock[:4] for clock in self.clocks],
             "columns": self.columns._asdict(),
             "frozen": self.frozen,
         }
         tensors = {} if self.state is None else {"optimizer": self.state}
+        if self.average:
+            tensors["average"] = self.average.vectors
         if H := self.inverse_hessian:
             tensors |= {"inverse_hessian": H.triangle, "inverse_hessian.scale": np.array([H.scale])}
         return document, tensors | ({"pairs": np.stack(self.pairs)} if self.pairs else {})
@@ -152,6 +166,9 @@ class Progress(NamedTuple):
             )
             H = InverseHessian(np.array(tensors["inverse_hessian"]), scale)
             progress = progress._replace(inverse_hessian=H)
+        if "average" in tensors:
+            steps = _count("averaged_steps", document["averaged_steps"])
+            progress = progress._replace(average=Average(tensors["average"], steps))
         # NumPy checks the stream as the generator takes it.
         return progress._replace(stream=progress.random.bit_generator.state)
 

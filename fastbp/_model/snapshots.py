@@ -43,6 +43,8 @@ def reordered(snapshot: Snapshot, reorder: Callable[[Array], Array]) -> Snapshot
     architecture, theta, progress, run = snapshot
     if (state := progress.state) is not None:
         state = reorder(state)
+    if average := progress.average:
+        progress = progress._replace(average=average._replace(vectors=reorder(average.vectors)))
     if run and run.best is not None:
         run = run._replace(best=reorder(run.best))
     progress = progress._replace(state=state, pairs=tuple(map(reorder, progress.pairs)))
@@ -54,7 +56,10 @@ def refuse_inconsistent(snapshot: Snapshot) -> None:
     architecture, theta, progress, run = snapshot
     plan, state, pairs = architecture.plan, progress.state, progress.pairs
     H = progress.inverse_hessian and progress.inverse_hessian.triangle
-    parts = {"parameters": [theta, run and run.best], "optimizer's state": [state, H, *pairs]}
+    parts = {
+        "parameters": [theta, run and run.best, progress.average and progress.average.vectors],
+        "optimizer's state": [state, H, *pairs],
+    }
     for name, arrays in parts.items():
         if not all(np.isfinite(array).all() for array in arrays if array is not None):
             raise ValueError(f"the stored {name} must be finite, got NaN or infinity")

@@ -22,11 +22,13 @@ class WorkingCopy:
         self.random = np.random.default_rng()
         """Each epoch sets it to the network's stream before it draws."""
 
-    def fill(self, theta: Array, state: Array) -> None:
+    def fill(self, theta: Array, state: Array, average: Array = None) -> None:
         """Get ready for steps from there. With no `state`, the optimizer starts afresh."""
         is_current, self.equal_state = state is self.equal_state, None
         self.theta[:] = self.backend.asarray(theta, theta.dtype)
         if state is None:
             self.state.fill(0)
         elif not is_current:
-            self.state[:] = self.backend.asarray(state, state.dtype)
+            self.state[: len(state)] = self.backend.asarray(state, state.dtype)
+        if average is not None:
+            self.state[-1] = self.backend.asarray(average, average.dtype)

@@ -126,7 +126,9 @@ class _Pass:
         model, settings = trainer.model, trainer.settings
         self._trainer, self.epochs = trainer, epochs
         backend = trainer.choice.backend
-        self.update = Update(model, trainer.optimizer, backend, trainer.unit, settings.l2)
+        self.update = Update(
+            model, trainer.optimizer, backend, trainer.unit, settings.l2, settings.average
+        )
         self.results = EpochResults([0.0] * epochs, [], [])
         self.rows_in_epoch = self._steps = 0
 
@@ -198,6 +200,7 @@ class _Pass:
             seeds=part.seeds,
             validation=validation,
             keeps_thetas=self.epochs > 1 and trainer.settings.patience is not None,
+            averages=bool(trainer.settings.average),
             cache=update.copy.cache,
         )
 

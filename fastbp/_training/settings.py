@@ -28,6 +28,7 @@ class FitSettings(NamedTuple):
     dropout: Any = 0.0
     validation: Sequence[Any] | None = None
     patience: int | None = None
+    average: float = 0.0
     callback: Callable[[Any], object] | None = None
     progress_bar: bool | None = False
     checkpoint: PathLike | None = None
@@ -62,12 +63,16 @@ class FitSettings(NamedTuple):
             else _arguments.whole("batch_size", batch_size, 1),
             l2=_arguments.non_negative("l2", self.l2),
             dropout=dropout_rates(self.dropout, hidden_layers),
+            average=_arguments.non_negative("average", self.average or 0, below=1),
             patience=None if patience is None else _arguments.whole("patience", patience, 1),
         )
         check_optimizer_and_callback(self.optimizer, self.callback)
         if checked.dropout and isinstance(self.optimizer, QuasiNewton):
             name = type(self.optimizer).__name__
             raise ValueError(f"dropout must be 0 for {name}, whose line search needs a fixed cost")
+        if checked.average and not self.takes_steps:
+            name = type(self.optimizer).__name__
+            raise ValueError(f"average needs SGD or Adam, whose steps are noisy, got {name}")
         is_listed = isinstance(validation, tuple | list) and 1 <= len(validation) <= 4
         if validation is not None and not is_listed:
             raise TypeError("validation must be (X, y), or up to (X, y, sample_weight, mask)")
@@ -119,6 +124,7 @@ class FitSettings(NamedTuple):
             "l2": self.l2,
             "loss": getattr(self.loss, "name", self.loss),
             "dropout": self.dropout,
+            "average": self.average,
             "restart": bool(self.restart),
             "validation": self.validation is not None,
             "class_weight": self.class_weight is not None,
@@ -139,6 +145,7 @@ class FitSettings(NamedTuple):
                 record[name] = None if value is None else float(value)
         return record | {
             "batch_size": self.batch_size,
+            "average": self.average or None,
             "shuffle": bool(self.shuffle),
             "dropout": list(self.dropout),
         }

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from fastbp_kernels.aliases import Array
-from fastbp_kernels.backend import ArrayBackend
+from fastbp_kernels.backend import ArrayBackend, on_host
 from fastbp_kernels.engine import Stages, coefficient_names
-from fastbp_kernels.formulas.updates import state_vectors
+from fastbp_kernels.formulas.updates import averaging, state_vectors
+from fastbp_kernels.graph.slots import merged_ranges
 
 from .._model.model import Model
+from .._model.progress import Average
 from .clocks import Timer
 from .optimizers import Batches, Optimizer
 
@@ -45,17 +47,29 @@ class Update:
     """Making one fills the working copy. `unit` is that of `gradient_unit`."""
 
     def __init__(
-        self, model: Model, optimizer: Optimizer, backend: ArrayBackend, unit: float, l2: float = 0
+        self,
+        model: Model,
+        optimizer: Optimizer,
+        backend: ArrayBackend,
+        unit: float,
+        l2: float = 0,
+        average: float = 0,
     ) -> None:
-        self._model, self._optimizer, self._unit = model, optimizer, unit
+        self._model, self._optimizer, self._unit, self._decay = model, optimizer, unit, average
         before = model.progress
         # The state that another kind of optimizer has left is of no use to this one.
         self._before = before if before.kind == optimizer.kind else before.without_state()
         self._timer = Timer(optimizer.learning_rate, before.clocks)
         self._steps = 0
         self.stages, self._missed = stages_for(model, optimizer, unit, l2)
+        if average:
+            self.stages += (averaging(self.stages, frozenset(model.plan.learning)),)
+        self._averaged_before = self._before.average.steps if self._before.average else 0
         self.copy = model.working_copy(backend, state_vectors(self.stages))
-        self.copy.fill(model.theta, self._before.state)
+        if average:
+            self.copy.fill(self._unaveraged(), self._before.state, average=model.theta)
+        else:
+            self.copy.fill(model.theta, self._before.state)
 
     def table(
         self,
@@ -84,6 +98,10 @@ class Update:
             own = batches._replace(numbers=batches.numbers - missed)
             coefficients = self._optimizer.coefficients(own, dtype, self._unit)
             named |= {f"{name}_{i}": value for name, value in coefficients.items()}
+        if decay := self._decay:
+            # As in Adam, this corrects for the steps before the first, which have no weights.
+            averaged = batches.numbers - self._before.steps + self._averaged_before
+            named["average_share"] = (1 - decay) / (1 - np.power(decay, averaged))
         table = np.empty((epochs, len(counts), len(names)), dtype)
         for i, name in enumerate(names):
             table[:, :, i] = named.get(name, 0)
@@ -96,7 +114,12 @@ class Update:
         if before.frozen and self._optimizer.kind == "adam":
             for name in model.architecture.plan.learning.keys() - model.plan.learning.keys():
                 missed[name] = missed.get(name, 0) + self._steps
+        average = None
+        if self._decay:
+            vectors = np.stack([on_host(self.copy.state[-1]), on_host(self.copy.theta)])
+            average = Average(vectors, self._averaged_before + self._steps)
         progress = before._replace(
+            average=average,
             stream=stream or before.stream,
             epochs=before.epochs + epochs,
             kind=self._optimizer.kind,
@@ -105,3 +128,14 @@ class Update:
             clocks=self._timer.clocks_after(epochs),
         )
         model.commit_copy(self.copy, progress)
+
+    def _unaveraged(self) -> Array:
+        """The optimizer's own parameters, but for any that have been edited or frozen since."""
+        model = self._model
+        if self._before.average is None:
+            return model.theta
+        (average, own), theta = self._before.average.vectors, on_host(model.theta).copy()
+        for span in merged_ranges(model.plan.learning.values()):
+            part = slice(span.start, span.stop)
+            np.copyto(theta[part], own[part], where=theta[part] == average[part])
+        return theta

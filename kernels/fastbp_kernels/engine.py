@@ -116,8 +116,14 @@ class Training:
     """For each epoch, the seed of a shuffle of those rows. With none they are not shuffled."""
     validation: Validation | None = None
     keeps_thetas: bool = False
+    averages: bool = False
+    """Whether the last row of `state` is a moving average, which is then validated and kept."""
     cache: dict[Any, Any] = field(default_factory=dict)
     """Where an engine may keep what depends on the addresses of `theta` and `state`."""
+
+    @property
+    def result(self) -> Array:
+        return self.state[-1] if self.averages else self.theta
 
 
 class EpochResults(NamedTuple):
@@ -220,10 +226,10 @@ class Engine(ABC):
                 result.costs.append(cost)
                 if training.validation:
                     engine, held_out = training.validation
-                    _, total = engine.sums(training.theta, held_out, plain_coefficients(engine, 1))
+                    _, total = engine.sums(training.result, held_out, plain_coefficients(engine, 1))
                     result.validation_sums.append(total)
                 if training.keeps_thetas:
-                    result.thetas.append(training.theta.copy())
+                    result.thetas.append(training.result.copy())
         for training, result in zip(trainings, results, strict=True):
             # The last step's update is in no loss yet.
             result.costs[-1] += self._check_finite(training.theta, training.state)

@@ -141,7 +141,7 @@ class CpuEngine(ArrayEngine):
 
     def _train_natively(self, training: Training, rows: Rows) -> EpochResults:
         theta, epochs, order = training.theta, len(training.table), training.indices
-        series, table = Series(epochs), np.empty_like(training.table[0])
+        series, table, result = Series(epochs), np.empty_like(training.table[0]), training.result
         thetas = np.empty((epochs * training.keeps_thetas, len(theta)), theta.dtype)
 
         series.copy(table, training.table)
@@ -153,9 +153,9 @@ class CpuEngine(ArrayEngine):
             engine, held_out = training.validation
             assert isinstance(engine, CpuEngine)
             coefficients, unused = plain_coefficients(engine, scale=1), np.empty_like(theta)
-            series.program(*engine._gradient_call(theta, held_out, coefficients, unused, None))
+            series.program(*engine._gradient_call(result, held_out, coefficients, unused, None))
         if training.keeps_thetas:
-            series.copy(thetas, theta)
+            series.copy(thetas, result)
 
         totals = series.run()
         totals[-1, 0] += self._check_finite(theta, training.state)

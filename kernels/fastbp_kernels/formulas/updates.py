@@ -89,6 +89,16 @@ def adam(
     return theta - rate * mean / (xp.sqrt(square) + epsilon), mean, square
 
 
+def average(xp: Namespace, mean: Quantity, theta: Quantity, share: Quantity) -> tuple[Quantity]:
+    return (mean + share * (theta - mean),)
+
+
+def averaging(after: tuple[Stage, ...], slots: frozenset[str]) -> Stage:
+    """The stage that keeps a moving average of θ, in one more vector than the others need."""
+    vector = STATE + state_vectors(after)
+    return Stage(average, (vector, THETA), (vector,), ("average_share",), slots=slots)
+
+
 PENALTY = Stage(
     penalise,
     (GRADIENT, THETA),
