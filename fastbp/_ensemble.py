@@ -86,7 +86,7 @@ class Ensemble:
         class_weight: ClassWeight = None,
         mask: ArrayLike | None = None,
         dropout: float | Sequence[float | Sequence[float]] = 0.0,
-        validation: Sequence[Any] | None = None,
+        validation: float | Sequence[Any] | None = None,
         patience: int | None = None,
         average: float = 0.0,
         callback: Callable[[list[History]], object] | None = None,

@@ -535,7 +535,7 @@ class Network:
         class_weight: ClassWeight = None,
         mask: ArrayLike | None = None,
         dropout: float | Sequence[float] = 0.0,
-        validation: Sequence[ArrayLike] | None = None,
+        validation: float | Sequence[ArrayLike] | None = None,
         patience: int | None = None,
         average: float = 0.0,
         callback: Callable[[History], object] | None = None,
@@ -564,8 +564,9 @@ class Network:
             Whether each epoch takes the rows in a new order.
         dropout : float or sequence of float, default 0
             One rate for all the hidden layers, or one for each.
-        validation : tuple, optional
-            (X, y), or up to (X, y, sample_weight, mask). Its loss is recorded after each epoch.
+        validation : float or tuple, optional
+            A share of the rows to hold out, by class for a classifier; or (X, y), or up to
+            (X, y, sample_weight, mask). Its loss is recorded after each epoch.
         patience : int, optional
             Stop after so many epochs with no better loss, on `validation` if that is given, and
             restore the best weights.

@@ -42,11 +42,9 @@ class Ranks:
     def copy_first(self, backend: ArrayBackend, array: Array) -> None:
         """Overwrite the array with the first rank's."""
 
-    def gradients(
-        self, engine: Engine, theta: Array, rows: Rows, scale: float, l2: float, dX: Array = None
-    ) -> tuple[Array, float]:
-        """`Engine.gradients`, over the rows of every rank."""
-        return engine.gradients(theta, rows, scale, l2, dX)
+    def add_up(self, backend: ArrayBackend, gradient: Array, cost: float) -> tuple[Array, float]:
+        """The sums over every rank. Only the first rank's terms may include the penalty."""
+        return gradient, cost
 
     def train(
         self, engine: Engine, trainings: Sequence[Training], rows: Rows, sizes: Array

@@ -105,14 +105,10 @@ class MpiRanks(Ranks):
         self.comm.Bcast(on_host)
         array[...] = backend.asarray(on_host, array.dtype)
 
-    def gradients(
-        self, engine: Engine, theta: Array, rows: Rows, scale: float, l2: float, dX: Array = None
-    ) -> tuple[Array, float]:
-        self._connect(engine.backend)
-        gradient, cost = engine.gradients(theta, rows, scale, l2 if self.rank == 0 else 0, dX)
-        cost = sum(self.gather(cost))
-        self._add_up(gradient)
-        return gradient, cost
+    def add_up(self, backend: ArrayBackend, gradient: Array, cost: float) -> tuple[Array, float]:
+        self._connect(backend)
+        self._all_reduce(gradient)
+        return gradient, sum(self.gather(cost))
 
     def train(
         self, engine: Engine, trainings: Sequence[Training], rows: Rows, sizes: Array
@@ -129,13 +125,13 @@ class MpiRanks(Ranks):
         try:
             for (start, stop), coefficients in zip(edges, table, strict=True):
                 gradient, cost = engine.sums(theta, rows.select(slice(start, stop)), coefficients)
-                self._add_up(gradient)
+                self._all_reduce(gradient)
                 owed, own_cost = owed - 1, own_cost + cost
                 penalty += engine.update(training.stages, gradient, theta, state, coefficients)
         finally:
             # For speed, steps gather nothing. So a rank that fails still takes part in every sum.
             for _ in range(owed):
-                self._add_up(spare)
+                self._all_reduce(spare)
         # Different processors may round an update differently.
         for array in (theta, state):
             self.copy_first(engine.backend, array)
@@ -154,7 +150,7 @@ class MpiRanks(Ranks):
                 self._nccl_sums[cards] = self._open_nccl() if len(set(cards)) == self.size else None
             self._nccl_sum, self._backend = self._nccl_sums[cards], backend
 
-    def _add_up(self, array: Array) -> None:
+    def _all_reduce(self, array: Array) -> None:
         if isinstance(array, np.ndarray):
             self.comm.Allreduce(MPI.IN_PLACE, array)
         elif self._nccl_sum:

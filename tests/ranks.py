@@ -98,6 +98,10 @@ def equality(folder):
         history = ours.fit(rows, Y, epochs=1, batch_size=32, optimizer=fastbp.SGD(0), comm=COMM)
         assert_close(history.loss, [CASE.reference().gradients(*ALL).loss], 1e-12)
         assert ours._model.progress.steps == 16
+    options = {"optimizer": fastbp.SGD(0), "epochs": 1, "batch_size": 32, "comm": COMM}
+    history = network().fit(X, Y, validation=0.2, **options)
+    both = 0.8 * history.loss[0] + 0.2 * history.validation_loss[0]
+    assert_close(both, CASE.reference().gradients(*ALL).loss, 1e-3)
     validation = X, np.roll(Y, 1)
     history = ours.fit(
         X, Y, epochs=99, optimizer=fastbp.Adam(0.1), validation=validation, patience=2, comm=COMM

@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fastbp_kernels.aliases import Array
-from fastbp_kernels.engine import Engine, Rows
+from fastbp_kernels.engine import Engine, Rows, spans
 
 from .observations import Observations, refuse_bad_rows
+
+PIECE_ELEMENTS = 1 << 20
+"""How much of X is copied at a time, to go once through rows that are given by index."""
 
 
 class Part(NamedTuple):
@@ -60,9 +63,21 @@ class Dataset(ABC):
     def in_order(self, seed: int | None, sizes: Iterable[int]) -> Iterator[Rows]:
         """One epoch's rows, already shuffled, and so many at a time."""
         rows = self.rows
-        order = None if seed is None else self.engine.shuffled(rows, None, seed)
+        order = self.indices if seed is None else self.engine.shuffled(rows, self.indices, seed)
         for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
             yield rows.select(slice(start, stop) if order is None else order[start:stop])
+
+    @property
+    def piece_rows(self) -> int:
+        return max(256, PIECE_ELEMENTS // self.engine.plan.n_in)
+
+    def pieces(self) -> Iterator[Rows]:
+        """This process's rows, in one piece at least. Those given by index are copied in pieces."""
+        if (indices := self.indices) is None:
+            yield self.rows
+            return
+        for span in spans(max(1, len(indices)), self.piece_rows):
+            yield self.rows.select(indices[span])
 
     def refresh(self) -> None:  # noqa: B027
         """Copy the user's arrays again, if the data set has a copy of them."""

@@ -10,6 +10,7 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.arrays.engine import NumpyBackend
 from fastbp_kernels.backend import ArrayBackend, on_host
 from fastbp_kernels.engine import Rows
+from fastbp_kernels.formulas.activations import SOFTMAX
 from fastbp_kernels.formulas.losses import LOSSES
 from fastbp_kernels.formulas.rows import OutOfRange, RowwiseLoss
 from fastbp_kernels.graph.plan import Plan
@@ -115,21 +116,48 @@ def row_indices(argument: str, given: Any, count: int) -> Array:
     return np.array(indices, np.int64)
 
 
+def split(plan: Plan, rows: Rows, indices: Array, share: float, seed: int) -> tuple[Array, Array]:
+    """Those of the indices to train on and those to hold out, with each class in proportion."""
+    order = np.random.default_rng(seed).permutation(np.unique(indices))
+    labels = np.zeros(len(order))
+    if plan.loss.takes_labels or (plan.loss is LOSSES["logistic"] and plan.n_out == 1):
+        labels = class_labels(plan, np.asarray(on_host(rows.y)))[order, 0]
+        order, labels = order[np.argsort(labels, kind="stable")], np.sort(labels)
+    # Evenly spaced rows of that order are held out, but never the first of a class.
+    is_held = np.diff(np.floor(np.arange(len(order) + 1) * share + 0.5)) > 0
+    is_held &= np.diff(labels, prepend=-1) == 0
+    goes = np.isin(indices, order[is_held])  # A row that is repeated stays on one side.
+    return indices[~goes], indices[goes]
+
+
+def class_labels(plan: Plan, values: Array) -> Array:
+    """From a classifier's outputs or targets: one column of labels, or one for each logistic."""
+    if plan.output is not SOFTMAX:
+        return values > 0.5
+    return values if values.shape[1] == 1 else values.argmax(axis=1, keepdims=True)
+
+
 def selected(
-    plan: Plan, backend: ArrayBackend, whole: Observations, indices: Array, balanced: bool
+    plan: Plan,
+    backend: ArrayBackend,
+    whole: Observations,
+    indices: Array,
+    balanced: bool,
+    ranks: Ranks,
 ) -> Observations:
-    """Some of the rows, with no copy of X. `balanced` weighs their classes equally."""
-    rows, weight = whole.rows, float(len(indices))
+    """Some of this process's rows, with no copy of X. `balanced` weighs their classes equally."""
+    rows, weight, count = whole.rows, float(len(indices)), len(whole.rows.X)
     if balanced or rows.weights is not None:
-        weights = np.ones((whole.total, 1)) if rows.weights is None else rows.weights
+        weights = np.ones((count, 1)) if rows.weights is None else rows.weights
         own = _whole(backend, weights)[indices]
         if balanced:
             y = np.asarray(backend.to_host(rows.y))[indices]
-            own = _weighted_by_class(plan, backend, y, own, None, ALONE)
-            rows = rows._replace(weights=np.zeros((whole.total, 1), plan.dtype))
+            own = _weighted_by_class(plan, backend, y, own, None, ranks)
+            rows = rows._replace(weights=np.zeros((count, 1), plan.dtype))
             rows.weights[indices] = own
         weight = float(own.sum())
-    return Observations(rows, len(indices), weight, whole.weight_unit, indices)
+    total, weight = sum(ranks.gather(len(indices))), sum(ranks.gather(weight))
+    return whole._replace(rows=rows, total=total, total_weight=weight, indices=indices)
 
 
 def refuse_bad_rows(plan: Plan, rows: Rows, note: str = "") -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fastbp_kernels.aliases import Array
-from fastbp_kernels.engine import spans
+from fastbp_kernels.engine import row_count, spans
 
 from .._ranks import Ranks
 from .datasets import Dataset, Part
@@ -21,7 +21,8 @@ class Shard(Dataset):
     def __init__(self, own: Dataset, ranks: Ranks) -> None:
         self._own, self._rank = own, ranks.rank
         self.engine, self.observations, self.rows = own.engine, own.observations, own.rows
-        self._counts = np.array(ranks.gather(len(own.given.X)))
+        self.indices = own.indices
+        self._counts = np.array(ranks.gather(row_count(own.rows, own.indices)))
         self._columns = max(ranks.gather(sum(array.shape[1] for array in own.given.arrays)))
 
     def parts(self, seeds: Sequence[int], batch_size: int) -> Iterator[Part]:

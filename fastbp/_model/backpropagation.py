@@ -44,7 +44,8 @@ def gradients(
         dX = backend.empty_beside(rows.X, plan.n_in, plan.dtype) if with_inputs else None
 
         def compute(theta: Array) -> tuple[Array, float, str]:
-            flat, cost = ranks.gradients(engine, theta, rows, scale, l2, dX)
+            own = engine.gradients(theta, rows, scale, l2 if ranks.rank == 0 else 0, dX)
+            flat, cost = ranks.add_up(backend, *own)
             if math.isfinite(cost):
                 return flat, cost, ""
             refuse_bad_rows(plan, rows)

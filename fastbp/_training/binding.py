@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from fastbp_kernels.aliases import Array
 from fastbp_kernels.backend import on_host
 from fastbp_kernels.formulas.rows import RowwiseLoss
 from fastbp_kernels.graph.plan import Plan
 
 from .._data import temporary
 from .._data.chunks import Chunks
-from .._data.columns import Columns, naming_errors_in
+from .._data.columns import Columns, ElementError, naming_errors_in
 from .._data.datasets import Dataset, Resident, Subset
 from .._data.inputs import is_on_disk
 from .._data.lazy import is_mapped, is_stored
@@ -22,6 +23,7 @@ from .._data.observations import (
     refuse_bad_rows,
     row_indices,
     selected,
+    split,
 )
 from .._data.on_disk import OnDisk, fits_in_window, loaded
 from .._data.shards import Shard
@@ -81,20 +83,36 @@ class Binding:
     def columns(self) -> Columns:
         return self._reader.columns
 
-    def datasets(self, settings: FitSettings) -> tuple[Dataset, Dataset | None]:
+    def datasets(self, settings: FitSettings, seed: int | None) -> tuple[Dataset, Dataset | None]:
         """One network's training rows, and its validation rows if it has any."""
-        rows, held_out = settings.rows, None
-        if settings.validation is not None:
+        share, held_out = settings.validation_share, None
+        if settings.validation is not None and not share:
             held_out = self._validation(settings.validation)
-        if rows is None and settings.validation_rows is None:
-            return self._all_rows(), held_out
+        if settings.rows is None and settings.validation_rows is None and not share:
+            return self._shared_out(self._all_rows()), held_out
+
         whole = self._indexable_rows()
+        count = len(whole.given.X)
+        indices = np.arange(count)
         if settings.validation_rows is not None:
-            held_out = self._subset(whole, "validation_rows", settings.validation_rows)
-            if rows is None:
-                rows = np.ones(len(whole.given.X), bool)
-                rows[self._choice.backend.to_host(held_out.indices)] = False
-        return self._subset(whole, "rows", rows), held_out
+            held = row_indices("validation_rows", on_host(settings.validation_rows), count)
+            held_out = self._subset(whole, "validation_rows", held)
+            indices = np.delete(indices, held)
+        if settings.rows is not None:
+            indices = row_indices("rows", on_host(settings.rows), count)
+        if share:
+            # With no seed the split is still the same in every call, or held-out rows would leak.
+            indices, held = split(self._reader.plan, whole.given, indices, share, seed or 0)
+            held_out = self._subset(whole, f"validation={share}", held)
+            # Training does not read these rows, so it would change the network before they fail.
+            try:
+                for rows in held_out.pieces():
+                    refuse_bad_rows(self._reader.plan, rows)
+            except ElementError:
+                with self.columns.naming_errors():
+                    held_out.checked_rows()  # Its error has the row's number in X.
+            self._ranks.wait()
+        return self._shared_out(self._subset(whole, "rows", indices)), held_out
 
     def refresh(self) -> None:
         """Bring any copies up to date with the user's arrays, which a callback may have edited."""
@@ -120,8 +138,6 @@ class Binding:
                     observations = observations._replace(rows=loaded(observations.rows))
                 gathers = any(s.shuffles(total) for s in self._settings) or bool(first.next_order)
                 data = Resident(engine, observations, gathers, first.next_order)
-            if self._ranks.size > 1:
-                data = Shard(data, self._ranks)
         self._made["all"] = data
         return data
 
@@ -145,10 +161,14 @@ class Binding:
         """Whether classes are balanced, which is done among each network's own rows."""
         return isinstance(self._settings[0].class_weight, str)
 
-    def _subset(self, whole: Resident, argument: str, given: Any) -> Subset:
-        backend = self._choice.backend
-        indices = row_indices(argument, on_host(given), len(whole.given.X))
-        own = selected(self._reader.plan, backend, whole.observations, indices, self._balances)
+    def _shared_out(self, data: Dataset) -> Dataset:
+        return data if self._ranks.size == 1 else Shard(data, self._ranks)
+
+    def _subset(self, whole: Resident, argument: str, indices: Array) -> Subset:
+        plan, backend = self._reader.plan, self._choice.backend
+        own = selected(plan, backend, whole.observations, indices, self._balances, self._ranks)
+        if not own.total:
+            raise ValueError(f"{argument} must pick at least one row, got none")
         if own.total_weight == 0:
             raise ValueError(f"{argument} must pick some weight, got only rows that weigh 0")
         return Subset(whole, own)

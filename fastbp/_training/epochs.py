@@ -149,7 +149,7 @@ class _Pass:
 
     @property
     def is_finite(self) -> bool:
-        return math.isfinite(sum(self.results.costs))
+        return math.isfinite(sum(self.results.costs) + sum(self.results.validation_sums))
 
     def parts(self) -> Iterator[Part]:
         """The data set's parts, cut where they have more steps than the engine takes at once."""

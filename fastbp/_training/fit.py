@@ -80,7 +80,10 @@ def _fit_on(
         if (columns := model.progress.columns) not in bindings:
             bindings[columns] = Binding(given, settings, model.plan, choice, columns, row_ranks)
     bound = [bindings[model.progress.columns] for model in models]
-    datasets = [binding.datasets(own) for binding, own in zip(bound, settings, strict=True)]
+    datasets = [
+        binding.datasets(own, model.progress.seed)
+        for binding, own, model in zip(bound, settings, models, strict=True)
+    ]
     # Networks take turns on rows that come a window at a time, and then each has every thread.
     if all(training.is_resident for training, _ in datasets):
         choice = choice.on(divided)

@@ -16,7 +16,7 @@ def settings_of_each(count: int, settings: FitSettings, hidden_layers: int) -> l
         "l2": isinstance(settings.l2, Iterable),
         "dropout": isinstance(dropout, Iterable) and not isinstance(dropout, tuple),
         "validation": isinstance(validation, list)
-        and all(entry is None or isinstance(entry, tuple) for entry in validation),
+        and all(entry is None or isinstance(entry, tuple | float) for entry in validation),
         "rows": settings.rows is not None,
         "validation_rows": settings.validation_rows is not None,
     }

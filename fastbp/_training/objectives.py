@@ -2,10 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from fastbp_kernels.aliases import Array
-from fastbp_kernels.engine import Rows, Validation, spans
+from fastbp_kernels.engine import Validation
 
 from .._data.datasets import Dataset
 from .._model.diagnosis import bad_row
@@ -14,9 +14,6 @@ from .._model.gradients import Gradients, to_flat
 from .._model.model import Model
 from .._model.units import gradient_unit
 from .._ranks import ALONE, Ranks
-
-PIECE_ELEMENTS = 1 << 20
-"""How much of X is copied at a time, for a cost over rows that are given by index."""
 
 
 class Objective(ABC):
@@ -48,25 +45,25 @@ class MeanCost(Objective):
         )
         self.count, self.scale = data.count, 1 / data.total_weight
         self.unit = gradient_unit(choice.engine(model.plan).plan)
-        self._piece_rows = max(256, PIECE_ELEMENTS // model.plan.n_in)
 
     @property
     def is_one_piece(self) -> bool:
-        return self._data.indices is None or self.count <= self._piece_rows
+        return self._data.indices is None or self.count <= self._data.piece_rows
 
     def for_engine(self) -> Validation:
         """For an engine that sums the losses by itself. The rows must be one piece."""
-        (rows,) = self._pieces()
+        (rows,) = self._data.pieces()
         return Validation(self._choice.engine(self._model.plan, rows), rows)
 
     def at(self, theta: Array = None) -> tuple[Array, float]:
         model, backend = self._model, self._choice.backend
         theta = backend.asarray(model.theta if theta is None else theta, model.plan.dtype)
-        gradient, cost = None, 0.0
-        for rows in self._pieces():
-            engine, l2 = self._choice.engine(model.plan, rows), self._l2 * (gradient is None)
-            part, part_cost = self._ranks.gradients(engine, theta, rows, self.scale, l2)
-            gradient, cost = part if gradient is None else gradient + part, cost + part_cost
+        gradient, cost, l2 = None, 0.0, self._l2 if self._ranks.rank == 0 else 0
+        for rows in self._data.pieces():
+            engine = self._choice.engine(model.plan, rows)
+            part, part_cost = engine.gradients(theta, rows, self.scale, l2)
+            gradient, cost, l2 = part if gradient is None else gradient + part, cost + part_cost, 0
+        gradient, cost = self._ranks.add_up(backend, gradient, cost)
         if not math.isfinite(cost):
             self._data.checked_rows()
             self._ranks.wait()
@@ -77,13 +74,6 @@ class MeanCost(Objective):
         theta = self._choice.backend.asarray(model.theta, model.plan.dtype)
         found = bad_row(self._choice.engine(model.plan, rows), theta, rows)
         return found or "the cost is not finite"
-
-    def _pieces(self) -> Iterator[Rows]:
-        rows, indices = self._data.rows, self._data.indices
-        if indices is None:
-            yield rows
-        else:
-            yield from (rows.select(indices[span]) for span in spans(self.count, self._piece_rows))
 
 
 class UsersCost(Objective):

@@ -1,5 +1,6 @@
 """The keywords of `Network.fit`, and their checks."""
 
+import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple, Self
@@ -26,7 +27,7 @@ class FitSettings(NamedTuple):
     shuffle: bool = False
     class_weight: ClassWeight = None
     dropout: Any = 0.0
-    validation: Sequence[Any] | None = None
+    validation: Any = None
     patience: int | None = None
     average: float = 0.0
     callback: Callable[[Any], object] | None = None
@@ -43,6 +44,11 @@ class FitSettings(NamedTuple):
     @property
     def takes_steps(self) -> bool:
         return isinstance(self.optimizer, Optimizer)
+
+    @property
+    def validation_share(self) -> float:
+        """Of the rows, or 0 if `validation` is not a number."""
+        return float(self.validation) if isinstance(self.validation, numbers.Real) else 0.0
 
     def batch_size_for(self, count: int | None) -> int:
         """For so many rows. Their number is unknown only for chunks, which need a batch size."""
@@ -74,8 +80,12 @@ class FitSettings(NamedTuple):
             name = type(self.optimizer).__name__
             raise ValueError(f"average needs SGD or Adam, whose steps are noisy, got {name}")
         is_listed = isinstance(validation, tuple | list) and 1 <= len(validation) <= 4
-        if validation is not None and not is_listed:
-            raise TypeError("validation must be (X, y), or up to (X, y, sample_weight, mask)")
+        if isinstance(validation, numbers.Real):
+            _arguments.positive("a share for validation", validation, below=1)
+        elif validation is not None and not is_listed:
+            raise TypeError(
+                "validation must be a share of rows, (X, y), or up to (X, y, sample_weight, mask)"
+            )
         if validation is not None and self.validation_rows is not None:
             raise ValueError("a member takes validation or validation_rows, got both")
         if self.resume and self.checkpoint is None:
@@ -103,6 +113,7 @@ class FitSettings(NamedTuple):
                 "one: pass a list, or an object whose __iter__ starts afresh"
             )
         needs_all_rows = {
+            "a share for validation": bool(self.validation_share),
             "rows": self.rows is not None,
             "validation_rows": self.validation_rows is not None,
             "batch_size=None": self.batch_size is None,
@@ -126,7 +137,7 @@ class FitSettings(NamedTuple):
             "dropout": self.dropout,
             "average": self.average,
             "restart": bool(self.restart),
-            "validation": self.validation is not None,
+            "validation": self.validation_share or self.validation is not None,
             "class_weight": self.class_weight is not None,
             "line search": None if self.takes_steps else self.optimizer,
         }

@@ -1,0 +1,74 @@
+"""A share of the rows for validation, and a metric beside the loss."""
+
+import numpy as np
+import pytest
+
+import fastbp
+
+from ..helpers import Case, assert_close, parameters
+
+STILL = {"optimizer": fastbp.SGD(1), "epochs": 1, "batch_size": None}
+
+
+def trained_rows(y, share, seed=0, loss="cross_entropy", **options):
+    """Each row has a column of its own, whose weights move only if it is trained on."""
+    network = fastbp.Network([len(y), 1 if loss != "cross_entropy" else 4], loss=loss, seed=seed)
+    before = network.weights[0].copy()
+    network.fit(np.eye(len(y)), y, validation=share, **STILL, **options)
+    return (network.weights[0] != before).any(axis=0)
+
+
+def test_each_class_gives_its_share_and_none_is_left_out_of_training():
+    y = np.random.default_rng(0).permutation(np.repeat([0, 1, 2, 3], [150, 40, 9, 1]))
+    for targets in (y, np.eye(4)[y]):
+        assert np.bincount(y[~trained_rows(targets, 0.2)], minlength=4).tolist() == [30, 8, 2, 0]
+    assert (y[~trained_rows(y == 1, 0.1, loss="logistic")] == 1).sum() == 4
+
+
+def test_the_seed_decides_the_rows_and_no_seed_gives_the_same_each_time():
+    y = np.linspace(1, 2, 50)
+    first, second, unseeded, again = (
+        trained_rows(y, 0.3, seed, "squared_error") for seed in (1, 2, None, None)
+    )
+    assert first.sum() == second.sum() == 35
+    assert (first != second).any()
+    assert (unseeded == again).all()
+
+
+@pytest.mark.parametrize("optimizer", [fastbp.Adam(0.05), fastbp.LBFGS()], ids=["Adam", "LBFGS"])
+def test_a_share_trains_as_the_same_split_by_hand_does(backend, optimizer):
+    case = Case((5, 9, 4), loss="cross_entropy", rows=60)
+    (X, y), weights = case.data(), case.sample_weight()
+    kept = trained_rows(y, 0.25)
+    options = {"epochs": 3, "batch_size": 16, "optimizer": optimizer, "class_weight": "balanced"}
+    by_hand, network = (case.network(backend, "float64") for _ in range(2))
+    ensemble, held_out = fastbp.Ensemble([network]), (X[~kept], y[~kept], weights[~kept])
+    wanted = by_hand.fit(
+        X[kept], y[kept], sample_weight=weights[kept], validation=held_out, **options
+    )
+    for model in (network, ensemble):
+        history = np.ravel(model.fit(X, y, sample_weight=weights, validation=0.25, **options))[0]
+        assert_close(history.validation_loss, wanted.validation_loss, 1e-9)
+    assert_close(parameters(network), parameters(by_hand), 1e-9)
+
+
+def test_shares_that_cannot_be_taken():
+    network, (X, y) = Case().network("numpy"), Case().data()
+    for options, message in [
+        ({"validation": 1}, "a share for validation must be .* below 1"),
+        ({"validation": 0.001}, "validation=0.001 must pick at least one row"),
+        ({"X": [(X, y)], "y": None, "validation": 0.1}, "a share for validation needs arrays"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            network.fit(**{"X": X, "y": y} | options)
+
+
+def test_a_bad_row_that_is_held_out_is_named():
+    X, y = Case(rows=50).data()
+    row = np.flatnonzero(~trained_rows(y[:, 0], 0.2, loss="squared_error"))[3]
+    X[row, 2], network = np.nan, Case().network("numba")
+    with pytest.raises(ValueError, match=f"row {row}, column 2"):
+        network.fit(X, y, validation=0.2)
+    assert np.array_equal(parameters(network), parameters(Case().network("numba")))
+    with pytest.raises(ValueError, match=f"row {row}, column 2"):
+        fastbp.Ensemble([network]).fit(X, y, validation_rows=[[row]])
