@@ -142,7 +142,7 @@ def test_a_copy_holds_the_buckets_of_blocks_of_several_rows(monkeypatch, count, 
     monkeypatch.setattr(buckets, "FEWEST_BLOCKS", 8)
     assignment = buckets.Assignment(count, row_bytes=20, bucket_bytes=1000)
     stored = engine.Rows(lazy.from_store(Recorded(X[:count]), np.asarray), X[:count].copy())
-    copied = buckets.Piles(stored, assignment, X.dtype, slab_bytes)
+    copied = buckets.Buckets(stored, assignment, X.dtype, slab_bytes)
     copied.prepare()
     numbers = [
         assignment.rows(bucket, slice(0, assignment.cycles)) for bucket in range(assignment.buckets)
