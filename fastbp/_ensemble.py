@@ -87,6 +87,7 @@ class Ensemble:
         mask: ArrayLike | None = None,
         dropout: float | Sequence[float | Sequence[float]] = 0.0,
         validation: float | Sequence[Any] | None = None,
+        metric: str | Callable[[Array, Array], float] | None = None,
         patience: int | None = None,
         average: float = 0.0,
         callback: Callable[[list[History]], object] | None = None,
@@ -113,8 +114,10 @@ class Ensemble:
             One for all, or a list with one for each member.
         dropout, validation
             The same. A tuple is what it is for `Network.fit`, and all the members get it.
-        epochs, batch_size, loss, shuffle, sample_weight, class_weight, mask, average, restart
+        epochs, batch_size, loss, shuffle, sample_weight, class_weight, mask
             As for `Network.fit`.
+        metric, average, restart
+            The same.
         patience : int, optional
             Each member stops on its own.
         callback : callable, optional
@@ -148,6 +151,7 @@ class Ensemble:
             class_weight=class_weight,
             dropout=dropout,
             validation=validation,
+            metric=metric,
             patience=patience,
             average=average,
             callback=callback,

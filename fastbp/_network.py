@@ -536,6 +536,7 @@ class Network:
         mask: ArrayLike | None = None,
         dropout: float | Sequence[float] = 0.0,
         validation: float | Sequence[ArrayLike] | None = None,
+        metric: str | Callable[[Array, Array], float] | None = None,
         patience: int | None = None,
         average: float = 0.0,
         callback: Callable[[History], object] | None = None,
@@ -567,8 +568,11 @@ class Network:
         validation : float or tuple, optional
             A share of the rows to hold out, by class for a classifier; or (X, y), or up to
             (X, y, sample_weight, mask). Its loss is recorded after each epoch.
+        metric : {"accuracy", "r2"} or callable, optional
+            A score such as ``f(y, predictions)``, for which higher is better. It is recorded after
+            each epoch, on `validation` if that is given, and otherwise on the training rows.
         patience : int, optional
-            Stop after so many epochs with no better loss, on `validation` if that is given, and
+            Stop after so many epochs with no better `metric`, or with none no better loss, and
             restore the best weights.
         average : float, default 0
             A decay such as 0.999. The network then holds a moving average of every step's weights,
@@ -606,6 +610,7 @@ class Network:
             class_weight=class_weight,
             dropout=dropout,
             validation=validation,
+            metric=metric,
             patience=patience,
             average=average,
             callback=callback,

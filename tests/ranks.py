@@ -100,6 +100,8 @@ def equality(folder):
         assert ours._model.progress.steps == 16
     options = {"optimizer": fastbp.SGD(0), "epochs": 1, "batch_size": 32, "comm": COMM}
     history = network().fit(X, Y, validation=0.2, **options)
+    (score,) = network().fit(X, Y, metric="accuracy", **options).metric
+    assert score == (CASE.reference().predict(ALL[0]).argmax(axis=1) == ALL[1]).mean()
     both = 0.8 * history.loss[0] + 0.2 * history.validation_loss[0]
     assert_close(both, CASE.reference().gradients(*ALL).loss, 1e-3)
     validation = X, np.roll(Y, 1)

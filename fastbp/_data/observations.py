@@ -42,6 +42,8 @@ class Observations(NamedTuple):
     """What the weights have been divided by."""
     indices: Array = None
     """On the host, those of the rows that count, if not all do."""
+    y_is_vector: bool = False
+    """Whether the user gave y with one axis. Here it has two."""
 
     @property
     def positive_weight(self) -> float:

@@ -92,6 +92,7 @@ def _encoded(snapshot: Snapshot) -> tuple[Documents, Tensors]:
     if run:
         documents["run"] = dict(run.record)
         tensors |= {"history.loss": run.loss, "history.validation_loss": run.validation_loss}
+        tensors |= {"history.metric": run.metric} if len(run.metric) else {}
         tensors |= {} if run.best is None else {"best": run.best}
     return documents, tensors
 
@@ -189,6 +190,7 @@ def _check_tensors(entry: _Entry, plan: Plan) -> None:
         "average": (own, (2, size)),
         "best": (own, (size,)),
         "history.loss": ("F64", (any_length,)),
+        "history.metric": ("F64", (any_length,)),
         "history.validation_loss": ("F64", (any_length,)),
     }
 
@@ -206,7 +208,12 @@ def _check_tensors(entry: _Entry, plan: Plan) -> None:
 def _run(metadata: Mapping[str, str], tensors: Tensors) -> RunRecord | None:
     if "run" in metadata:
         losses = tensors["history.loss"], tensors["history.validation_loss"]
-        return RunRecord(*losses, tensors.get("best"), dict(json.loads(metadata["run"])))
+        return RunRecord(
+            *losses,
+            tensors.get("history.metric", np.empty(0)),
+            tensors.get("best"),
+            dict(json.loads(metadata["run"])),
+        )
     if "history" not in metadata:
         return None
     # Version 1 kept the losses as text, and no record of the data or the settings.
@@ -214,6 +221,7 @@ def _run(metadata: Mapping[str, str], tensors: Tensors) -> RunRecord | None:
     return RunRecord(
         loss=np.array(history["loss"], np.float64),
         validation_loss=np.array(history["validation_loss"], np.float64),
+        metric=np.empty(0),
         best=tensors.get("best"),
         record={"best_epoch": history["best_epoch"]},
     )

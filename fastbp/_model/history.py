@@ -25,6 +25,8 @@ class History:
     reason : str or None
         Why the run ended: "epochs", "patience" or "callback"; with `LBFGS` or `BFGS` also
         "converged", "no descent" or "evaluations"; and for a member of an `Ensemble` "diverged".
+    metric : list of float
+        After each epoch, `fit`'s `metric` on the validation rows, or else on the training rows.
     """
 
     loss: list[float] = field(default_factory=list)
@@ -33,6 +35,11 @@ class History:
     stopped_early: bool = False
     diverged: bool = False
     reason: str | None = None
+    metric: list[float] = field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks the later fields."""
+        vars(self).update(vars(History()) | state)
 
     def plot(self, axes: Any = None) -> Any:
         """Draw the losses with Matplotlib.
@@ -59,10 +66,19 @@ class History:
         axes.legend()
         return axes
 
+    def _curves(self) -> dict[str, list[float]]:
+        """All that has a number for each epoch, by the field's name."""
+        return {"loss": self.loss, "validation_loss": self.validation_loss, "metric": self.metric}
+
     def _judge(self, epoch: int, patience: int) -> None:
         """Apply `patience` to the next epoch."""
         watched, best = self.validation_loss or self.loss, self.best_epoch
-        if best is None or watched[epoch] < watched[best] or math.isnan(watched[best]):
+        watched, sign = (self.metric, -1) if self.metric else (watched, 1)
+        if (
+            best is None
+            or sign * watched[epoch] < sign * watched[best]
+            or math.isnan(watched[best])
+        ):
             self.best_epoch = best = epoch
         if epoch - best >= patience:
             self.stopped_early, self.reason = True, "patience"

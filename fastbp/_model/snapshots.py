@@ -16,6 +16,7 @@ class RunRecord(NamedTuple):
 
     loss: Array
     validation_loss: Array
+    metric: Array
     best: Array
     """The parameters after the best epoch, or None."""
     record: Mapping[str, Any]
@@ -83,6 +84,7 @@ def refuse_inconsistent(snapshot: Snapshot) -> None:
         best_epoch = record["best_epoch"]
         requirements |= {
             "validation losses must be one for each epoch": len(run.validation_loss) in (0, epochs),
+            "metric must be one for each epoch": len(run.metric) in (0, epochs),
             "best epoch must be in range": best_epoch is None or best_epoch in range(epochs),
             "best epoch must have parameters": best_epoch is None or run.best is not None,
             "settings must be a mapping": isinstance(record.get("settings", {}), dict),

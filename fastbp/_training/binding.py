@@ -46,9 +46,11 @@ class _Reader:
         X, y = self.columns.matched(given.X, given.y)
         class_weight = self._class_weight if weighs_classes else None
         with naming_errors_in(X, y):
-            return observe(
+            observations = observe(
                 self.plan, self.backend, X, y, given.sample_weight, class_weight, self._ranks, mask
             )
+        axes = len(y.shape) if hasattr(y, "shape") else np.ndim(y)
+        return observations._replace(y_is_vector=axes == 1)
 
     def read_chunk(self, *arrays: Any) -> Observations:
         chunk = Given(*arrays)

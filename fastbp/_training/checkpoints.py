@@ -36,7 +36,7 @@ class Checkpoint:
         self._has_callback, self._is_ensemble = settings.callback is not None, is_ensemble
         self._is_vouched_for, self._callback_edits, self._saved_epochs = settings.resume, False, 0
         # These grow with the histories, so that no save has to convert all of them.
-        self._losses = [(array.array("d"), array.array("d")) for _ in runs]
+        self._curves = [[array.array("d") for _ in run.history._curves()] for run in runs]
 
     def read(self) -> tuple[list[Standing], bool] | None:
         """Where each run stands, and whether a callback stopped them. None if there is no file."""
@@ -83,16 +83,17 @@ class Checkpoint:
 
     def save(self, *, stopped_by_callback: bool = False) -> None:
         snapshots = []
-        for run, identity, losses in zip(self._runs, self._identities, self._losses, strict=True):
+        for run, identity, curves in zip(self._runs, self._identities, self._curves, strict=True):
             history = run.history
-            for kept, whole in zip(losses, (history.loss, history.validation_loss), strict=True):
+            for kept, whole in zip(curves, history._curves().values(), strict=True):
                 kept.extend(whole[len(kept) :])
             record = identity.record() | {
                 "best_epoch": history.best_epoch,
                 "stopped_by_callback": stopped_by_callback,
                 "callback_edits": self._callback_edits,
             }
-            stored = RunRecord(np.array(losses[0]), np.array(losses[1]), run.best, record)
+            loss, validation_loss, metric = map(np.array, curves)
+            stored = RunRecord(loss, validation_loss, metric, run.best, record)
             snapshots.append(run.model.snapshot()._replace(run=stored))
         members = Members(snapshots, [run.history.diverged for run in self._runs])
         is_first = not self._saved_epochs
@@ -133,6 +134,7 @@ class Checkpoint:
         if (epochs := len(stored.loss)) > run.epochs:
             raise self._refusal(f"it has {epochs} epochs, and this one is to have {run.epochs}")
         history = History(stored.loss.tolist(), stored.validation_loss.tolist())
+        history.metric = stored.metric.tolist()
         if run.patience:
             for epoch in range(epochs):
                 if history.stopped_early:

@@ -25,7 +25,7 @@ from .trainers import Outcome, Trainer
 from .updates import Update, stages_for
 
 KEPT_PARAMETERS = 1 << 22
-"""With `patience`, the most that the epochs of one turn leave copies of."""
+"""With `patience` or a metric, the most that the epochs of one turn leave copies of."""
 
 
 class Epochs(Trainer):
@@ -94,7 +94,7 @@ class Epochs(Trainer):
         rows = (data.count or 0) + (validation.count if validation else 0)
         steps = self._resident_engine().steps_at_once(self.batch_size)
         most = min(most, steps // -(-rows // self.batch_size))
-        if self.settings.patience is not None:
+        if self.settings.looks_at_each_epoch:
             most = min(most, KEPT_PARAMETERS // self.model.plan.size)
         return max(1, most)
 
@@ -199,7 +199,7 @@ class _Pass:
             indices=part.indices,
             seeds=part.seeds,
             validation=validation,
-            keeps_thetas=self.epochs > 1 and trainer.settings.patience is not None,
+            keeps_thetas=self.epochs > 1 and trainer.settings.looks_at_each_epoch,
             averages=bool(trainer.settings.average),
             cache=update.copy.cache,
         )

@@ -21,6 +21,7 @@ from .checkpoints import Checkpoint
 from .epochs import Epochs
 from .identity import Identities
 from .loop import Loop
+from .metrics import Metric
 from .objectives import MeanCost, UsersCost
 from .optimizers import Optimizer
 from .quasi_newton import Iterations, QuasiNewton
@@ -163,5 +164,10 @@ def _run(
     else:
         choice = choice.changed(dropout=settings.dropout) if settings.dropout else choice
         trainer = Epochs(model, settings, choice, data, validation, ranks)
+    metric = None
+    if settings.metric is not None:
+        metric = Metric(
+            settings.metric, model.plan, choice.changed(dropout=()), held_out or data, ranks
+        )
     epochs, restart, patience = settings.epochs, settings.restart, settings.patience
-    return Run(model, trainer, epochs, restart, patience, validation, binding, history)
+    return Run(model, trainer, epochs, restart, patience, validation, metric, binding, history)

@@ -58,7 +58,7 @@ class Identity:
         self.start = record.get("start")
         if "settings" not in record:  # Version 1 tells only this much.
             validates = bool(len(stored.validation_loss))
-            is_same = validates == bool(self.settings["validation"])
+            is_same = validates == bool(self.settings["validation"]) and not self.settings["metric"]
             return None if is_same else "its validation differs"
         is_own = self._is_own_network(snapshot)
         if is_own and self.model.progress.frozen == snapshot.progress.frozen:

@@ -38,6 +38,7 @@ class ProgressBar:
             sound = [run.history for run in runs if not run.history.diverged]
             latest = {
                 "loss": [history.loss[-1] for history in sound if history.loss],
+                "metric": [history.metric[-1] for history in sound if history.metric],
                 "validation": [h.validation_loss[-1] for h in sound if h.validation_loss],
             }
             means = {name: sum(losses) / len(losses) for name, losses in latest.items() if losses}

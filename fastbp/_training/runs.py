@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from .._model.history import History
 from .._model.model import Model
 from .._model.snapshots import Snapshot
 from .binding import Binding
+from .metrics import Metric
 from .objectives import Objective
 from .trainers import Outcome, Trainer
 
@@ -34,6 +35,7 @@ class Run:
     restart: bool = False
     patience: int | None = None
     validation: Objective | None = None
+    metric: Metric | None = None
     binding: Binding | None = None
     history: History = field(default_factory=History)
     best: Array = None
@@ -78,14 +80,16 @@ class Run:
         validation_losses = outcome.validation_losses
         if self.validation and outcome.losses and not validation_losses:
             validation_losses = [self.validation.at()[1]]
-        first = len(history.loss)
+        first, thetas = len(history.loss), outcome.thetas or [model.theta] * len(outcome.losses)
+        if self.metric:
+            history.metric += [self.metric.at(theta) for theta in thetas]
         history.loss += outcome.losses
         history.validation_loss += validation_losses
         if self.patience is not None:
             for epoch in range(first, len(history.loss)):
                 history._judge(epoch, self.patience)
             if (best := history.best_epoch) is not None and best >= first:
-                self.best = np.array(on_host((outcome.thetas or [model.theta])[best - first]))
+                self.best = np.array(on_host(thetas[best - first]))
         if outcome.reason:
             history.reason, self.advice = outcome.reason, outcome.advice
             history.diverged = outcome.reason == "diverged"
@@ -102,18 +106,16 @@ class Run:
 
     def standing(self, since: int = 0) -> Standing:
         """With the losses of the epochs from `since` on."""
-        history = self.history
-        recent = replace(
-            history, loss=history.loss[since:], validation_loss=history.validation_loss[since:]
-        )
+        curves: dict[str, Any] = {name: c[since:] for name, c in self.history._curves().items()}
+        recent = replace(self.history, **curves)
         return Standing(self.model.snapshot(), recent, self.best)
 
     def adopt(self, standing: Standing) -> None:
         """Take over from there. Its losses follow those that the run has."""
         self.model.restore(standing.snapshot)
         self.best, history, news = standing.best, self.history, standing.history
-        history.loss += news.loss
-        history.validation_loss += news.validation_loss
+        for name, curve in history._curves().items():
+            curve += getattr(news, name)
         history.best_epoch, history.reason = news.best_epoch, news.reason
         history.stopped_early, history.diverged = news.stopped_early, news.diverged
 

@@ -29,6 +29,7 @@ class FitSettings(NamedTuple):
     dropout: Any = 0.0
     validation: Any = None
     patience: int | None = None
+    metric: Any = None
     average: float = 0.0
     callback: Callable[[Any], object] | None = None
     progress_bar: bool | None = False
@@ -49,6 +50,17 @@ class FitSettings(NamedTuple):
     def validation_share(self) -> float:
         """Of the rows, or 0 if `validation` is not a number."""
         return float(self.validation) if isinstance(self.validation, numbers.Real) else 0.0
+
+    @property
+    def looks_at_each_epoch(self) -> bool:
+        """Whether the parameters after each are needed."""
+        return self.patience is not None or self.metric is not None
+
+    @property
+    def metric_name(self) -> str | None:
+        return (
+            getattr(self.metric, "__name__", "function") if callable(self.metric) else self.metric
+        )
 
     def batch_size_for(self, count: int | None) -> int:
         """For so many rows. Their number is unknown only for chunks, which need a batch size."""
@@ -136,6 +148,7 @@ class FitSettings(NamedTuple):
             "loss": getattr(self.loss, "name", self.loss),
             "dropout": self.dropout,
             "average": self.average,
+            "metric": self.metric_name,
             "restart": bool(self.restart),
             "validation": self.validation_share or self.validation is not None,
             "class_weight": self.class_weight is not None,
@@ -146,6 +159,7 @@ class FitSettings(NamedTuple):
         """As plain data, what must be the same for a checkpoint to be resumed."""
         optimizer = self.optimizer
         record: dict[str, Any] = {"optimizer": type(optimizer).__name__, "l2": self.l2}
+        record["metric"] = self.metric_name
         if isinstance(optimizer, QuasiNewton):
             memory = {"memory": int(optimizer.memory)} if isinstance(optimizer, LBFGS) else {}
             return record | memory | {"tolerance": float(optimizer.tolerance)}

@@ -16,7 +16,7 @@ class Outcome(NamedTuple):
     validation_losses: Sequence[float] = ()
     """After each epoch, if the trainer has taken them in passing."""
     thetas: Sequence[Array] = ()
-    """The parameters after each epoch, if there were several and `patience` needs them."""
+    """The parameters after each epoch, if there were several and the loop needs them."""
     reason: str | None = None
     """Why the trainer can go no further, in the words of `History.reason`."""
     advice: str = ""

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from sklearn.metrics import accuracy_score, r2_score
 
 import fastbp
 
@@ -72,3 +73,82 @@ def test_a_bad_row_that_is_held_out_is_named():
     assert np.array_equal(parameters(network), parameters(Case().network("numba")))
     with pytest.raises(ValueError, match=f"row {row}, column 2"):
         fastbp.Ensemble([network]).fit(X, y, validation_rows=[[row]])
+
+
+def mean_error(y, predictions):
+    assert y.shape == predictions.shape[:1]
+    return -abs(y - predictions[:, 0]).mean()
+
+
+METRICS = {
+    "labels": (
+        Case(loss="cross_entropy"),
+        "accuracy",
+        lambda y, A, weights: accuracy_score(y, A.argmax(1), sample_weight=weights),
+    ),
+    "probabilities": (
+        Case(loss="cross_entropy", labels=False),
+        "accuracy",
+        lambda y, A, weights: accuracy_score(y.argmax(1), A.argmax(1), sample_weight=weights),
+    ),
+    "logistic": (
+        Case((5, 9, 1), loss="logistic"),
+        "accuracy",
+        lambda y, A, weights: accuracy_score(y > 0.5, A > 0.5, sample_weight=weights),
+    ),
+    "r2": (Case(), "r2", lambda y, A, weights: r2_score(y, A, sample_weight=weights)),
+    "function": (Case((5, 9, 1)), mean_error, lambda y, A, weights: mean_error(y, A)),
+}
+
+
+@pytest.mark.parametrize("validates", [False, True])
+@pytest.mark.parametrize("name", METRICS)
+def test_a_metric_after_each_epoch(backend, name, validates):
+    case, metric, oracle = METRICS[name]
+    (X, y), weights = case.data(), case.sample_weight()
+    y = y[:, 0] if name == "function" else y
+    scored = (X[:20], y[:20], weights[:20]) if validates else (X, y, weights)
+    options = {"epochs": 3, "sample_weight": weights, "optimizer": fastbp.Adam(0.1), "average": 0.5}
+    network, twin, wanted = case.network(backend), case.network(backend), []
+
+    def score(history):
+        wanted.append(oracle(scored[1], twin.predict(scored[0]), scored[2]))
+
+    twin.fit(X, y, callback=score, **options)
+    history = network.fit(X, y, metric=metric, validation=scored if validates else None, **options)
+    assert_close(history.metric, wanted, 1e-5)
+
+
+def test_r2_leaves_out_unknown_targets():
+    network, (X, y) = Case().network("numpy"), Case().data()
+    known = np.random.default_rng(0).random(y.shape) < 0.6
+    history = network.fit(X, np.where(known, y, np.nan), mask=known, metric="r2", epochs=1)
+    A = network.predict(X)
+    wanted = np.mean([r2_score(y[rows, i], A[rows, i]) for i, rows in enumerate(known.T)])
+    assert_close(history.metric, [wanted], 1e-6)
+
+
+def test_patience_watches_the_metric_through_a_checkpoint(tmp_path):
+    X, y = Case().data()
+    scores = iter([0.1, 0.5, 0.5, 0.2, 0.4, 0.9])
+    options = {"metric": lambda y, A: next(scores), "patience": 3, "checkpoint": tmp_path / "run"}
+    Case().network("numba").fit(X, y, epochs=3, **options)
+    network, twin = Case().network("numba"), Case().network("numba")
+    history = network.fit(X, y, epochs=9, **options)
+    assert (history.metric, history.best_epoch) == ([0.1, 0.5, 0.5, 0.2, 0.4], 1)
+    twin.fit(X, y, epochs=2)
+    assert np.array_equal(parameters(network), parameters(twin))
+    with pytest.raises(ValueError, match="its metric is <lambda>, not r2"):
+        Case().network("numba").fit(X, y, **options | {"metric": "r2"})
+
+
+def test_metrics_that_make_no_sense():
+    X, y = Case(loss="cross_entropy").data()
+    for loss, options, message in [
+        ("squared_error", {"y": X[:, :3], "metric": "accuracy"}, "needs a classifier"),
+        ("cross_entropy", {"metric": "r2"}, "needs a target for each of the 3 outputs"),
+        ("cross_entropy", {"metric": "auc"}, "metric must be one of"),
+        ("cross_entropy", {"X": [(X, y)], "y": None, "metric": "accuracy"}, "needs validation"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            Case(loss=loss).network("numpy").fit(**{"X": X, "y": y} | options)
