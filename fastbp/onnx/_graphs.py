@@ -8,6 +8,7 @@ from onnx import compose, helper, numpy_helper
 
 from fastbp_kernels.graph import tasks
 
+from .._adapting import parameters_of, plan_of
 from .._network import Network
 from ._operations import OnnxOperations
 
@@ -75,8 +76,8 @@ class GraphBuilder:
 
 
 def network_graph(network: Network) -> Any:
-    plan = network._model.plan
-    operations = OnnxOperations(network._model.snapshot().theta, plan.row_dtype != plan.dtype)
+    plan = plan_of(network)
+    operations = OnnxOperations(parameters_of(network), plan.row_dtype != plan.dtype)
     A = operations.run(tasks.prediction(plan), plan.slots)["out"]
     nodes = [*operations.nodes, helper.make_node("Identity", [A.name], ["A"])]
     first = _matrix("X", _element(plan.row_dtype), plan.n_in)
@@ -85,7 +86,7 @@ def network_graph(network: Network) -> Any:
 
 
 def mean_graph(networks: Sequence[Network]) -> Any:
-    plan = networks[0]._model.plan
+    plan = plan_of(networks[0])
     graph = GraphBuilder({"X": (_element(plan.row_dtype), plan.n_in)})
     # Dividing first keeps a sum of large predictions from overflowing.
     count = np.array(len(networks), plan.dtype)
@@ -95,7 +96,7 @@ def mean_graph(networks: Sequence[Network]) -> Any:
 
 
 def refuse_too_large(networks: Sequence[Network]) -> None:
-    plans = [network._model.plan for network in networks]
+    plans = [plan_of(network) for network in networks]
     if (size := sum(plan.size * plan.dtype.itemsize for plan in plans)) > MOST_BYTES:
         raise ValueError(f"an ONNX file holds at most {MOST_BYTES:,} bytes, got {size:,}")
 
