@@ -31,7 +31,7 @@ WIDE = 512
 """Weights for each unit, from which on a network's work is nearly all in large products."""
 
 
-class Work(NamedTuple):
+class CallSize(NamedTuple):
     """About how much one call computes."""
 
     rows: int
@@ -45,7 +45,7 @@ class Work(NamedTuple):
     """In training."""
 
 
-NO_WORK = Work(0)
+NO_ROWS = CallSize(0)
 
 
 def rows_of(X: object) -> int:
@@ -61,22 +61,22 @@ class Dispatcher:
         self.placement = checked(placement)
         self.is_automatic = self.placement.backend == "auto"
         name = "numba" if self.is_automatic else self.placement.backend
-        self.home = open_backend(self.placement._replace(backend=name))
-        """The backend whose arrays the parameters are."""
+        self.default = open_backend(self.placement._replace(backend=name))
+        """It holds the parameters, and takes every call that is not sent elsewhere."""
         if self.is_automatic:
-            self.home.fetch = functools.partial(_fetched, self.placement)
+            self.default.fetch = functools.partial(_fetched, self.placement)
 
-    def choose(self, X: object, work: Work, ranks: Ranks = ALONE) -> tuple[ArrayBackend, str]:
+    def choose(self, X: object, work: CallSize, ranks: Ranks = ALONE) -> tuple[ArrayBackend, str]:
         """The backend, and if there was a choice, why."""
-        backend, reason = self._choose(X, work, ranks) if self.is_automatic else (self.home, "")
+        backend, reason = self._choose(X, work, ranks) if self.is_automatic else (self.default, "")
         if ranks.size > 1 and len(set(ranks.gather(backend.name))) > 1 and self.is_automatic:
-            return self.home, "the ranks would choose differently"
+            return self.default, "the ranks would choose differently"
         return backend, reason
 
     def run(
         self,
         X: object,
-        work: Work,
+        work: CallSize,
         call: Callable[[ArrayBackend], T],
         ranks: Ranks = ALONE,
         is_repeatable: Callable[[], bool] = lambda: True,
@@ -87,17 +87,17 @@ class Dispatcher:
             with backend.active():
                 return call(backend)
         except MemoryError:
-            could_stay = backend.xp is not self.home.xp and card_of(X) is None
+            could_stay = backend.xp is not self.default.xp and card_of(X) is None
             if not (could_stay and ranks.size == 1 and is_repeatable()):
                 raise
-        return call(self.home)
+        return call(self.default)
 
-    def _choose(self, X: object, work: Work, ranks: Ranks) -> tuple[ArrayBackend, str]:
+    def _choose(self, X: object, work: CallSize, ranks: Ranks) -> tuple[ArrayBackend, str]:
         placement, turn = self.placement, ranks.rank_on_host if ranks.size > 1 else None
         if (card := card_of(X)) is not None:
             return open_cupy(_on(placement, card)), "X is on the card"
         if work.rows < FEWEST_ROWS:
-            return self.home, "it has too few dense rows to repay a trip to a GPU"
+            return self.default, "it has too few dense rows to repay a trip to a GPU"
         reason = "its work would not repay a trip to a GPU"
         if _repays_a_card(work):
             try:
@@ -109,16 +109,16 @@ class Dispatcher:
         )
         if is_wide and platform.machine() == "arm64" and is_accelerate():
             return self._numpy, "NumPy's large products run on Apple's matrix unit"
-        return self.home, reason
+        return self.default, reason
 
     @functools.cached_property
     def _numpy(self) -> ArrayBackend:
         backend = NumpyBackend()
-        backend.fetch = self.home.fetch
+        backend.fetch = self.default.fetch
         return backend
 
 
-def _repays_a_card(work: Work) -> bool:
+def _repays_a_card(work: CallSize) -> bool:
     """It does not depend on the epochs, so training in several calls stays on one backend."""
     return (
         work.rows * work.weights >= LEAST_WORK

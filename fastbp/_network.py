@@ -125,7 +125,7 @@ class Network:
                     "layer with no bias needs zeros"
                 )
         placement = _placement(options.get("backend", "auto"), None, options.get("device"))
-        backend = Dispatcher(placement).home
+        backend = Dispatcher(placement).default
         matrices = [_inputs.matrix(f"weights[{i}]", W, backend) for i, W in enumerate(weights)]
         if not matrices:
             raise ValueError("weights must have at least one array, got none")

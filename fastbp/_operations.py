@@ -66,7 +66,7 @@ class Backend:
 
     def __init__(self, placement: Placement) -> None:
         dispatcher = Dispatcher(placement)
-        self._backend, self._placement = dispatcher.home, dispatcher.placement
+        self._backend, self._placement = dispatcher.default, dispatcher.placement
         self.name = self._backend.name
         self._heads: dict[tuple[Any, ...], Engine] = {}
 

@@ -182,7 +182,7 @@ class Model:
 
     def _place(self, snapshot: Snapshot, placement: Placement) -> None:
         dispatcher, dtype = Dispatcher(placement), self.architecture.plan.dtype
-        backend = dispatcher.home
+        backend = dispatcher.default
         with backend.active():
             theta = backend.aligned(backend.asarray(snapshot.theta, dtype))
             progress = snapshot.progress.moved(lambda state: backend.asarray(state, dtype))

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from fastbp_kernels.graph.plan import Plan
 
-from .._dispatch import FEWEST_ROWS, Work, rows_of
+from .._dispatch import FEWEST_ROWS, CallSize, rows_of
 from .._ranks import ALONE, Ranks
 from .description import describe
 from .engines import EngineChoice
@@ -21,12 +21,12 @@ def dispatched(model: Model, X: Any, call: Callable[[EngineChoice], T], ranks: R
     return model.dispatcher.run(X, work, lambda backend: call(model.engines.on(backend)), ranks)
 
 
-def work_of(plan: Plan, rows: int, batch_size: int | None = None, networks: int = 1) -> Work:
+def work_of(plan: Plan, rows: int, batch_size: int | None = None, networks: int = 1) -> CallSize:
     if rows < FEWEST_ROWS:
-        return Work(rows)
+        return CallSize(rows)
     weights = networks * sum(W.size for W in plan.matrices)
     units = networks * (plan.n_in + sum(W.shape[0] for W in plan.matrices))
-    return Work(rows, weights, units, plan.n_in + plan.n_out, batch_size)
+    return CallSize(rows, weights, units, plan.n_in + plan.n_out, batch_size)
 
 
 @contextmanager
