@@ -196,6 +196,8 @@ def main() -> None:
     try:
         options.out.mkdir(parents=True, exist_ok=True)
         if options.median_of:
+            if options.out.resolve() in map(Path.resolve, options.median_of):
+                raise ValueError("--out would overwrite one of the runs")
             results.write(*results.median_of_runs(options.median_of), options.out)
             return
         if options.threads:

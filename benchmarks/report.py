@@ -69,7 +69,7 @@ def sweep_chart(races: Sequence[Race], backends: Sequence[str], hardware: str, p
     networks = {race.workload.name: race.workload for race in races}
     pairs = [(workload, backend) for workload in networks.values() for backend in backends]
     columns = sorted({race.task not in OPERATIONS for race in races})
-    figure = Figure(figsize=(9.3, 0.6 + 3 * len(pairs)), layout="constrained")
+    figure = Figure(figsize=(9.3, 0.6 + 3.2 * len(pairs)), layout="constrained")
     grid = figure.subplots(len(pairs), len(columns), sharex=True, sharey=True, squeeze=False)
     for panels, (workload, backend) in zip(grid, pairs, strict=True):
         own = [race for race in races if race.workload.name == workload.name]
@@ -77,7 +77,7 @@ def sweep_chart(races: Sequence[Race], backends: Sequence[str], hardware: str, p
             draw_lines(panel, [r for r in own if (r.task not in OPERATIONS) == is_whole], backend)
             layers = "-".join(map(str, workload.layers if is_whole else workload.layers[:2]))
             subject = "the network" if is_whole else "single operations on the layer"
-            panel.set_title(f"{backend}: {subject} {layers}", fontsize=11)
+            panel.set_title(f"{backend}: {subject} {layers}", fontsize=11, pad=24)
     figure.supxlabel(f"Speed over the NumPy backend (orange)\n{hardware}", fontsize=10)
     save_svg(figure, path)
 
@@ -100,7 +100,9 @@ def draw_lines(panel: Any, races: Sequence[Race], backend: str) -> None:
     panel.minorticks_off()
     panel.set_xlabel("rows")
     panel.grid(axis="y", color="#e6e6e6")
-    panel.legend(frameon=False, fontsize=9)
+    # The legend goes between the title and the panel, where no line can cross it.
+    above = {"loc": "lower center", "bbox_to_anchor": (0.5, 0.98)}
+    panel.legend(**above, ncols=len(tasks), columnspacing=1, frameon=False, fontsize=9)
     panel.spines[["top", "right"]].set_visible(False)
 
 

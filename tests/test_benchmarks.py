@@ -81,6 +81,10 @@ def test_the_median_of_runs(tmp_path):
         results.median_of_runs(folders)
 
 
+def test_a_median_does_not_overwrite_its_runs(tmp_path):
+    assert "would overwrite" in compare("--median-of", tmp_path, "--out", tmp_path).stderr
+
+
 def test_peers_that_cannot_be_held_to_avx2_are_named():
     assert environment.avx2_note(["pytorch"]) == "Held to AVX2."
     assert "ONNX Runtime cannot be held" in environment.avx2_note(["pytorch", "onnx_runtime"])
