@@ -1,4 +1,5 @@
 import functools
+import gc
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -68,8 +69,13 @@ def emulator():
     """The emulated machine, with cards of sm_75, which take only the per-layer route."""
     if emulation.obstacle():
         pytest.skip(emulation.obstacle())
-    with emulation.emulated_gpu(capability=75) as machine:
-        yield machine
+    # When CuPy runs out of memory it collects garbage, and earlier tests' would make room.
+    gc.freeze()
+    try:
+        with emulation.emulated_gpu(capability=75) as machine:
+            yield machine
+    finally:
+        gc.unfreeze()
 
 
 @pytest.fixture

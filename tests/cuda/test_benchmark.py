@@ -23,6 +23,7 @@ def rehearse(out, *parts, carried):
     )
 
 
+@pytest.mark.slow
 def test_it_ends_with_one_table(tmp_path):
     run = rehearse(tmp_path / "out", "ceilings", "sweep", carried=tmp_path)
     assert run.returncode == 0, run.stdout

@@ -56,7 +56,7 @@ def check_gradients(engine, exact, theta, rows, tolerance=1e-5):
 
 
 GRAPHS = {
-    "blocks": ([SCALED, 20, fastbp.Residual(9), fastbp.LayerNorm(), SCALED], "squared_error", 5),
+    "blocks": ([SCALED, 12, fastbp.Residual(9), fastbp.LayerNorm(), SCALED], "squared_error", 5),
     "vectors": ([1, 20, 1, 1, 3], "squared_error", 3),
     "gaussian": ([5, 9, 6], "gaussian", 3),
     "laplacian": ([2, 17, 1], POISSON, 0),
@@ -136,6 +136,7 @@ def test_a_hundred_million_rows():
     assert_same_gradients(network.gradients(*tiled), case.reference().gradients(X, y), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.cuda_offline
 def test_no_program_adds_up_many_tiles_and_device_rows_are_not_cut(fused_emulator, monkeypatch):
     case = Case(loss="cross_entropy", rows=1500)

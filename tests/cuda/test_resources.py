@@ -25,7 +25,6 @@ ONE_EPOCH = {"epochs": 1, "batch_size": 50, "shuffle": False}
 @pytest.fixture
 def pool(emulator):
     """CuPy's default pool, with nothing cached."""
-    gc.collect()
     pool = pytest.importorskip("cupy").get_default_memory_pool()
     pool.free_all_blocks()
     return pool
@@ -157,9 +156,6 @@ def test_fit_gives_back_its_copy_of_the_rows(pool):
 
 def fill_the_card(emulator, pool):
     """Returns blocks that take up even the gaps in the pool, for as long as they are kept."""
-    # Earlier tests' garbage would make room, and some of it takes several passes.
-    while gc.collect():
-        pass
     pool.free_all_blocks()
     emulator.capacity, blocks = emulator.used_bytes, []
     for size in 2 ** np.arange(30, 8, -1):

@@ -1,6 +1,6 @@
 """Which emulated cases of the tests outside `tests/cuda` are run.
 
-Those tests are written for every backend. Emulating all their cases takes most of an hour, so
+Those tests are written for every backend. Emulating all their cases takes too long, so
 without `--emulate-all` each test is emulated only in its first case.
 """
 
@@ -14,7 +14,12 @@ TOO_LARGE = {
 }
 """These need the speed of a real card."""
 
-ALSO_FUSED = set()
+ALSO_FUSED = {
+    "test_a_step_with_dropout_follows_the_thinned_networks_gradient",
+    "test_every_operation_on_every_route",
+    "test_members_lie_along_the_grid",
+    "test_with_every_option_backends_agree",
+}
 """Each fused kernel takes a second or more to compile, so only these are also run on sm_90."""
 
 

@@ -68,14 +68,23 @@ def _with_float_modifiers(opcode, function):
 def _arithmetic(opcode):
     if opcode.types[-1][0] in "su":
         return _integer_arithmetic(opcode)
-    assert opcode.types[-1] in ("f32", "f64")
+    assert opcode.types[-1] in ("f32", "f32x2", "f64")
     function, dtype = FUNCTIONS[opcode.name], opcode.dtype
     if "NaN" in opcode.modifiers:
         function = {"max": np.maximum, "min": np.minimum}[opcode.name]
     mode = opcode.choice(DIRECTED, "rn")
     if opcode.name in ("fma", "mad") or mode != "rn":
         function = functools.partial(_rounded_once, function, mode)
-    return per_thread(_with_float_modifiers(opcode, function), dtype, dtype, dtype)
+    function = _with_float_modifiers(opcode, function)
+    if opcode.types[-1] == "f32x2":
+        function = functools.partial(_on_both_halves, function)
+    return per_thread(function, dtype, dtype, dtype)
+
+
+def _on_both_halves(function, *pairs):
+    """Each operand is two float32s in one register of 64 bits."""
+    halves = (np.ascontiguousarray(pair).view(np.float32) for pair in pairs)
+    return function(*halves).view(np.uint64)
 
 
 def _rounded_once(function, mode, first, *others):

@@ -14,7 +14,7 @@ TYPES = {
     for bits in (8, 16, 32, 64)
     if (letter, bits) != ("f", 8)
 } | {"pred": np.dtype(bool)}
-TYPES |= {"bf16": TYPES["b16"], "bf16x2": TYPES["b32"], "tf32": TYPES["b32"]}
+TYPES |= {"bf16": TYPES["b16"], "bf16x2": TYPES["b32"], "tf32": TYPES["b32"], "f32x2": TYPES["b64"]}
 
 DEBUG_LINES = re.compile(r"//.*|^[ \t]*\.(?:loc|file)\s.*", re.MULTILINE)
 LABEL_OR_BRACE = re.compile(r"\s*(?:[{}]|([$\w]+):(?!:))")
