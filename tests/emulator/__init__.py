@@ -13,6 +13,7 @@ import sys
 from contextlib import contextmanager
 from unittest import mock
 
+from .errors import Status
 from .machine import MACHINE
 
 
@@ -68,5 +69,8 @@ def emulated_gpu(capability=75):
             yield MACHINE
         cupy.cuda.runtime.deviceSynchronize()
     finally:
+        fault = MACHINE.fault
         card._card.cache_clear()
         MACHINE.plug_in(None)
+        if fault and fault.status == Status.INTERRUPTED:
+            raise KeyboardInterrupt

@@ -45,6 +45,9 @@ def status_of(function, *arguments, survives_faults=False):
             _call_undisturbed(function, arguments)
     except CudaError as error:
         _last_error = error.with_traceback(None)
+    except KeyboardInterrupt:
+        # No exception can pass through CuPy's frames, so `emulated_gpu` raises it again.
+        _last_error = MACHINE.fault = CudaError(Status.INTERRUPTED, "Ctrl-C was pressed")
     except Exception:
         # This is a fault of the emulator's own, or something that it lacks.
         _last_error = MACHINE.fault = CudaError(Status.UNKNOWN, traceback.format_exc())

@@ -17,6 +17,8 @@ class Status(enum.IntEnum):
     LAUNCH_FAILED = 719
     CAPTURE_UNSUPPORTED = 900
     UNKNOWN = 999
+    INTERRUPTED = 1000
+    """Only the emulator has this one."""
 
 
 class CudaError(Exception):
