@@ -37,12 +37,16 @@ def launch(ranks, scenario, folder):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-@pytest.mark.parametrize("scenario", ["equality", "errors", "emulated_cards", "ensemble"])
+@pytest.mark.parametrize(
+    "scenario",
+    ["equality", "errors", pytest.param("emulated_cards", marks=pytest.mark.slow), "ensemble"],
+)
 def test_a_job(tmp_path, ranks, scenario):
     result = launch(ranks, scenario, tmp_path)
     assert (result.returncode, result.stdout.count("passed")) == (0, ranks), result.stderr
 
 
+@pytest.mark.slow
 def test_cards_add_up_through_mpi_if_a_rank_has_no_nccl(tmp_path):
     result = launch(2, "emulated_cards_without_nccl", tmp_path)
     assert (result.returncode, result.stdout.count("passed")) == (0, 2), result.stderr
