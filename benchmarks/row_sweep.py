@@ -24,12 +24,16 @@ from .workloads import Workload
 ROWS = tuple(10**power for power in range(8))
 MOST_BYTES, MOST_FLOPS = 1.5e9, 2e11
 """A task's sweep ends before its operands and results, or its products, would pass these."""
+MOST_STEPS = 10_000
+"""An epoch of more steps only repeats them, and takes NumPy many seconds."""
 ROUNDS, ENOUGH_SECONDS = 3, 1
 """Calls that have taken that long in all get no further rounds."""
 CHECKED_ROWS = 1000
 
 
 def is_affordable(workload: Workload, task: str) -> bool:
+    if task == "epoch" and workload.rows > MOST_STEPS * workload.batch:
+        return False
     n_in, first, n_out = workload.layers[0], workload.layers[1], workload.layers[-1]
     columns = n_in + 3 * (first if task in OPERATIONS else n_out)
     size = workload.rows * columns * np.dtype(workload.dtype).itemsize

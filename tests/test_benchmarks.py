@@ -63,10 +63,11 @@ def test_a_sweep_does_not_time_a_wrong_result():
     assert row_sweep.timings(forms, 1e-3)[0][1:] == ("fastbp numba", None, "a different result")
 
 
-def test_a_sweep_stops_before_it_fills_the_memory():
+def test_a_sweep_stops_before_it_is_too_large_or_slow():
     workload = Workload("narrow", (20, 32, 1), "sigmoid", "logistic", rows=10**7, batch=256)
     assert row_sweep.is_affordable(workload, "gradients")
     assert not row_sweep.is_affordable(workload, "delta")
+    assert not row_sweep.is_affordable(workload, "epoch")
 
 
 def test_the_median_of_runs(tmp_path):
