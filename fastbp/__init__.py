@@ -8,9 +8,10 @@ from fastbp_kernels.engine import Route
 from . import schedules
 from ._backends import BackendInfo, BackendUnavailableError, backends
 from ._ensemble import Ensemble, load
-from ._formulas import Activation, Huber, Loss, Quantile, RowLoss
+from ._formulas import Activation, CrossEntropy, Huber, Loss, Quantile, RowLoss
 from ._model.blocks import LayerNorm, Residual, Scaled
 from ._model.encodings import Embedding, Fourier, HashGrid
+from ._model.formula_block import Formula
 from ._model.gradients import Gradients
 from ._model.history import History
 from ._model.trace import Trace
@@ -30,8 +31,10 @@ __all__ = [
     "Backend",
     "BackendInfo",
     "BackendUnavailableError",
+    "CrossEntropy",
     "Embedding",
     "Ensemble",
+    "Formula",
     "Fourier",
     "Gradients",
     "HashGrid",

@@ -18,6 +18,7 @@ from ._model.architecture import LossLike
 from ._model.description import refuse_unlike
 from ._model.drawing import redrawn
 from ._model.files import PathLike
+from ._model.formula_block import Formula
 from ._model.history import History
 from ._model.placing import joined
 from ._model.snapshots import Members
@@ -287,7 +288,7 @@ def load(
     path: PathLike,
     backend: str | Backend = "auto",
     *,
-    formulas: Iterable[Activation | Loss | RowLoss] = (),
+    formulas: Iterable[Activation | Loss | RowLoss | Formula] = (),
     threads: int | None = None,
     device: int | None = None,
     precision: str = "full",
@@ -299,7 +300,7 @@ def load(
     path : str or path-like
     backend, threads, device, precision
         As for `Network`.
-    formulas : iterable of Activation, Loss or RowLoss, optional
+    formulas : iterable of Activation, Loss, RowLoss or Formula, optional
         The custom ones that the network uses. Files hold no code.
 
     Returns

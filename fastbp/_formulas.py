@@ -6,7 +6,7 @@ import inspect
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,9 @@ POINTS = np.sqrt([0.013, 0.11, 0.3, 0.7, 1.7, 5.3, 11.0, 41.0]) * [[1], [-1]]
 """Where derivatives are checked. They are not round numbers, which is where kinks lie."""
 
 TARGETS = np.array([-1.2, 0, 0.4, 1, 3])[:, None, None]
+
+Sizes: TypeAlias = tuple[int | None, ...]
+"""The widths of what a function of a row reads."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,29 @@ class Quantile:
     @property
     def formula(self) -> losses.TermwiseLoss:
         return losses.quantile(self.level)
+
+
+@dataclass(frozen=True)
+class CrossEntropy:
+    """The "cross_entropy" loss with label smoothing, as in PyTorch.
+
+    Parameters
+    ----------
+    smoothing : float, default=0
+        The share of each row's target that is spread evenly over all the classes, from 0 to 1.
+    """
+
+    smoothing: float = 0.0
+
+    def __post_init__(self) -> None:
+        smoothing = _arguments.non_negative("smoothing", self.smoothing)
+        if smoothing > 1:
+            raise ValueError(f"smoothing must be at most 1, got {smoothing}")
+        object.__setattr__(self, "smoothing", smoothing)
+
+    @property
+    def formula(self) -> losses.TermwiseLoss:
+        return losses.smoothed_cross_entropy(self.smoothing)
 
 
 class Custom:
@@ -213,37 +239,19 @@ class Loss(Custom):
         return _evaluate(self._derivative, x, TARGETS)
 
 
-class RowLoss:
-    """A loss on a whole row: its inputs, targets and outputs, and the outputs' derivatives.
-
-    It is traced once for each size of network that uses it, so `len(row.a)`, loops and `sum` work.
-    Only what it reads is computed. Its variables keep the values that they have now.
-
-    Parameters
-    ----------
-    value : callable
-        `value(xp, row)` is one row's L. It may read `row.x[i]`, `row.y[j]`, `row.a[k]`,
-        `row.da[k, i]` (which is ∂a_k/∂x_i), `row.d2a[k, i, j]` and `row.laplacian[k]`. y may have
-        any number of columns, and is left out if none is read.
-    name : str, optional
-        By which a file asks for it. By default, the name of `value`.
-
-    Examples
-    --------
-    >>> poisson = RowLoss(lambda xp, row: (row.laplacian[0] - row.y[0]) ** 2)
-    """
+class RowFunction:
+    """A user's function of a row. It is traced once for each size of network that uses it, and its
+    variables keep the values that they had when it was given."""
 
     def __init__(self, value: Callable[..., Quantity], name: str | None = None) -> None:
         _check_signature(value, 1, "value(xp, row)")
         self.name = _name(name, value)
         self._given = value
         self._function: Callable[..., Quantity] | None = with_present_values(value)
-        # The keys are n_in, n_out and the columns of y, or None for any columns. A value of None
-        # says that the loss needs to know them.
-        self._traced: dict[tuple[int, int, int | None], rows.RowFormula | None] = {}
+        self._traced: dict[Sizes, rows.RowFormula | None] = {}
 
     def __repr__(self) -> str:
-        return f"RowLoss({self.name!r})"
+        return f"{type(self).__name__}({self.name!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Once it has been traced it is plain data, so that even a lambda pickles."""
@@ -253,13 +261,58 @@ class RowLoss:
             except (pickle.PicklingError, AttributeError):
                 # It has no name to be found by. Those who can pickle it, as joblib can, do so by
                 # value, and must take the values that were kept.
-                return RowLoss, (self._function, self.name)
-            return RowLoss, (self._given, self.name)
+                return self._untraced, (self._function, self.name)
+            return self._untraced, (self._given, self.name)
         stored = {sizes: f and plain_data.dump_row(f) for sizes, f in self._traced.items()}
         return self._restored, (self.name, stored)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+    @classmethod
+    def _untraced(cls, function: Callable[..., Quantity], name: str) -> Self:
+        return cls(function, name=name)
+
+    @classmethod
+    def _restored(cls, name: str, stored: dict[Sizes, Any]) -> Self:
+        restored = object.__new__(cls)
+        restored.name, restored._function = name, None
+        restored._traced = {sizes: f and plain_data.load_row(f) for sizes, f in stored.items()}
+        return restored
+
+    def _formula(self, *sizes: int | None) -> rows.RowFormula | None:
+        if sizes not in self._traced:
+            if self._function is None:
+                raise ValueError(
+                    f"{self!r} was pickled for other sizes of X, y or the output: define it again"
+                )
+            self._traced[sizes] = self._trace(self._function, *sizes)
+        return self._traced[sizes]
+
+    def _trace(self, function: Callable[..., Quantity], *sizes: Any) -> rows.RowFormula | None:
+        raise NotImplementedError
+
+
+class RowLoss(RowFunction):
+    """A loss on a whole row: its inputs, targets and outputs, and the outputs' derivatives.
+
+    It is traced once for each size of network that uses it, so `len(row.a)`, loops and `sum` work.
+    Only what it reads is computed. Its variables keep the values that they have now.
+
+    Parameters
+    ----------
+    value : callable
+        `value(xp, row)` is one row's L. It may read `row.x[i]`, `row.y[j]`, `row.a[k]`,
+        `row.da[k, i]` (which is ∂a_k/∂x_i), `row.d2a[k, i, j]`, likewise `row.d3a` and `row.d4a`,
+        `row.laplacian[k]` and `row.constants[name]`. y may have any number of columns, and is left
+        out if none is read.
+    name : str, optional
+        By which a file asks for it. By default, the name of `value`.
+
+    Examples
+    --------
+    >>> poisson = RowLoss(lambda xp, row: (row.laplacian[0] - row.y[0]) ** 2)
+    """
 
     def formula(self, n_in: int, n_out: int) -> rows.RowwiseLoss:
         """The form that backends take, for a network of these sizes."""
@@ -267,29 +320,18 @@ class RowLoss:
             return rows.RowwiseLoss(self.name, formula)
         return rows.RowwiseLoss(self.name, None, _ForWidth(self, n_in, n_out))
 
-    @classmethod
-    def _restored(cls, name: str, stored: dict[tuple[int, int, int | None], Any]) -> Self:
-        loss = object.__new__(cls)
-        loss.name, loss._function = name, None
-        loss._traced = {sizes: f and plain_data.load_row(f) for sizes, f in stored.items()}
-        return loss
-
-    def _formula(self, n_in: int, n_out: int, y_width: int | None) -> rows.RowFormula | None:
-        sizes = n_in, n_out, y_width
-        if sizes not in self._traced:
-            if self._function is None:
-                raise ValueError(
-                    f"{self!r} was pickled for other sizes of X, y or the output: define it again"
-                )
-            try:
-                self._traced[sizes] = rows.trace_row(self._function, *sizes)
-            except rows.WidthNeeded:
-                self._traced[sizes] = None
-                # y usually has the output's width. Tracing for that now lets a pickle that is made
-                # before any training still train.
-                with contextlib.suppress(IndexError, ValueError):
-                    self._formula(n_in, n_out, n_out)
-        return self._traced[sizes]
+    def _trace(self, function: Callable[..., Quantity], *sizes: Any) -> rows.RowFormula | None:
+        """The sizes are n_in, n_out and the columns of y, or None for any columns. A result of None
+        says that the loss needs to know them."""
+        try:
+            return rows.trace_loss(function, *sizes)
+        except rows.WidthNeeded:
+            # y usually has the output's width. Tracing for that now lets a pickle that is made
+            # before any training still train.
+            n_in, n_out, _ = sizes
+            with contextlib.suppress(IndexError, ValueError):
+                self._formula(n_in, n_out, n_out)
+            return None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The network, as users call it."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, Self
 
 import numpy as np
@@ -16,13 +16,14 @@ from ._backends import Placement
 from ._data import inputs as _inputs
 from ._data.observations import ClassWeight, Given
 from ._dispatch import Dispatcher
-from ._model import backpropagation, derivatives, files, outputs, parts, pickles
+from ._model import backpropagation, derivatives, evaluation, files, outputs, parts, pickles
 from ._model.architecture import (
     ActivationLike,
     Architecture,
     LayerLike,
     LossLike,
 )
+from ._model.description import have_same_layers
 from ._model.drawing import drawn
 from ._model.engines import EngineChoice
 from ._model.files import PathLike
@@ -58,9 +59,11 @@ class Network:
         `Scaled`, `Residual` or `Embedding`. The first may be a list, which shares out X's columns.
     activation : str or Activation, or a sequence of them, default "relu"
         One for all the hidden layers, or one for each that has an activation.
-    loss : str, Huber, Quantile, Loss or RowLoss, default "squared_error"
+    loss : str, CrossEntropy, Huber, Quantile, Loss or RowLoss, default "squared_error"
     output : str or Activation, optional
         The last layer's activation. By default, the one that suits `loss`.
+    constants : mapping of str to float, optional
+        The first values of unknown numbers that learn, for a `RowLoss` or a `Formula` to read.
     seed : int, optional
         For the initial weights, the shuffles and dropout.
     backend : {"auto", "cupy", "numba", "numpy"} or Backend, default "auto"
@@ -82,6 +85,7 @@ class Network:
         loss: LossLike = "squared_error",
         *,
         output: ActivationLike | None = None,
+        constants: Mapping[str, float] | None = None,
         seed: int | None = None,
         backend: str | Backend = "auto",
         dtype: DTypeLike = "float32",
@@ -89,7 +93,8 @@ class Network:
         device: int | None = None,
         precision: str = "full",
     ) -> None:
-        architecture = Architecture.checked(layers, activation, loss, output, dtype).check_whole()
+        architecture = Architecture.checked(layers, activation, loss, output, dtype, constants)
+        architecture.check_whole()
         seed = None if seed is None else _arguments.whole("seed", seed, 0)
         placement = _placement(backend, threads, device, precision)
         self._model = Model(drawn(architecture, seed), placement)
@@ -243,7 +248,7 @@ class Network:
         """All that can learn, by name. Writing into them changes the network.
 
         The dense layers' come first, as "weights.0", "biases.0" and so on. Blocks' others follow,
-        such as "layers.2.gain".
+        such as "layers.2.gain", and then any constants, such as "constants.nu".
         """
         others = self._model.plan.others(self._model.theta)
         return NamedViews(by_name(self.weights, self.biases, others), self._backend)
@@ -345,6 +350,27 @@ class Network:
         model = self._model
         return dispatched(model, X, lambda engines: derivatives.hessian(model, engines, X))
 
+    def evaluate(
+        self, X: ArrayLike, y: ArrayLike | None = None, loss: LossLike | None = None
+    ) -> Array:
+        """Each row's loss L, with no backward pass.
+
+        Parameters
+        ----------
+        X, y, loss
+            As for `gradients`. A `RowLoss` may give any number here, such as a signed residual.
+
+        Returns
+        -------
+        array of shape (m,)
+        """
+        model = self._model
+
+        def compute(engines: EngineChoice) -> Array:
+            return evaluation.evaluate(model, engines.with_loss(model.plan, loss), X, y)
+
+        return dispatched(model, X, compute)
+
     def gradients(
         self,
         X: ArrayLike,
@@ -366,7 +392,7 @@ class Network:
         X : array-like of shape (m, n_in)
         y : array-like of shape (m, n_out), or (m,) for class labels or one output
             A `RowLoss` takes any number of columns, or no y if it reads none.
-        loss : str, Huber, Quantile, Loss or RowLoss, optional
+        loss : str, CrossEntropy, Huber, Quantile, Loss or RowLoss, optional
             In place of the network's own, for this call.
         l2 : float, default 0
             λ, for a penalty of (λ/2) Σ‖W‖². Biases have none.
@@ -510,7 +536,11 @@ class Network:
         """
         if not isinstance(source, Network):
             raise TypeError(f"source must be a Network, got a {type(source).__name__}")
-        if (source.layers, source._model.plan.size) != (self.layers, self._model.plan.size):
+        own, theirs = self._model.architecture, source._model.architecture
+        wanted, found = (list(dict(each.constants)) for each in (own, theirs))
+        if found != wanted:
+            raise ValueError(f"source must have the constants {wanted}, got {found}")
+        if not have_same_layers(own, theirs) or own.plan.size != theirs.plan.size:
             note = ", made from other data" if repr(source.layers) == repr(self.layers) else ""
             raise ValueError(
                 f"source must have the layers {self.layers}, got {source.layers}{note}"
@@ -648,10 +678,11 @@ class Network:
     __iter__ = None
 
     def __repr__(self) -> str:
-        layers, hidden, loss, output, dtype = self._model.architecture.arguments
+        layers, hidden, loss, output, dtype, constants = self._model.architecture.arguments
+        named = f"constants={constants}, " if constants else ""
         return (
             f"Network({layers}, activation={hidden}, loss={loss!r}, output={output!r}, "
-            f"backend={self.backend!r}, dtype={dtype!r})"
+            f"{named}backend={self.backend!r}, dtype={dtype!r})"
         )
 
     def __getstate__(self) -> dict[str, Any]:

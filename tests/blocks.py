@@ -58,6 +58,9 @@ def columns(entry):
 def interpolated(grid, X, table):
     """The encoding of Müller et al. 2022, one level and one corner at a time."""
     levels = []
+    if grid.bounds:
+        low, high = (tensor(np.array(end)) for end in grid.bounds)
+        X = (X - low) / (high - low)
     for cells in grid.resolutions:
         vertices = (cells + 1) ** grid.n_in
         own, table = (
@@ -79,13 +82,38 @@ def interpolated(grid, X, table):
     return torch.cat(levels, 1)
 
 
+class Derivatives:
+    """`[k, i, j, …]` differentiates output k by those columns of X, and only when it is read."""
+
+    def __init__(self, X, A):
+        self.X, self.known = X, {(k,): column for k, column in enumerate(A.T)}
+        self.sides = A.shape[1], *[X.shape[1]] * 4
+
+    def __getitem__(self, index):
+        index = tuple(i % side for i, side in zip(index, self.sides, strict=False))
+        if index not in self.known:
+            total = (self[index[:-1]] + 0 * self.X.sum(1)).sum()
+            (dX,) = torch.autograd.grad(total, self.X, create_graph=True)
+            self.known |= {(*index[:-1], i): column for i, column in enumerate(dX.T)}
+        return self.known[index]
+
+
 class BlockOracle:
     def __init__(self, net):
         self.net = net
         self.parameters = {k: tensor(v, requires_grad=True) for k, v in net.parameters.items()}
 
-    def logits(self, A):
-        p, numbers, names = self.parameters, iter(range(99)), iter(self.net.activation)
+    @property
+    def constants(self):
+        named = self.parameters.items()
+        return {k.removeprefix("constants."): v for k, v in named if k.startswith("constants.")}
+
+    def by_formula(self, block, X, A=None):
+        row = SimpleNamespace(x=X.T, a=None if A is None else A.T, constants=self.constants)
+        return torch.stack([0 * X[:, 0] + column for column in block._given(torch, row)], 1)
+
+    def logits(self, X):
+        A, p, numbers, names = X, self.parameters, iter(range(99)), iter(self.net.activation)
 
         def linear(A):
             i = next(numbers)
@@ -100,6 +128,8 @@ class BlockOracle:
         for place, entry in enumerate(entries := self.net.layers):
             if isinstance(entry, list | fastbp.Embedding | fastbp.Fourier | fastbp.HashGrid):
                 A = self.encoded(entry, A, "layers.0")
+            elif isinstance(entry, fastbp.Formula):
+                A = self.by_formula(entry, X, A)
             elif isinstance(entry, fastbp.Scaled):
                 mean, spread = tensor(np.array(entry.mean)), tensor(np.array(entry.spread))
                 A = linear(A) * spread + mean if place else (A - mean) / spread
@@ -108,7 +138,8 @@ class BlockOracle:
             elif isinstance(entry, fastbp.LayerNorm):
                 A = norm(A, place)
             elif place:
-                A = linear(A) if place == len(entries) - 1 else FUNCTIONS[next(names)](linear(A))
+                is_output = all(isinstance(e, fastbp.Formula) for e in entries[place + 1 :])
+                A = linear(A) if is_output else FUNCTIONS[next(names)](linear(A))
         return A
 
     def encoded(self, entry, X, name):
@@ -117,6 +148,8 @@ class BlockOracle:
             return torch.cat([self.encoded(e, x, f"{name}.{i}") for i, (e, x) in pieces], 1)
         if isinstance(entry, fastbp.Embedding):
             return F.embedding(X[:, 0].long(), self.parameters[f"{name}.table"])
+        if isinstance(entry, fastbp.Formula):
+            return self.by_formula(entry, X)
         if isinstance(entry, fastbp.HashGrid):
             return interpolated(entry, X, self.parameters[f"{name}.table"])
         if isinstance(entry, fastbp.Fourier):
@@ -158,12 +191,13 @@ class BlockOracle:
         return found
 
     def row_terms(self, function, X, y, order):
+        """`order` is the highest of the first two derivatives that `function` reads."""
         a, da, d2a = (*self.derivatives(X, order), None, None)[:3]
-        laplacian = None if d2a is None else torch.einsum("kiim->km", d2a)
-        y = None if y is None else tensor(y).T
-        return function(
-            torch, SimpleNamespace(x=X.T, y=y, a=a, da=da, d2a=d2a, laplacian=laplacian)
-        )
+        row = SimpleNamespace(x=X.T, y=None if y is None else tensor(y).T, a=a, da=da, d2a=d2a)
+        row.laplacian = None if d2a is None else torch.einsum("kiim->km", d2a)
+        row.d3a = row.d4a = Derivatives(X, a.T)
+        row.constants = self.constants
+        return function(torch, row)
 
     def gradients(self, X, terms, sample_weight=None, l2=0.0):
         """`terms` takes X, as a tensor, to each row's L."""

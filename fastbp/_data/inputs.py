@@ -198,8 +198,8 @@ def refuse_out_of_range(plan: Plan, X: Array, argument: str = "X") -> None:
             if not (is_right := indexing.accepts(np, read)).all():
                 row, place = np.argwhere(~is_right)[0].tolist()
                 column = indexing.columns[place]
-                found = piece[row, column]
-                _refuse_element(argument, indexing.requirement, found, first_row + row, column)
+                found, expected = piece[row, column], indexing.requirement(column)
+                _refuse_element(argument, expected, found, first_row + row, column)
 
 
 def _refuse_bad_nonzeros(argument: str, X: SparseRows, dtype: DType) -> None:

@@ -1,6 +1,7 @@
 """A network as users describe it, the plan that follows, and its initial weights."""
 
-from collections.abc import Iterable, Sequence
+import numbers
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self, TypeAlias
@@ -11,20 +12,21 @@ from numpy.typing import DTypeLike
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.formulas import activations, losses, rows
 from fastbp_kernels.formulas.activations import ACTIVATIONS, ELEMENTWISE, IDENTITY
-from fastbp_kernels.graph.layers import LayerEntry
+from fastbp_kernels.graph.layers import Constants, LayerEntry
 from fastbp_kernels.graph.plan import Plan
 
 from .. import _arguments
 from .._data.columns import Columns, Names, names_side_by_side
-from .._formulas import Activation, Huber, Loss, Quantile, RowLoss
+from .._formulas import Activation, CrossEntropy, Huber, Loss, Quantile, RowLoss
 from .blocks import Block, Dense, Scaled, checked_width
 from .encodings import SideBySide
+from .formula_block import Formula
 
 MAX_LAYERS, MAX_PARAMETERS = 1024, 1 << 31
 FLOATS = "float32", "float64"
 
 ActivationLike: TypeAlias = str | Activation
-LossLike: TypeAlias = str | Huber | Quantile | Loss | RowLoss
+LossLike: TypeAlias = str | CrossEntropy | Huber | Quantile | Loss | RowLoss
 Frozen: TypeAlias = int | tuple[str, ...]
 """What does not learn: so many of the layers after the input, or the parameters of these names."""
 LayerLike: TypeAlias = int | Block | Sequence[int | Block]
@@ -39,6 +41,7 @@ class Architecture:
     loss: LossLike
     output: ActivationLike
     dtype: str
+    constants: Constants = ()
 
     @classmethod
     def checked(
@@ -48,23 +51,21 @@ class Architecture:
         loss: LossLike,
         output: ActivationLike | None,
         dtype: DTypeLike,
+        constants: Mapping[str, float] | None = None,
     ) -> Self:
         """It may end in a hidden layer, as a part of a network does. See `check_whole`."""
         entries = _entries(layers)
-        count = sum(map(_takes_activation, entries, _places(entries)))
         if isinstance(activation, str) or not isinstance(activation, Iterable):
             activation_for("activation", activation)
-            activation = [activation] * count
-        if len(hidden := tuple(activation)) != count:
-            raise ValueError(
-                f"activation must be one name, or one for each of the {count} hidden "
-                f"layers that have one, got {len(hidden)}"
-            )
+            activation = [activation] * _count_activations(entries, _places(entries))
+        hidden = tuple(activation)
+        _check_count(entries, _places(entries, len(hidden)), hidden)
         if output is None:
             built_in = None if isinstance(loss, RowLoss) else _termwise(loss).built_in
             output = built_in.name if built_in else "identity"
         name = dtype if dtype is None or isinstance(dtype, str) else np.dtype(dtype).name
-        architecture = cls(entries, hidden, loss, output, _arguments.one_of("dtype", name, FLOATS))
+        name = _arguments.one_of("dtype", name, FLOATS)
+        architecture = cls(entries, hidden, loss, output, name, _constants(constants, name))
         if (size := architecture.plan.size) > MAX_PARAMETERS:
             raise ValueError(
                 f"layers must give at most {MAX_PARAMETERS:,} parameters, got {size:,}"
@@ -73,7 +74,12 @@ class Architecture:
 
     def check_whole(self) -> Self:
         _check_place(self.layers[-1], len(self.layers) - 1, "last")
+        _check_count(self.layers, _places(self.layers), self.hidden)
         return self
+
+    @property
+    def places(self) -> list[str]:
+        return _places(self.layers, len(self.hidden))
 
     @cached_property
     def plan(self) -> Plan:
@@ -81,19 +87,22 @@ class Architecture:
         if isinstance(blocks[-1], Scaled) and self.loss == "gaussian":
             blocks[-1] = blocks[-1]._with_log_variances()
         entries = []
-        for block, place in zip(blocks, _places(self.layers), strict=True):
+        for block, place in zip(blocks, self.places, strict=True):
             if place == "last":
                 entries.append(LayerEntry(block, self._output(), is_output=True))
+            elif place == "output":
+                entries.append(LayerEntry(block, is_output=True))
             elif _takes_activation(block, place):
                 entries.append(LayerEntry(block, activation_for("activation", next(hidden))))
             else:
                 entries.append(LayerEntry(block))
-        if not isinstance(blocks[-1], Dense) and self._output() is not IDENTITY:
+        if not isinstance(blocks[-1], Dense | Formula) and self._output() is not IDENTITY:
             raise ValueError(
                 f"{self.layers[-1]!r} as the last layer needs the identity as output, got "
                 f"{self.output!r}: end in a width, or choose a loss for regression"
             )
-        plan = Plan(blocks[0]._n_in, tuple(entries), losses.UPSTREAM, np.dtype(self.dtype))
+        n_in, dtype = blocks[0]._n_in, np.dtype(self.dtype)
+        plan = Plan(n_in, tuple(entries), losses.UPSTREAM, dtype, constants=self.constants)
         return replace(plan, loss=loss_for(plan, self.loss))
 
     def plan_with(self, frozen: Frozen) -> Plan:
@@ -127,26 +136,45 @@ class Architecture:
     def arguments(self) -> tuple[Any, ...]:
         """What `checked` takes."""
         layers = [list(entry) if isinstance(entry, tuple) else entry for entry in self.layers]
-        return layers, list(self.hidden), self.loss, self.output, self.dtype
+        return layers, list(self.hidden), self.loss, self.output, self.dtype, dict(self.constants)
 
     @property
     def columns(self) -> Columns:
         """The names that the first and the last block have from data frames."""
         return Columns(_names(_block(self.layers[0])), _names(_block(self.layers[-1])))
 
+    @property
+    def formulas(self) -> list[tuple[int, Formula, tuple[int, int | None]]]:
+        """Each `Formula`'s place in `layers`, itself, and the sizes for which it is traced."""
+        first, *others = self.layers
+        parts = first if isinstance(first, tuple) else (first,)
+        return [(0, part, (part._n_in, None)) for part in parts if isinstance(part, Formula)] + [
+            (place, entry, (self.plan.n_in, self.plan.widths[place - 1]))
+            for place, entry in enumerate(others, 1)
+            if isinstance(entry, Formula)
+        ]
+
     def part(self, start: int, stop: int) -> Self:
         """Of `layers[1:][start:stop]`, which takes what the entry before them gives."""
-        first = self.plan.widths[start] if start else self.layers[0]
+        for place, formula, sizes in self.formulas:
+            if 0 < start < place <= stop and formula.traced(*sizes).reads_inputs:
+                raise ValueError(
+                    f"{formula!r} reads row.x, so a slice that has it must start at 0, got {start}"
+                )
+        first, constants = (
+            self.plan.widths[start] if start else self.layers[0],
+            dict(self.constants),
+        )
         layers = (first, *self.layers[1 + start : 1 + stop])
-        taken = list(map(_takes_activation, self.layers, _places(self.layers)))
+        taken = list(map(_takes_activation, self.layers, self.places))
         hidden = list(self.hidden[sum(taken[: 1 + start]) : sum(taken[: 1 + stop])])
         if 1 + stop == len(self.layers):
             loss = self.loss
             if start and _reads_inputs(self.plan.loss):  # This part's inputs are other ones.
                 loss = "cross_entropy" if self.output == "softmax" else "squared_error"
-            return self.checked(layers, hidden, loss, self.output, self.dtype)
-        output = hidden.pop() if isinstance(layers[-1], int) else "identity"
-        return self.checked(layers, hidden, "squared_error", output, self.dtype)
+            return self.checked(layers, hidden, loss, self.output, self.dtype, constants)
+        output = hidden.pop() if isinstance(layers[-1], int) and taken[stop] else "identity"
+        return self.checked(layers, hidden, "squared_error", output, self.dtype, constants)
 
     def _output(self) -> activations.ActivationFormula:
         if isinstance(self.loss, RowLoss):
@@ -199,7 +227,7 @@ def activation_for(
 
 
 def _termwise(given: object) -> losses.TermwiseLoss:
-    if isinstance(given, Huber | Quantile | Loss):
+    if isinstance(given, CrossEntropy | Huber | Quantile | Loss):
         return given.formula
     if callable(given):
         raise ValueError(
@@ -229,9 +257,31 @@ def _names(block: Block) -> Names:
     return block.names if isinstance(block, Scaled) else None
 
 
-def _places(entries: Sequence[LayerLike]) -> list[str]:
+def _places(entries: Sequence[LayerLike], activations: int = 0) -> list[str]:
+    """Each entry is "first", "hidden" or "last", or the dense "output" before last formulas.
+
+    A slice that ends in a hidden formula has no such output, as its number of `activations` shows.
+    """
     ends_whole = "last" in _block(entries[-1]).places or "hidden" not in _block(entries[-1]).places
-    return ["first", *["hidden"] * (len(entries) - 2), "last" if ends_whole else "hidden"]
+    places = ["first", *["hidden"] * (len(entries) - 2), "last" if ends_whole else "hidden"]
+    others = (i for i, entry in enumerate(entries) if not isinstance(entry, Formula))
+    index = max(others, default=0)
+    is_dense = places[index] == "hidden" and isinstance(entries[index], int)
+    if is_dense and activations != _count_activations(entries, places):
+        places[index] = "output"
+    return places
+
+
+def _count_activations(entries: Sequence[LayerLike], places: Sequence[str]) -> int:
+    return sum(map(_takes_activation, entries, places))
+
+
+def _check_count(entries: Sequence[LayerLike], places: Sequence[str], hidden: Sized) -> None:
+    if len(hidden) != (count := _count_activations(entries, places)):
+        raise ValueError(
+            f"activation must be one name, or one for each of the {count} hidden "
+            f"layers that have one, got {len(hidden)}"
+        )
 
 
 def _takes_activation(entry: LayerLike, place: str) -> bool:
@@ -275,5 +325,19 @@ def _entries(layers: Iterable[LayerLike]) -> tuple[LayerLike, ...]:
     if len(entries) > MAX_LAYERS:
         raise ValueError(f"layers must have at most {MAX_LAYERS:,} widths, got {len(entries):,}")
     for index, (entry, place) in enumerate(zip(entries, _places(entries), strict=True)):
-        _check_place(entry, index, place)
+        _check_place(entry, index, "last" if place == "output" else place)
     return entries
+
+
+@np.errstate(over="ignore")
+def _constants(given: Mapping[str, float] | None, dtype: str) -> Constants:
+    if not isinstance(given := {} if given is None else given, Mapping):
+        raise TypeError(f"constants must map names to first values, got {given!r}")
+    for name, value in given.items():
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise ValueError(f"constants must have names such as 'nu' or 'k_1', got {name!r}")
+        if not (isinstance(value, numbers.Real) and np.isfinite(np.array(value, dtype))):
+            raise ValueError(
+                f"constants[{name!r}] must be one number that is finite in {dtype}, got {value!r}"
+            )
+    return tuple((name, float(value)) for name, value in given.items())

@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from fastbp_kernels.formulas import Namespace, Quantity
-from fastbp_kernels.graph.indexing import Category, Corners, Grid
+from fastbp_kernels.graph.indexing import Category, Corners, Grid, Interval
 from fastbp_kernels.graph.layers import Layer
 from fastbp_kernels.graph.nodes import Forward, Value
 from fastbp_kernels.graph.slots import Role, normal, uniform
@@ -124,7 +127,7 @@ class HashGrid(Block):
     Parameters
     ----------
     n_in : {1, 2, 3}
-        How many columns of X it takes. They must be from 0 to 1.
+        How many columns of X it takes.
     levels : int, default 16
         How many grids there are.
     features : int, default 2
@@ -133,6 +136,9 @@ class HashGrid(Block):
         The most rows that a level has. With more vertices than that, they share rows by a hash.
     coarsest, finest : int, default 16 and 1024
         The cells along each axis in the first level and in the last. They grow geometrically.
+    bounds : (low, high), optional
+        Where the grid lies. Each is a number, or has one for each column, and a coordinate within
+        rounding of a bound is inside. Without them, coordinates must be from 0 to 1.
     """
 
     n_in: int
@@ -141,22 +147,22 @@ class HashGrid(Block):
     table_size: int = 2**16
     coarsest: int = 16
     finest: int = 1024
+    bounds: tuple[Any, Any] | None = None
     places = ("first",)
 
     def __post_init__(self) -> None:
         limits = {"n_in": 3, "levels": MOST_LEVELS, "features": MOST_FEATURES, "table_size": 2**31}
-        for name, given in self._fields().items():
-            number, most = (
-                _arguments.whole(f"HashGrid's {name}", given, 1),
-                limits.get(name, MAX_WIDTH),
-            )
-            if number > most:
+        for name in ("n_in", "levels", "features", "table_size", "coarsest", "finest"):
+            number = _arguments.whole(f"HashGrid's {name}", getattr(self, name), 1)
+            if number > (most := limits.get(name, MAX_WIDTH)):
                 raise ValueError(f"HashGrid's {name} must be at most {most:,}, got {number:,}")
             vars(self)[name] = number
         if self.finest < self.coarsest:
             raise ValueError(
                 f"HashGrid's finest must be at least coarsest, {self.coarsest}, got {self.finest}"
             )
+        if self.bounds is not None:
+            vars(self)["bounds"] = _checked_bounds(self.bounds, self.n_in)
 
     @property
     def resolutions(self) -> tuple[int, ...]:
@@ -178,4 +184,30 @@ class HashGrid(Block):
     def build(self, layer: Layer, A: Value) -> Value:
         grid = Grid(self.n_in, self.resolutions, self.table_size)
         table = layer.slot("table", (sum(grid.sizes), self.features), Role.FREE, uniform(1e-4))
-        return layer.lookup(table, Corners(layer.column, grid), self.levels * self.features)
+        bounds = tuple(map(Interval, *self.bounds)) if self.bounds else ()
+        corners = Corners(layer.column, grid, bounds=bounds)
+        points = _in_unit_cube(layer, corners) if bounds else layer.X
+        return layer.lookup(table, corners, self.levels * self.features, points)
+
+
+def _checked_bounds(given: Any, n_in: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The lows and the highs, with one of each for each column."""
+    try:
+        low, high = (np.broadcast_to(np.asarray(end, np.float64), n_in) for end in given)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"HashGrid's bounds must be (low, high), each a number or {n_in} of them, got {given!r}"
+        ) from None
+    if not (np.isfinite([low, high]).all() and (low < high).all()):
+        raise ValueError(f"HashGrid's bounds must be finite, with low below high, got {given!r}")
+    return tuple(low.tolist()), tuple(high.tolist())
+
+
+def _in_unit_cube(layer: Layer, corners: Corners) -> Value:
+    """X, with the grid's columns moved from their bounds to between 0 and 1."""
+    graph, X, columns = layer.graph, layer.X, corners.columns
+    widths = [columns.start, *[1] * len(columns), X.width - columns.stop]
+    parts = list(graph.split(X, [width for width in widths if width]))
+    for place, axis in enumerate(corners.bounds, start=1 if columns.start else 0):
+        (parts[place],) = graph.apply(axis.to_unit, parts[place])
+    return graph.join(parts)

@@ -51,14 +51,16 @@ class NamedViews(dict[str, Array]):
     def update(self, values: Mapping[str, Any]) -> None:  # type: ignore[override]
         if unknown := [name for name in values if name not in self]:
             raise KeyError(f"there is no parameter {unknown[0]!r}, only {', '.join(self)}")
-        copies = {
-            name: _inputs.finite(
-                name, value, self._backend, self[name].shape, self[name].dtype
-            ).copy()
-            for name, value in values.items()
-        }
+        copies = {name: self._checked_copy(name, value) for name, value in values.items()}
         for name, array in copies.items():
             self[name][...] = array
+
+    def _checked_copy(self, name: str, value: Any) -> Array:
+        view, backend = self[name], self._backend
+        if view.ndim == 0:  # The check of its numbers needs an axis.
+            value = _inputs.shaped(name, value, backend, ()).reshape(1)
+        array = _inputs.finite(name, value, backend, view.shape or (1,), view.dtype)
+        return array.reshape(view.shape).copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)

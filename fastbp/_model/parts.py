@@ -32,7 +32,8 @@ def part(whole: Snapshot, start: int, stop: int) -> Snapshot:
     """It keeps the random stream, column names and frozen layers, but no optimizer's state."""
     architecture, progress = whole.architecture.part(start, stop), whole.progress
     # The input's own block goes with the first layer.
-    places = range(start + 1 if start else 0, stop + 1)
+    places = {*range(start + 1 if start else 0, stop + 1)}
+    places.add(len(whole.architecture.layers))  # Every slice has the constants, which come last.
     sources = [slot for slot in whole.architecture.plan.slots.values() if slot.layer in places]
     theta = np.empty(architecture.plan.size, architecture.plan.dtype)
     for slot, source in zip(architecture.plan.slots.values(), sources, strict=True):

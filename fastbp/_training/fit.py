@@ -155,9 +155,7 @@ def _run(
 ) -> Run:
     (data, held_out), validation = datasets, None
     if held_out:
-        # With every layer frozen, a gradient is only the forward pass and the loss.
-        forward_only = choice.changed(frozen=len(model.plan.entries))
-        validation = MeanCost(model, forward_only, held_out, ranks=ranks)
+        validation = MeanCost(model, choice.changed(forward_only=True), held_out, ranks=ranks)
     trainer: Trainer
     if isinstance(optimizer := settings.optimizer, QuasiNewton):
         trainer = Iterations(model, optimizer, MeanCost(model, choice, data, settings.l2, ranks))

@@ -17,6 +17,7 @@ from sklearn.utils.multiclass import type_of_target, unique_labels
 from fastbp_kernels.aliases import Array
 
 from .._data.observations import by_label
+from .._formulas import CrossEntropy
 from .._model.architecture import LossLike
 from ._base import BaseMLP
 
@@ -263,7 +264,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
         return A[:, 0] if A.shape[1] == 1 else A
 
     def _targets(self, y: Any, learns: bool, incremental: bool) -> tuple[Array, int, LossLike]:
-        if self.loss in ("logistic", "cross_entropy"):
+        if self.loss in ("logistic", "cross_entropy") or isinstance(self.loss, CrossEntropy):
             raise ValueError(f"loss must be one for regression, got {self.loss!r}")
         y = _dense(_without_lone_column(y))
         y = y.reshape(len(y), -1)

@@ -1,7 +1,8 @@
 """An `nn.Module` that runs on fastbp's kernels where they pay, and else on PyTorch's own."""
 
+import keyword
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ class MLP(nn.Module):  # type: ignore[misc]
         One for all the hidden layers, or one for each.
     output : str or Activation, default "identity"
         The last layer's activation.
+    constants : mapping of str to float, optional
+        The first values of numbers that learn, for a `Formula` to read.
     device, dtype : optional
         Of the parameters, as for `nn.Linear`.
 
@@ -45,13 +48,17 @@ class MLP(nn.Module):  # type: ignore[misc]
         activation: ActivationLike | Sequence[ActivationLike] = "relu",
         output: ActivationLike = "identity",
         *,
+        constants: Mapping[str, float] | None = None,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
         super().__init__()
         loss = "cross_entropy" if output == "softmax" else "squared_error"
-        architecture = Architecture.checked(layers, activation, loss, output, "float64")
-        self._description = architecture.arguments[:-1]
+        architecture = Architecture.checked(layers, activation, loss, output, "float64", constants)
+        *self._description, _, self._constants = architecture.arguments
+        for name in self._constants:
+            if keyword.iskeyword(name) or hasattr(nn.Module(), name):
+                raise ValueError(f"a module cannot have a parameter {name!r}: rename the constant")
         self._derive(architecture)
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         for slot in self._plan.slots.values():
@@ -122,7 +129,8 @@ class MLP(nn.Module):  # type: ignore[misc]
             for parameter in self.parameters():
                 parameter.data = parameter.data.clone()
         layers, hidden, loss, output = self._description
-        self._derive(Architecture.checked(layers, hidden, loss, output, "float64"))
+        constants = state.get("_constants")
+        self._derive(Architecture.checked(layers, hidden, loss, output, "float64", constants))
 
     def _derive(self, architecture: Architecture) -> None:
         self._plan = plan = architecture.plan

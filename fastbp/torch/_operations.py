@@ -130,7 +130,7 @@ def as_function(plan: Plan) -> Callable[..., Tensor]:
     tracer = fx.proxy.GraphAppendingTracer(graph)
     X = fx.Proxy(graph.placeholder("X"), tracer)
     names = [slot.name for slot in ordered_slots(plan)]
-    inputs = {name: fx.Proxy(graph.placeholder(name.replace(".", "_")), tracer) for name in names}
+    inputs = {name: fx.Proxy(graph.placeholder(f"slot{i}"), tracer) for i, name in enumerate(names)}
     graph.output(TorchOperations(X, inputs).run(tasks.prediction(plan), plan.slots)["out"].node)
     return fx.GraphModule(nn.Module(), graph).forward  # type: ignore[no-any-return]
 

@@ -17,9 +17,9 @@ from ._operations import TorchOperations
 
 def as_sequential(plan: Plan, theta: Array) -> nn.Sequential:
     """The prediction as a sequence of modules, which have copies of the parameters."""
-    layers = []
+    layers, tensors = [], dict[str, Tensor]()
     for stage in _stages(tasks.prediction(plan)):
-        operations = ModuleOperations(theta)
+        operations = ModuleOperations(theta, tensors)
         layers.append(operations.module(operations.run(stage, plan.slots)["out"]))
     return nn.Sequential(*layers)
 
@@ -27,8 +27,9 @@ def as_sequential(plan: Plan, theta: Array) -> nn.Sequential:
 class ModuleOperations(TorchOperations):
     """Records one module, with PyTorch's own layers in it wherever there are such."""
 
-    def __init__(self, theta: Array) -> None:
-        self._theta, self._graph = theta, fx.Graph()
+    def __init__(self, theta: Array, tensors: dict[str, Tensor]) -> None:
+        """All modules keep their slots in `tensors`, so those that read one constant share it."""
+        self._theta, self._tensors, self._graph = theta, tensors, fx.Graph()
         self._tracer = fx.proxy.GraphAppendingTracer(self._graph)
         self._members: dict[str, Tensor | nn.Module] = {}
         super().__init__(fx.Proxy(self._graph.placeholder("X"), self._tracer), {})
@@ -57,8 +58,9 @@ class ModuleOperations(TorchOperations):
     def parameter(self, slot: Slot) -> Tensor:
         # A wide first layer is column-major, and PyTorch's tools expect a weight to be row-major.
         tensor = torch.tensor(slot.view(self._theta)).contiguous()
+        tensor = tensor if slot.role == Role.FIXED else nn.Parameter(tensor)
         name = slot.name.replace(".", "_")
-        self._members.setdefault(name, tensor if slot.role == Role.FIXED else nn.Parameter(tensor))
+        self._members[name] = self._tensors.setdefault(name, tensor)
         return fx.Proxy(self._graph.get_attr(name), self._tracer)
 
     def _call(self, layer: nn.Module, A: Tensor, **parameters: Tensor | None) -> Tensor:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from . import Namespace, Quantity
 from .activations import EXP, IDENTITY, SIGMOID, SOFTMAX, ActivationFormula, softmax_parts
@@ -27,6 +27,8 @@ class TermwiseLoss:
     """Whether, behind a last layer that scales, it is taken on the standardised targets."""
     parts: int = 1
     """How many outputs each target has. `terms` takes an x and gives a derivative for each."""
+    smoothing: float = 0.0
+    """The share of each row's targets that is spread evenly over all of them."""
 
 
 def squared_error(xp: Namespace, a: Quantity, y: Quantity) -> tuple[Quantity, Quantity]:
@@ -101,3 +103,9 @@ LOSSES = {
 }
 UPSTREAM = TermwiseLoss("upstream", lambda xp, a, dA: (a * dA, dA), standardises=False)
 """The loss for a backward pass from a given ∂L/∂A, which is passed in place of y."""
+
+
+@functools.lru_cache
+def smoothed_cross_entropy(smoothing: float) -> TermwiseLoss:
+    plain = LOSSES["cross_entropy"]
+    return replace(plain, smoothing=smoothing) if smoothing else plain

@@ -1,25 +1,32 @@
-"""Losses on a whole row, which read its inputs, targets, outputs and derivatives one by one."""
+"""Losses and blocks on a whole row, which read its inputs, outputs and so on one by one."""
 
 import functools
 import numbers
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from . import Quantity
 from .tracing import Expression, Symbol, Tracer, ancestors
 
+DERIVATIVES = ("da", "d2a", "d3a", "d4a")
+"""The names of a row's derivatives by X, from the first order to the highest."""
+
+_LIMIT = f"derivatives go up to order {len(DERIVATIVES)}, which is row.{DERIVATIVES[-1]}"
+
 
 class Reading(NamedTuple):
     """One number of a row, such as `row.da[0, 1]`."""
 
     table: str
-    place: tuple[int, ...]
+    place: tuple[Any, ...]
+    """Its indices, or for one of the constants its name."""
 
 
 @dataclass(frozen=True)
 class RowFormula:
-    """A row's L, traced for a network's sizes."""
+    """A row's L, or a block's results, traced for a network's sizes."""
 
     expression: Expression
     readings: tuple[Reading, ...]
@@ -31,7 +38,7 @@ class RowFormula:
     @property
     def reads_inputs(self) -> bool:
         """Whether it reads X, or a derivative by X."""
-        return any(reading.table not in ("a", "y") for reading in self.readings)
+        return any(reading.table not in ("a", "y", "constants") for reading in self.readings)
 
     @property
     def targets_read(self) -> int:
@@ -59,6 +66,10 @@ class RowwiseLoss:
 
 class OutOfRange(IndexError, ValueError):
     """An index beyond the end of a row's array. Like all bad input, it is also a `ValueError`."""
+
+
+class Unreadable(AttributeError, ValueError):
+    """A row has no array of that name."""
 
 
 class WidthNeeded(BaseException):
@@ -105,12 +116,13 @@ class RowArray:
     def __getitem__(self, index: Any) -> Any:
         first, *rest = index if isinstance(index, tuple) else (index,)
         if len(self._chosen) + len(rest) >= len(self._sides):
-            raise OutOfRange(f"row.{self.name} takes at most {len(self._sides)} indices")
+            note = f": {_LIMIT}" if self.name == DERIVATIVES[-1] else ""
+            raise OutOfRange(f"row.{self.name} takes at most {len(self._sides)} indices{note}")
         if isinstance(first, slice):
             return [self[i, *rest] for i in self._selected(first)]
         chosen = (*self._chosen, self._checked(first))
         if len(chosen) == len(self._sides):
-            ordered = (chosen[0], *sorted(chosen[1:]))  # Second derivatives are symmetric.
+            ordered = (chosen[0], *sorted(chosen[1:]))  # Derivatives commute.
             return self._xp.read(Reading(self.name, ordered))
         part = RowArray(self._xp, self.name, self._sides, chosen)
         return part[*rest] if rest else part
@@ -148,31 +160,67 @@ class RowArray:
         return int(i) % len(self)
 
 
-class Row(NamedTuple):
-    """What a loss may read. k counts outputs, i and j inputs."""
+@dataclass(frozen=True)
+class Constants:
+    """`row.constants`. Whether a network has each name is checked when its graph is built."""
 
-    x: RowArray
-    y: RowArray
-    a: RowArray
-    da: RowArray
-    """[k, i] is ∂a_k/∂x_i."""
-    d2a: RowArray
-    """[k, i, j] is ∂²a_k/∂x_i∂x_j."""
-    laplacian: RowArray
-    """[k] is the sum of d2a[k, i, i] over i."""
+    _xp: _RowTracer = field(repr=False)
+
+    def __getitem__(self, name: object) -> Symbol:
+        if not isinstance(name, str):
+            raise TypeError(f'row.constants is read by name, as in row.constants["nu"], got {name}')
+        return self._xp.read(Reading("constants", (name,)))
 
 
-def trace_row(
+class Row:
+    """What a user's function may read: an array for each of the `shapes`, and the constants."""
+
+    def __init__(self, xp: _RowTracer, shapes: Mapping[str, tuple[int | None, ...]]) -> None:
+        vars(self).update({name: RowArray(xp, name, shape) for name, shape in shapes.items()})
+        self.constants = Constants(xp)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if re.fullmatch(r"d\d+a", name) and DERIVATIVES[-1] in vars(self):
+            raise Unreadable(f"there is no row.{name}: {_LIMIT}")
+        raise Unreadable(f"there is no row.{name} here, only row.{', row.'.join(vars(self))}")
+
+
+def trace_loss(
     function: Callable[..., Quantity], n_in: int, n_out: int, y_width: int | None
 ) -> RowFormula:
     """With no `y_width`, a function that needs to know it raises `WidthNeeded`."""
     xp = _RowTracer()
-    shapes = (n_in,), (y_width,), (n_out,), (n_out, n_in), (n_out, n_in, n_in), (n_out,)
-    row = Row(*(RowArray(xp, name, shape) for name, shape in zip(Row._fields, shapes, strict=True)))
-    if not isinstance(cost := function(xp, row), Symbol | numbers.Real):
+    derivatives = {name: (n_out, *[n_in] * order) for order, name in enumerate(DERIVATIVES, 1)}
+    shapes = {"x": (n_in,), "y": (y_width,), "a": (n_out,), **derivatives, "laplacian": (n_out,)}
+    if not _is_number(cost := function(xp, Row(xp, shapes))):
         raise TypeError(f"a RowLoss must give one number, got a {type(cost).__name__}: add them up")
-    needed = set(ancestors(xp.instructions, [xp.number(cost).index]))  # type: ignore[arg-type]
+    formula = _formula(xp, [cost])
+    if all(reading.table in ("x", "y") for reading in formula.readings):
+        raise ValueError(
+            "a RowLoss must depend on row.a, its derivatives or row.constants, or nothing can learn"
+        )
+    return formula
+
+
+def trace_block(function: Callable[..., Quantity], n_in: int, width: int | None) -> RowFormula:
+    """`width` is that of the layer before the block. A first block has none."""
+    xp = _RowTracer()
+    shapes = {"x": (n_in,)} | ({} if width is None else {"a": (width,)})
+    given = function(xp, Row(xp, shapes))
+    results = list(given) if isinstance(given, Iterable) else []
+    if not (results and all(map(_is_number, results))):
+        raise TypeError(
+            "a Formula must give a flat list of one or more numbers, such as [row.x[0] * row.a[0]]"
+        )
+    return _formula(xp, results)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Symbol | numbers.Real)
+
+
+def _formula(xp: _RowTracer, results: Sequence[Quantity]) -> RowFormula:
+    """With only those readings that the results depend on."""
+    needed = set(ancestors(xp.instructions, [xp.number(result).index for result in results]))
     read = {reading: x for reading, x in sorted(xp.readings.items()) if x.index in needed}
-    if all(reading.table in ("x", "y") for reading in read):
-        raise ValueError("a RowLoss must depend on row.a or its derivatives, or nothing can learn")
-    return RowFormula(xp.expression(list(read.values()), [cost]), tuple(read))
+    return RowFormula(xp.expression(list(read.values()), results), tuple(read))

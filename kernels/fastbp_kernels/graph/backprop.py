@@ -90,8 +90,7 @@ def _through_grid(graph: Builder, node: Lookup, indexing: Corners, D: Value) -> 
             columns.append(graph.zeros(1))
             continue
         change = graph.value(replace(node, indexing=differentiated, outputs=()), D.width)
-        (sums,) = graph.apply(lambda xp, d, change: (xp.sum(d * change),), D, change)
-        columns.append(graph.split(sums, [1, D.width - 1])[0] if D.width > 1 else sums)
+        columns.append(graph.row_sums(lambda xp, d, change: d * change, D, change))
     before, after = indexing.columns.start, node.inputs[0].width - indexing.columns.stop
     parts = [graph.zeros(before), *columns, graph.zeros(after)]
     return graph.join([part for part in parts if part.width])

@@ -1,7 +1,8 @@
 """Adds nodes to a list, and in the end keeps those that a result or the gradient needs."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..formulas import Formula, Quantity
@@ -60,6 +61,23 @@ class Builder:
         width = sum(value.width for value in values)
         return values[0] if len(values) == 1 else self.value(Join(inputs=tuple(values)), width)
 
+    def columns(self, places: Sequence[tuple[Value, int]]) -> list[Value]:
+        """Each (value, column) as a value of its own. A value is split only once."""
+        cuts: defaultdict[Value, set[int]] = defaultdict(set)
+        for value, column in places:
+            cuts[value] |= {0, column, column + 1, value.width}
+        pieces: dict[tuple[Value, int], Value] = {}
+        for value, unordered in cuts.items():
+            edges = sorted(unordered)
+            parts = self.split(value, [stop - start for start, stop in itertools.pairwise(edges)])
+            pieces |= {(value, start): part for start, part in zip(edges, parts, strict=False)}
+        return [pieces[place] for place in places]
+
+    def row_sums(self, formula: Callable[..., Quantity], *operands: Value) -> Value:
+        """One column, with the sum along each row of `formula(xp, *operands)`."""
+        (sums,) = self.apply(lambda xp, *symbols: (xp.sum(formula(xp, *symbols)),), *operands)
+        return self.columns([(sums, 0)])[0]
+
     def reduce(self, slot: str, *inputs: Value) -> None:
         self.add(Reduce(slot, adds=slot in self._reduced, inputs=inputs))
         self._reduced.add(slot)
@@ -75,15 +93,17 @@ class Builder:
         given = list(zip(symbols, operands, strict=True))
         return self.apply_traced(xp, given, formula(xp, *symbols), summed)
 
-    def apply_in_pieces(self, formula: Formula, *operands: Value) -> list[Value]:
-        """As `apply` with `summed`, for an elementwise formula that may be very long."""
+    def apply_in_pieces(
+        self, formula: Formula, *operands: Value, summed: bool = False
+    ) -> list[Value]:
+        """As `apply`, for an elementwise formula that may be very long."""
         xp = Tracer()
         symbols = xp.inputs(len(operands))
         given = list(zip(symbols, operands, strict=True))
         results = [xp.number(result) for result in formula(xp, *symbols)]
         for piece in _cuts(xp, len(operands), [result.index for result in results]):
             given += zip(piece, self.apply_traced(xp, given, piece), strict=True)
-        return self.apply_traced(xp, given, results, summed=True)
+        return self.apply_traced(xp, given, results, summed)
 
     def apply_traced(
         self,

@@ -49,8 +49,7 @@ class Category:
     def columns(self) -> range:
         return range(self.column, self.column + 1)
 
-    @property
-    def requirement(self) -> str:
+    def requirement(self, column: int) -> str:
         return f"hold an Embedding's categories, whole numbers from 0 to {self.count - 1}"
 
     def accepts(self, xp: Namespace, x: Quantity) -> Quantity:
@@ -109,6 +108,30 @@ class Grid:
         )
 
 
+class Interval(NamedTuple):
+    """A grid's bounds along one axis."""
+
+    low: float
+    high: float
+
+    @property
+    def slack(self) -> float:
+        """A coordinate within float32's rounding of a bound is inside."""
+        return min(2**-22 * max(abs(self.low), abs(self.high)), 2**-10 * (self.high - self.low))
+
+    def contains(self, x: Quantity) -> Quantity:
+        return (x >= self.low - self.slack) & (x <= self.high + self.slack)
+
+    def to_unit(self, xp: Namespace, x: Quantity) -> tuple[Quantity]:
+        """From 0 to 1 inside, and −1 outside."""
+        extent = self.high - self.low
+        unit, shift = (x - self.low) / extent, 2 * self.slack / extent
+        # A point just beyond a bound is shifted in, since clamping would zero its derivative.
+        unit = xp.where(unit < 0, unit + shift, xp.where(unit > 1, unit - shift, unit))
+        unit = xp.where(unit < 0, 0, xp.where(unit > 1, 1, unit))
+        return (xp.where(self.contains(x), unit, -1),)
+
+
 @dataclass(frozen=True)
 class Corners:
     """Some columns of X are a point, which selects its cell's corners at each level of a grid.
@@ -120,12 +143,21 @@ class Corners:
     grid: Grid
     by: frozenset[int] = frozenset()
     """The weights are differentiated once by each of these columns of X."""
-
-    requirement = "hold a HashGrid's coordinates, from 0 to 1"
+    bounds: tuple[Interval, ...] = ()
+    """If there are any, the lookup's input is X with those columns moved into the unit cube."""
 
     @property
     def columns(self) -> range:
         return range(self.column, self.column + self.grid.n_in)
+
+    def requirement(self, column: int) -> str:
+        low, high = self.bounds[column - self.column] if self.bounds else (0, 1)
+        return f"hold a HashGrid's coordinates, from {low:.9g} to {high:.9g}"
+
+    def extent(self, column: int) -> float:
+        """The grid's length along a column of X."""
+        low, high = self.bounds[column - self.column] if self.bounds else (0, 1)
+        return high - low
 
     def differentiated(self, *columns: int) -> Self | None:
         """The derivative by these columns. None if it is zero, as it is twice by one column."""
@@ -134,7 +166,10 @@ class Corners:
         return None if is_zero else replace(self, by=by)
 
     def accepts(self, xp: Namespace, x: Quantity) -> Quantity:
-        return (x >= 0) & (x <= 1)
+        """For its columns of X itself."""
+        if not self.bounds:
+            return _is_in_unit_interval(x)
+        return xp.stack([axis.contains(x[:, i]) for i, axis in enumerate(self.bounds)], axis=1)
 
     def weighted_indices(
         self, library: ArrayLibrary, point: Sequence[Quantity]
@@ -142,7 +177,7 @@ class Corners:
         """An entry for each corner. `point` is in float64, where x times a resolution is exact."""
         xp, levels, ends_of_axes = library.xp, library.levels(self.grid), []
         for column, x, multiplier in zip(self.columns, point, levels.multipliers, strict=True):
-            is_accepted = self.accepts(xp, x)
+            is_accepted = _is_in_unit_interval(x)
             position = xp.where(is_accepted, x, 0) * levels.resolutions
             cell = xp.minimum(xp.floor(position), levels.resolutions - 1)
             high = xp.where(is_accepted, position - cell, math.nan)
@@ -159,6 +194,10 @@ class Corners:
             rows = xp.where(levels.hashed, mixed % 2**32 % self.grid.table_size, place)
             corners.append((levels.firsts + rows, weights))
         return corners
+
+
+def _is_in_unit_interval(x: Quantity) -> Quantity:
+    return (x >= 0) & (x <= 1)
 
 
 Indexing: TypeAlias = Nonzeros | Category | Corners

@@ -4,9 +4,11 @@ Each derivative is a stream of values of its own, and costs about one more forwa
 """
 
 import functools
+import itertools
+import math
 import operator
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -17,7 +19,7 @@ from .indexing import Corners
 from .nodes import Apply, Backward, Basis, Forward, Join, Lookup, Node, Split, Value
 
 Stream: TypeAlias = tuple[tuple[int, ...], ...]
-"""A sum of derivatives, each given by its one or two columns of X. So ((2,),) is ∂/∂x₂, and
+"""A sum of derivatives, each given by its columns of X, in order. So ((2,),) is ∂/∂x₂, and
 ((0, 0), (1, 1)) is the Laplacian of two inputs, which is one stream however many they are."""
 
 Jets: TypeAlias = defaultdict[Value, dict[Stream, Value]]
@@ -28,15 +30,12 @@ def first(i: int) -> Stream:
     return ((i,),)
 
 
-def is_first(stream: Stream) -> bool:
-    return len(stream[0]) == 1
-
-
 def jets(graph: Builder, nodes: Sequence[Node], X: Value, wanted: Iterable[Stream]) -> Jets:
-    """Add the `wanted` streams of every value, and the first derivatives that they depend on."""
+    """Add the `wanted` streams of every value, and the lower derivatives that they depend on."""
     wanted = list(wanted)
     columns = sorted({i for stream in wanted for term in stream for i in term})
-    streams = list(dict.fromkeys([*map(first, columns), *wanted]))
+    lower = sorted({part for stream in wanted for parts in _terms(stream) for part in parts})
+    streams = list(dict.fromkeys([*map(first, columns), *lower, *wanted]))
     found: Jets = defaultdict(dict)
     found[X] = {first(i): graph.value(Basis(i), X.width) for i in columns}
     for node in nodes:
@@ -64,23 +63,31 @@ def _linear(graph: Builder, node: Node, inputs: list[Value]) -> tuple[Value, ...
 
 
 def _through_lookup(graph: Builder, node: Lookup, streams: list[Stream]) -> dict[Stream, Value]:
-    """A lookup reads X itself, so each derivative is a lookup with differentiated weights."""
+    """Each derivative is a lookup with differentiated weights.
+
+    A lookup reads X itself, or a grid's columns of it moved from their bounds into the unit cube.
+    """
     if not isinstance(indexing := node.indexing, Corners):
         return {}
-    changes = {}
+    changes, width = {}, node.outputs[0].width
     for stream in streams:
-        terms = [
-            graph.value(replace(node, indexing=differentiated, outputs=()), node.outputs[0].width)
+        terms = {
+            graph.value(replace(node, indexing=differentiated, outputs=()), width): columns
             for columns in stream
             if (differentiated := indexing.differentiated(*columns))
-        ]
+        }
         if terms:
-            (changes[stream],) = graph.apply(lambda xp, *terms: (sum(terms[1:], terms[0]),), *terms)
+            factors = [1 / math.prod(map(indexing.extent, columns)) for columns in terms.values()]
+            (changes[stream],) = graph.apply(functools.partial(_weighted_sum, factors), *terms)
     return changes
 
 
+def _weighted_sum(factors: Sequence[float], xp: Tracer, *terms: Symbol) -> tuple[Symbol]:
+    return (functools.reduce(operator.add, map(operator.mul, terms, factors)),)
+
+
 def _through_formula(graph: Builder, node: Apply, streams: list[Stream], found: Jets) -> None:
-    """One formula for all the streams, so that f′ and f″ are computed once."""
+    """One formula for all the streams, so that f′, f″ and so on are computed once."""
     xp = Tracer()
     operands = xp.inputs(len(node.inputs))
     results = node.expression(xp, *operands)
@@ -93,18 +100,46 @@ def _through_formula(graph: Builder, node: Apply, streams: list[Stream], found: 
             given.append((symbol, change))
             changes[stream].append((operand, symbol))
 
-    # Every stream has the term f′ dz. A second derivative also has f″ dzᵢ dzⱼ for each (i, j).
-    linear = {stream: push_forward(xp, changes[stream], results) for stream in streams}
-    totals = {}
+    @functools.cache
+    def along(directions: tuple[Stream, ...]) -> Sequence[Symbol | None]:
+        """The results, differentiated once along each of these derivatives of the operands."""
+        if not directions:
+            return results
+        return push_forward(xp, changes[directions[-1]], along(directions[:-1]))
+
+    totals: dict[tuple[Value, Stream], Symbol] = {}
     for stream in streams:
-        pairs = () if is_first(stream) else stream
-        curvatures = [push_forward(xp, changes[first(j)], linear[first(i)]) for i, j in pairs]
-        for value, terms in zip(
-            node.outputs, zip(linear[stream], *curvatures, strict=True), strict=True
-        ):
-            if present := [term for term in terms if term is not None]:
-                totals[value, stream] = functools.reduce(operator.add, present)
+        for directions, count in _terms(stream).items():
+            for value, term in zip(node.outputs, along(directions), strict=True):
+                if term is not None:
+                    total = totals.get((value, stream))
+                    totals[value, stream] = term * count if total is None else total + term * count
 
     values = graph.apply_traced(xp, given, list(totals.values()))
     for (value, stream), change in zip(totals, values, strict=True):
         found[value][stream] = change
+
+
+def _terms(stream: Stream) -> Counter[tuple[Stream, ...]]:
+    """The terms of Faà di Bruno's formula for a stream of f(z), and how often each occurs.
+
+    A term lists the streams of z that multiply one derivative of f. So the second derivative
+    f′ zᵢⱼ + f″ zᵢ zⱼ has the terms (zᵢⱼ,) and (zᵢ, zⱼ). A sum of derivatives has one term with f′.
+    """
+    terms = Counter[tuple[Stream, ...]]([(stream,)])
+    for parts in itertools.chain.from_iterable(map(_partitions, stream)):
+        if len(parts) > 1:
+            # With the lowest orders first, terms share the most work.
+            terms[tuple((part,) for part in sorted(parts, key=lambda part: (len(part), part)))] += 1
+    return terms
+
+
+def _partitions(columns: tuple[int, ...]) -> Iterator[list[tuple[int, ...]]]:
+    """Every way to divide the columns into groups, each of which keeps their order."""
+    if not columns:
+        yield []
+        return
+    for groups in _partitions(columns[:-1]):
+        yield [*groups, columns[-1:]]
+        for i, group in enumerate(groups):
+            yield [*groups[:i], group + columns[-1:], *groups[i + 1 :]]

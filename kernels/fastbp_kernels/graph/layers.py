@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from ..formulas import Namespace, Quantity, dropout
 from ..formulas.activations import IDENTITY, SIN, ActivationFormula
@@ -20,6 +20,10 @@ WIDE = 4096
 Each nonzero of X then reads contiguous weights, and no call has to repack them."""
 
 
+Constants: TypeAlias = tuple[tuple[str, float], ...]
+"""The name and the first value of each number that learns, but belongs to no layer."""
+
+
 class Buildable(Protocol):
     def build(self, layer: "Layer", A: Value) -> Value:
         """Add the nodes that take A to this block's output."""
@@ -33,7 +37,7 @@ class LayerEntry(NamedTuple):
     block: Buildable
     activation: ActivationFormula = IDENTITY
     is_output: bool = False
-    """Whether it is the last layer, whose activation the loss or the prediction applies."""
+    """Whether it gives only Z. The loss or the prediction applies the last entry's activation."""
 
 
 class Scaling(NamedTuple):
@@ -53,6 +57,7 @@ class ForwardPass:
         entries: Sequence[LayerEntry],
         rates: Sequence[float] = (),
         sparse: bool = False,
+        constants: Constants = (),
     ) -> None:
         """`rates` has a rate of dropout for each layer with an activation, or is empty.
 
@@ -62,6 +67,10 @@ class ForwardPass:
         self.slots: list[Slot] = []
         self.dense_layers, self.hidden_units = 0, 0
         self.rates = iter(rates)
+        self._constants = {
+            name: Slot(f"constants.{name}", (1,), Role.FREE, len(entries), constant(value))
+            for name, value in constants
+        }
         self.X = A = self.graph.value(Read("X"), n_in)
         self.scaling: Scaling | None = None
         self.Zs: list[Value] = []
@@ -72,6 +81,16 @@ class ForwardPass:
             A = entry.block.build(layer, A)
             self.Zs.append(layer.activated.get(A, A))
             self.As.append(A)
+        self.slots += self._constants.values()
+
+    def constant(self, name: str) -> Value:
+        if name not in self._constants:
+            known = ", ".join(map(repr, self._constants)) or "none"
+            raise ValueError(
+                f"row.constants[{name!r}] is read, but the network's constants are {known}: pass "
+                f"constants={{{name!r}: first_value}} when you make it"
+            )
+        return self.graph.parameter(self._constants[name].name, 1)
 
 
 class Layer:
@@ -80,6 +99,7 @@ class Layer:
     def __init__(self, network: ForwardPass, place: int, entry: LayerEntry) -> None:
         self._network, self._place, self._activation = network, place, entry.activation
         self.graph, self.is_first, self._is_output = network.graph, place == 0, entry.is_output
+        self.X, self.constant = network.X, network.constant
         self.activated: dict[Value, Value] = {}
         self._prefix = f"layers.{place}"
         self.column = 0
@@ -106,9 +126,9 @@ class Layer:
     def slot(self, name: str, shape: tuple[int, ...], role: Role, initialise: Initialiser) -> str:
         return self._declare(f"{self._prefix}.{name}", shape, role, initialise)
 
-    def lookup(self, table: str, indexing: Indexing, width: int) -> Value:
-        """The weighted sum of the rows of the slot `table` that X selects."""
-        return self.graph.value(Lookup(table, indexing, inputs=(self._network.X,)), width)
+    def lookup(self, table: str, indexing: Indexing, width: int, X: Value | None = None) -> Value:
+        """The weighted sum of the rows of the slot `table` that X selects, or the given `X`."""
+        return self.graph.value(Lookup(table, indexing, inputs=(X or self.X,)), width)
 
     def linear(self, A: Value, width: int, gain: float = 1) -> Value:
         """A Wᵀ + b. W starts with Glorot's variance times `gain`, and b at zero."""

@@ -14,7 +14,7 @@ from ..formulas.losses import TermwiseLoss
 from ..formulas.rows import RowwiseLoss
 from ..formulas.updates import THETA, Stage
 from .indexing import Category, Corners
-from .layers import ForwardPass, LayerEntry
+from .layers import Constants, ForwardPass, LayerEntry
 from .nodes import Lookup
 from .slots import Role, Slot, laid_out, merged_ranges
 
@@ -53,6 +53,9 @@ class Plan:
     """Whether X is `SparseRows`, of which only the nonzeros are read."""
     transposes: bool = True
     """Whether a first W of very many columns is column-major, as a sparse X needs it."""
+    constants: Constants = ()
+    forward_only: bool = False
+    """Whether the graph of a gradient stops at the loss, so that the gradient is left at zero."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -128,7 +131,10 @@ class Plan:
     def others(self, flat: Array) -> dict[str, Array]:
         """Views of the parameters that can learn, other than the dense layers' W and b."""
         slots = [slot for slot in self.slots.values() if slot.role != Role.FIXED]
-        return {slot.name: slot.view(flat) for slot in slots if slot.name.startswith("layers.")}
+        views = {slot.name: slot.view(flat) for slot in slots if slot.name.startswith("layers.")}
+        # A constant's view has no axes, so that it reads and formats as a number does.
+        constants = [slot for slot in slots if slot.name.startswith("constants.")]
+        return views | {slot.name: slot.view(flat).reshape(()) for slot in constants}
 
     def by_rows(self, flat: Array) -> Array:
         """Flat vectors along the last axis, with every matrix row-major, as in files."""
@@ -156,7 +162,7 @@ class Plan:
 
     @cached_property
     def _outline(self) -> "Outline":
-        return _outline(self.n_in, self.entries, self.sparse, self.transposes)
+        return _outline(self.n_in, self.entries, self.sparse, self.transposes, self.constants)
 
     @cached_property
     def _hash(self) -> int:
@@ -172,8 +178,10 @@ class Outline(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _outline(n_in: int, entries: tuple[LayerEntry, ...], sparse: bool, transposes: bool) -> Outline:
-    network = ForwardPass(n_in, entries, sparse=sparse)
+def _outline(
+    n_in: int, entries: tuple[LayerEntry, ...], sparse: bool, transposes: bool, constants: Constants
+) -> Outline:
+    network = ForwardPass(n_in, entries, sparse=sparse, constants=constants)
     slots = [slot if transposes else replace(slot, transposed=False) for slot in network.slots]
     lookups = [node for node in network.graph.nodes if isinstance(node, Lookup)]
     return Outline(tuple(A.width for A in network.As), laid_out(slots), lookups)

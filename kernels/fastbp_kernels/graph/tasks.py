@@ -3,9 +3,9 @@
 import functools
 
 from ..formulas.rows import RowwiseLoss
-from .backprop import Adjoints, backpropagate
+from .backprop import backpropagate
 from .builder import Builder
-from .heads import Observed, gradient_by_inputs, rowwise, termwise
+from .heads import Head, Observed, gradient_by_inputs, rowwise, termwise
 from .jets import first, jets
 from .layers import ForwardPass, Scaling
 from .nodes import Forward, Graph, Read, Reduce, Scatter, Value
@@ -29,10 +29,16 @@ def prediction(plan: Plan) -> Graph:
 
 @functools.lru_cache(maxsize=256)
 def gradient(plan: Plan, observed: Observed, inputs: bool = False) -> Graph:
-    """The graph of the cost and its gradient. With `inputs`, its result "dX" is ∂J/∂X."""
+    """The graph of the cost and its gradient. With `inputs`, its result "dX" is ∂J/∂X.
+
+    If the plan is `forward_only` there is no backward pass, and that result is each row's L.
+    """
     network = _forward_pass(plan, plan.dropout)
-    adjoints = _backpropagate(network, plan, observed, set(plan.learning))
-    return network.graph.finish({"dX": adjoints.of(network.X)} if inputs else {})
+    graph, (seeds, terms) = network.graph, _head(network, plan, observed)
+    if plan.forward_only:
+        return graph.finish({"dX": graph.row_sums(lambda xp, x: x, terms)} if inputs else {})
+    adjoints = backpropagate(graph, list(graph.nodes), seeds, set(plan.learning))
+    return graph.finish({"dX": adjoints.of(network.X)} if inputs else {})
 
 
 @functools.lru_cache(maxsize=16)
@@ -41,7 +47,8 @@ def trace(plan: Plan, observed: Observed | None) -> Graph:
     network = _forward_pass(plan)
     groups = {"Z": network.Zs[1:], "A": [*network.As[1:-1], _output(network, plan)]}
     if observed is not None:
-        adjoints = _backpropagate(network, plan, observed, set())
+        seeds, _ = _head(network, plan, observed)
+        adjoints = backpropagate(network.graph, list(network.graph.nodes), seeds)
         groups["D"] = list(map(adjoints.of, groups["Z"]))
         if network.scaling and plan.loss.standardises:
             # The loss goes round the scaling, so the last D comes from that of the Z before it.
@@ -83,27 +90,21 @@ def needs_only_nonzeros(plan: Plan, observed: Observed | None) -> bool:
 
 
 def _forward_pass(plan: Plan, rates: tuple[float, ...] = ()) -> ForwardPass:
-    return ForwardPass(plan.n_in, plan.entries, rates, plan.sparse)
+    return ForwardPass(plan.n_in, plan.entries, rates, plan.sparse, plan.constants)
 
 
 def _output(network: ForwardPass, plan: Plan) -> Value:
     return network.graph.apply(plan.output.activate, network.As[-1])[0]
 
 
-def _backpropagate(
-    network: ForwardPass, plan: Plan, observed: Observed, learning: set[str]
-) -> Adjoints:
+def _head(network: ForwardPass, plan: Plan, observed: Observed) -> Head:
     graph, loss = network.graph, plan.loss
     if isinstance(loss, RowwiseLoss):
-        seeds = rowwise(
-            graph, network.X, _output(network, plan), loss.traced(observed.y_width), observed
-        )
-    else:
-        Z, y = network.As[-1], graph.value(Read("y"), observed.y_width)
-        if network.scaling and loss.standardises:
-            Z, y = network.scaling.Z, _standardised(graph, y, network.scaling)
-        seeds = termwise(graph, Z, y, loss, plan.output, observed)
-    return backpropagate(graph, list(graph.nodes), seeds, learning)
+        return rowwise(network, _output(network, plan), loss.traced(observed.y_width), observed)
+    Z, y = network.As[-1], graph.value(Read("y"), observed.y_width)
+    if network.scaling and loss.standardises:
+        Z, y = network.scaling.Z, _standardised(graph, y, network.scaling)
+    return termwise(graph, Z, y, loss, plan.output, observed)
 
 
 def _standardised(graph: Builder, y: Value, scaling: Scaling) -> Value:
