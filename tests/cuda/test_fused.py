@@ -206,6 +206,7 @@ def test_route_and_source_describe_the_call_that_will_run(fused_emulator):
     assert "bf16x6 products" in engine.route("fit", stages=(updates.ADAM,)).reason
 
 
+@pytest.mark.slow
 @pytest.mark.cuda_offline
 def test_predictions_and_sums_can_be_queued_without_waiting(fused_emulator):
     for layers in ([5, 9, 3], [300, 3]):

@@ -6,7 +6,6 @@ and NVRTC compile. `docs/gpu.md` says what that shows, and what it cannot.
 
 import ctypes
 import functools
-import importlib
 import importlib.util
 import os
 import sys
@@ -20,6 +19,8 @@ from .machine import MACHINE
 @functools.cache
 def obstacle():
     """Why this process can have no emulated card, or None if it can."""
+    if sys.platform != "linux":
+        return "the emulator needs Linux"
     if importlib.util.find_spec("cupy") is None or importlib.util.find_spec("nvmath") is None:
         return "the emulator needs CuPy 14.3 or later"
     if "cupy" in sys.modules:
