@@ -59,6 +59,10 @@ def evaluate(expression: Expression, operands: Sequence[Tensor]) -> list[Tensor]
         return value(index, dict(enumerate(torch.where(taken, x, x.detach()) for x in inputs)))
 
     known = dict(enumerate(operands))
+    if not expression.uses(frozenset({"where"})):
+        # In order, so that a sum of hundreds of terms does not overflow Python's stack.
+        for index in range(len(expression.instructions)):
+            value(index, known)
     # Callers may write into a result, so a broadcast one needs memory of its own.
     return [value(index, known).expand_as(whole).contiguous() for index in expression.outputs]
 

@@ -1,7 +1,9 @@
 """The graph's operations, as PyTorch's own. `torch.fx` records them as plain Python."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 
 import torch
 from torch import fx, nn
@@ -93,7 +95,13 @@ class TorchOperations(ForwardOperations[Tensor]):
             node = X.tracer.create_proxy("call_function", torch.tensor, (values.tolist(),), options)
             return node.to(X.device)
 
-        library = ArrayLibrary(torch, lambda x: x.long(), lambda grid: grid.levels.map(constant))
+        def where(condition: Tensor, x: Tensor, y: Tensor | float) -> Tensor:
+            # `torch.fx` writes NaN as a global name, which TorchScript cannot read.
+            is_nan = isinstance(y, float) and math.isnan(y)
+            return torch.where(condition, x, x.new_zeros([]) / 0 if is_nan else y)
+
+        xp = SimpleNamespace(floor=torch.floor, minimum=torch.minimum, where=where)
+        library = ArrayLibrary(xp, lambda x: x.long(), lambda grid: grid.levels.map(constant))
         point = [X.narrow(-1, column, 1).double() for column in indexing.columns]
         first, *others = (
             nn.functional.embedding(rows, table) * weights.unsqueeze(-1).to(table.dtype)

@@ -48,6 +48,12 @@ def test_a_converted_module_has_each_constant_once(layers):
     assert_close(gradient[0], wanted.parameters["constants.ν"], 1e-10)
 
 
+def test_a_long_sum_becomes_a_module():
+    net, rows = network([900, Formula(lambda xp, row: [sum(row.a)])]), blocks.rows(3, 900)
+    module = fastbp.torch.to_module(net)
+    assert_close(module(torch.tensor(rows).double()), rows.sum(axis=1, keepdims=True), 1e-5)
+
+
 @pytest.mark.parametrize("count", [9, len(X)], ids=["on PyTorch's operations", "fused"])
 def test_a_module_of_ours(count):
     net, rows = network(), X[:count]
@@ -60,6 +66,16 @@ def test_a_module_of_ours(count):
     assert_close(A.detach(), net.predict(rows), 1e-12)
     for name, wanted in net.backward(rows, np.ones(A.shape)).parameters.items():
         assert_close(module.get_parameter(name).grad, np.atleast_1d(wanted), 1e-10)
+
+
+@pytest.mark.filterwarnings("ignore:.*(torch.jit.script|TorchScript)")
+def test_formulas_and_lookups_can_be_scripted():
+    layers = [[FIRST, GRID, fastbp.Embedding(2, 3)], *LAYERS[1:]]
+    module = fastbp.torch.MLP(layers, "tanh", constants=CONSTANTS)
+    rows = torch.tensor([[0.5, 1, 2, 1], [0.5, 1, 2, 3]])
+    A = torch.jit.script(module)(rows).detach()
+    assert_close(A[:1], module(rows[:1]).detach(), 1e-6)
+    assert A[1, 0].isnan()
 
 
 @pytest.mark.parametrize("name", ["lambda", "training"])
