@@ -70,7 +70,9 @@ def interpolated(grid, X, table):
         low, total = (X * cells).detach().floor().clamp(max=cells - 1), 0
         for offset in itertools.product([0, 1], repeat=grid.n_in):
             vertex, fraction = low.long() + torch.tensor(offset), X * cells - low
-            weight = torch.where(torch.tensor(offset) == 1, fraction, 1 - fraction).prod(1)
+            factors = torch.where(torch.tensor(offset) == 1, fraction, 1 - fraction)
+            # The derivatives of PyTorch's `prod` divide by each factor, and so lose digits.
+            weight = functools.reduce(torch.mul, factors.T)
             if vertices <= grid.table_size:
                 row = (vertex * (cells + 1) ** torch.arange(grid.n_in)).sum(1)
             else:

@@ -1,6 +1,5 @@
 """A network as users describe it, the plan that follows, and its initial weights."""
 
-import numbers
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastbp_kernels.aliases import Array
+from fastbp_kernels.backend import on_host
 from fastbp_kernels.formulas import activations, losses, rows
 from fastbp_kernels.formulas.activations import ACTIVATIONS, ELEMENTWISE, IDENTITY
 from fastbp_kernels.graph.layers import Constants, LayerEntry
@@ -336,7 +336,9 @@ def _constants(given: Mapping[str, float] | None, dtype: str) -> Constants:
     for name, value in given.items():
         if not (isinstance(name, str) and name.isidentifier()):
             raise ValueError(f"constants must have names such as 'nu' or 'k_1', got {name!r}")
-        if not (isinstance(value, numbers.Real) and np.isfinite(np.array(value, dtype))):
+        number = np.asarray(on_host(value))
+        is_number = number.ndim == 0 and number.dtype.kind in "iuf"
+        if not (is_number and np.isfinite(number.astype(dtype))):
             raise ValueError(
                 f"constants[{name!r}] must be one number that is finite in {dtype}, got {value!r}"
             )

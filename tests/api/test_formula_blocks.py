@@ -50,6 +50,7 @@ def test_a_constant_is_read_set_and_frozen_by_name(backend):
     assert float(net.parameters["constants.k"]) == 1.25
     assert float(net.parameters["constants.shift"]) != 0.5
     assert "constants={'k': 2.0, 'shift': 0.5}" in repr(net)
+    assert network(k=net.parameters["constants.k"]).parameters["constants.k"] == 1.25
 
 
 def test_the_dense_layer_before_a_last_formula_has_no_activation_and_no_dropout():
