@@ -1,7 +1,7 @@
 """The gradients of losses on a tanh network's derivatives."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,9 +23,19 @@ class DerivativeLoss(NamedTuple):
     targets: int = 1
 
     def data(self) -> tuple[fastbp.Network, Array, Array]:
-        random = np.random.default_rng(0)
-        X, y = (random.uniform(-1, 1, (self.rows, n)) for n in (self.layers[0], self.targets))
-        return fastbp.Network(self.layers, "tanh", seed=0), np.float32(X), np.float32(y)
+        return drawn(self.layers, self.rows, self.targets)
+
+    def of_row(self, xp: Any, row: Any) -> Any:
+        """The function of a `RowLoss`."""
+        is_whole = len(self.curved) == len(row.x)
+        bend = row.laplacian[0] if is_whole else sum(row.d2a[0, i, i] for i in self.curved)
+        return self.residual(row.a[0], row.da[0], bend, row.y)
+
+
+def drawn(layers: tuple[int, ...], rows: int, targets: int) -> tuple[fastbp.Network, Array, Array]:
+    random = np.random.default_rng(0)
+    X, y = (random.uniform(-1, 1, (rows, n)) for n in (layers[0], targets))
+    return fastbp.Network(layers, "tanh", seed=0), np.float32(X), np.float32(y)
 
 
 PROBLEMS = {
@@ -51,13 +61,10 @@ PROBLEMS = {
 
 
 def ours(problem: DerivativeLoss) -> Forms:
-    def value(xp: Any, row: Any) -> Any:
-        is_whole = len(problem.curved) == len(row.x)
-        bend = row.laplacian[0] if is_whole else sum(row.d2a[0, i, i] for i in problem.curved)
-        return problem.residual(row.a[0], row.da[0], bend, row.y)
+    return our_gradients(fastbp.RowLoss(problem.of_row), *problem.data())
 
-    (network, X, y), loss = problem.data(), fastbp.RowLoss(value)
 
+def our_gradients(loss: fastbp.RowLoss, network: fastbp.Network, X: Array, y: Array) -> Forms:
     def gradients() -> list[Array]:
         g = network.gradients(X, y, loss=loss)
         return g.weights + g.biases
@@ -132,11 +139,6 @@ def jax_forms(problem: DerivativeLoss) -> Forms:
     import jax
     import jax.numpy as jnp
 
-    from ..contenders.jax_jit import fold, sharded, sharded_chunks
-
-    network, *rows = problem.data()
-    arrays = jax.device_put([network.weights + network.biases, *rows])
-
     def autograd(xp: Any, problem: DerivativeLoss, parameters: list[Any], X: Any, y: Any) -> Any:
         def one_row(x: Any, y: Any) -> Any:
             both, axes = jax.value_and_grad(lambda x: output(xp, parameters, x)), jnp.eye(len(x))
@@ -146,9 +148,27 @@ def jax_forms(problem: DerivativeLoss) -> Forms:
 
         return jax.vmap(one_row)(X, y).sum()
 
+    ways: dict[str, Callable[..., Any]] = {"autograd": autograd}
+    ways |= {"forward by hand": forward_by_hand} if problem.layers[0] <= 3 else {}
+    ways |= {} if problem.curved else {"reverse by hand": reverse_by_hand}
+    costs = {way: functools.partial(cost, jnp, problem) for way, cost in ways.items()}
+    return jax_gradients(costs, *problem.data())
+
+
+def jax_gradients(
+    costs: Mapping[str, Callable[..., Any]], network: fastbp.Network, *rows: Array
+) -> Forms:
+    """Each `cost(parameters, X, y)` sums L. Its mean's gradient is taken in chunks and shards."""
+    import jax
+    import jax.numpy as jnp
+
+    from ..contenders.jax_jit import fold, sharded, sharded_chunks
+
+    arrays = jax.device_put([network.weights + network.biases, *rows])
+
     def gradients(cost: Callable[..., Any], chunk: int, parameters: Any, X: Any, y: Any) -> Any:
         def add(sums: Any, X: Any, y: Any) -> Any:
-            return jax.tree.map(jnp.add, sums, jax.grad(cost, 2)(jnp, problem, parameters, X, y))
+            return jax.tree.map(jnp.add, sums, jax.grad(cost)(parameters, X, y))
 
         sums = fold(add, jax.tree.map(jnp.zeros_like, parameters), chunk, X, y)
         return [total / len(X) for total in sums]
@@ -157,13 +177,10 @@ def jax_forms(problem: DerivativeLoss) -> Forms:
         jitted = jax.jit(function)
         return lambda: jax.block_until_ready(jitted(*arrays))
 
-    ways: dict[str, Callable[..., Any]] = {"autograd": autograd}
-    ways |= {"forward by hand": forward_by_hand} if problem.layers[0] <= 3 else {}
-    ways |= {} if problem.curved else {"reverse by hand": reverse_by_hand}
     calls = {}
-    for way, cost in ways.items():
+    for way, cost in costs.items():
         calls[f"JAX, {way}, chunks of 2048"] = whole(functools.partial(gradients, cost, 2048))
-        for chunk in sharded_chunks(problem.rows, "cpu", (256, 1024)):
+        for chunk in sharded_chunks(len(rows[0]), "cpu", (256, 1024)):
             on_core = functools.partial(gradients, cost, chunk)
             calls[f"JAX, {way}, sharded, chunks of {chunk}"] = sharded(on_core, True, *arrays)
     return calls
