@@ -1,4 +1,7 @@
-"""Burgers' equation u_t + u u_x = ν u_xx, as in Raissi, Perdikaris and Karniadakis (2019)."""
+"""Burgers' equation u_t + u u_x = ν u_xx, as in Raissi, Perdikaris and Karniadakis (2019).
+
+An argument gives the number of steps.
+"""
 
 import sys
 
@@ -13,14 +16,13 @@ burgers = fastbp.RowLoss(  # A row is (x, t).
 )
 
 
-def problem(seed):
+def points():
     """10,000 inner points, and 100 where u is known: −sin πx at t = 0, and 0 at x = ±1."""
-    inside = qmc.scale(qmc.LatinHypercube(2, rng=seed).random(10_000), [-1, 0], [1, 1])
+    inside = qmc.scale(qmc.LatinHypercube(2, rng=0).random(10_000), [-1, 0], [1, 1])
     start = np.column_stack([np.linspace(-1, 1, 50), np.zeros(50)])
     walls = np.column_stack([np.repeat([-1, 1], 25), np.tile(np.linspace(0.04, 1, 25), 2)])
     edge = np.vstack([start, walls])
-    net = fastbp.Network([fastbp.Scaled(inside), *[20] * 8, 1], "tanh", seed=seed)
-    return net, inside, edge, -np.sin(np.pi * edge[:, 0])
+    return inside, edge, -np.sin(np.pi * edge[:, 0])
 
 
 def exact(x, t):
@@ -34,11 +36,12 @@ def exact(x, t):
 if __name__ == "__main__":
     from matplotlib import pyplot
 
-    net, inside, edge, u_edge = problem(seed=int(sys.argv[1]) if sys.argv[1:] else 0)
+    inside, edge, u_edge = points()
+    net = fastbp.Network([fastbp.Scaled(inside), *[20] * 4, 1], "tanh", seed=0, dtype="float64")
     net.minimize(
         lambda: net.gradients(inside, loss=burgers) + 2 * net.gradients(edge, u_edge),
-        fastbp.LBFGS(memory=50, tolerance=0),
-        steps=5000,
+        fastbp.BFGS(),
+        steps=int(sys.argv[1]) if sys.argv[1:] else 6000,
     )
     x, t = np.meshgrid(np.linspace(-1, 1, 256), np.linspace(0, 0.99, 100), indexing="ij")
     u, wanted = net.predict(np.column_stack([x.ravel(), t.ravel()])).reshape(x.shape), exact(x, t)

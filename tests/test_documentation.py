@@ -11,6 +11,8 @@ from .mpi_launcher import ISOLATED, MPIEXEC
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SHORTER = {"burgers": ["100"]}
+"""Arguments for the examples that would otherwise take long."""
 
 
 def code(page):
@@ -28,7 +30,7 @@ def run(command, folder):
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_an_example(example, tmp_path):
     launcher = [*ISOLATED, MPIEXEC, "-n", "2"] if example.stem == "cluster" else []
-    run([*launcher, sys.executable, example], tmp_path)
+    run([*launcher, sys.executable, example, *SHORTER.get(example.stem, [])], tmp_path)
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""How soon each contender fits a smooth function to a given error, in float64."""
