@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,7 +31,7 @@ def test_the_bound(layers, count, rounds):
     X, y = (Source(plan.dtype, n, (4 * n, 4)) for n in (plan.n_in, plan.n_out))
     sources, stages = programs.Sources(X, y), fastbp.Adam().stages()
     graph = tasks.gradient(plan, sources.observed)
-    demand = scheduling.with_rounding(scheduling.demand(plan, graph), target)
+    demand = scheduling.with_copies(scheduling.demand(plan, graph), target)
     for rows in (5, 256, 100_000):
         sharing = scheduling.sharing(demand, rows, count, steps=100)
         program = programs.steps(target, plan, sharing, sources, stages, True)
@@ -51,6 +52,19 @@ def test_a_program_that_packs_late(case, width):
     case = with_a_square_layer(case, width)
     assert packs_within_tiles(case.network("numba", "float64", threads=1), "predict", case.rows)
     check(case, "float64", threads=1)
+
+
+@pytest.mark.usefixtures("guards")
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("rows", [97, 601])
+def test_wide_factors_of_a_gradient_are_copied(rows, threads):
+    panel = host().panel(np.dtype(np.float64))
+    case = Case((5 * panel + 1, 16 * panel + 3, 17 * panel, 3), rows=rows)
+    source = case.network("numba", "float64", threads=threads).source("gradients", rows=rows)
+    tile = source.partition("for each tile")[2]
+    assert re.search(rf"Pack\(.*transposing.*: {5 * panel + 1} x m", tile)
+    assert re.search(rf"Pack\(.*: m x {16 * panel + 3}|Pack\(.*: m x {17 * panel}", tile)
+    check(case, "float64", threads=threads)
 
 
 @pytest.mark.slow

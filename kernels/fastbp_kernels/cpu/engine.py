@@ -302,7 +302,7 @@ class CpuEngine(ArrayEngine):
         )
 
     def _sharing(self, graph: Graph, rows: int, steps: int = 0) -> Sharing:
-        demand = scheduling.with_rounding(scheduling.demand(self.plan, graph), self.target)
+        demand = scheduling.with_copies(scheduling.demand(self.plan, graph), self.target)
         return scheduling.sharing(demand, rows, self.threads, steps)
 
     def _remember(self, key: Hashable, record: Callable[..., Program], *details: object) -> Program:

@@ -15,6 +15,9 @@ ARM = "aarch64", "arm64"
 NARROWEST_ROUNDED = 32
 """With fewer inputs or outputs, rounding a layer's factors costs about as much as it saves."""
 
+COPIED_PANELS, REREADING_PANELS = 4, 16
+"""A factor of DᵀA is copied only if it is wider than the first, and the other than the second."""
+
 
 class Blocking(NamedTuple):
     """How a family of CPUs uses its vector registers."""
@@ -68,6 +71,15 @@ class Target(NamedTuple):
     def rounds_layer(self, dtype: DType, n_out: int, n_in: int) -> bool:
         """Whether the products of a layer of this shape round their factors to bfloat16."""
         return self.rounds and dtype.itemsize == 4 and min(n_out, n_in) >= NARROWEST_ROUNDED
+
+    def copies_factor(self, dtype: DType, width: int, other_width: int) -> bool:
+        """Whether a factor of DᵀA is read often enough to repay a copy that can be read in order.
+
+        The product goes down each factor's columns, once for each block of the other's. Those
+        reads are a row apart, which is too far for the CPU to prefetch from beyond its own caches.
+        """
+        panel = self.panel(dtype)
+        return width > COPIED_PANELS * panel and other_width > REREADING_PANELS * panel
 
 
 def describe(triple: str, cpu: str, features: str) -> Target:

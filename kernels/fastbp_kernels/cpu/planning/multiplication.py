@@ -188,6 +188,7 @@ class Multiplication:
             with panels.rounded_for_sum(self.layouts, A, B) as factors:
                 recorder.outer_products(C, *factors, add=add)
         elif recorder.is_row_major(B):
-            recorder.outer_products(C, A, B, add=add)
+            with panels.packed_for_sum(self.layouts, A, B) as factors:
+                recorder.outer_products(C, *factors, add=add)
         else:
             recorder.inner_products(C, A, B, add=add)

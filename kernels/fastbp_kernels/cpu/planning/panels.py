@@ -37,6 +37,21 @@ def pack(recorder: Recorder, to: Matrix, source: Matrix) -> Matrix:
 
 
 @contextmanager
+def packed_for_sum(layouts: Layouts, A: Matrix, B: Matrix) -> Iterator[tuple[Matrix, Matrix]]:
+    """The factors of a product whose depth is the tile's rows, each copied if that pays."""
+    recorder, height, width = layouts.recorder, A.rows.fixed, B.columns.fixed
+    target, may_copy = recorder.target, recorder.sharing.packs and not A.sparse
+    if may_copy and target.copies_factor(recorder.dtype, height, width):
+        A = layouts.assign(layouts.column_major(height), A.T).T
+    if may_copy and target.copies_factor(recorder.dtype, width, height):
+        memory = layouts.new(round_up(width, recorder.panel))
+        yield A, pack(recorder, in_panels(recorder, memory, B, paired=False), B)
+        layouts.release(memory)
+    else:
+        yield A, B
+
+
+@contextmanager
 def rounded_left(layouts: Layouts, A: Matrix) -> Iterator[Matrix]:
     """A tile's value in bfloat16, as the A of a product with weights."""
     recorder = layouts.recorder

@@ -132,12 +132,13 @@ def demand(plan: Plan, graph: Graph) -> Demand:
     )
 
 
-def with_rounding(demand: Demand, target: Target) -> Demand:
-    """Add room for the bfloat16 copies of a product's factors, if the target rounds them."""
-    copies = [
-        sum(shape) // 2 for shape in demand.shapes if target.rounds_layer(demand.dtype, *shape)
-    ]
-    return demand._replace(live_units=demand.live_units + max(copies, default=0))
+def with_copies(demand: Demand, target: Target) -> Demand:
+    """Add room for the copies of products' factors: in bfloat16, or packed for a gradient's sum."""
+    dtype, shapes = demand.dtype, set(demand.shapes)
+    rounded = [sum(shape) // 2 for shape in shapes if target.rounds_layer(dtype, *shape)]
+    sides = [sides for shape in shapes for sides in (shape, shape[::-1])] if demand.summed else []
+    packed = [width for width, other in sides if target.copies_factor(dtype, width, other)]
+    return demand._replace(live_units=demand.live_units + max(rounded, default=0) + sum(packed))
 
 
 def _multiplied(plan: Plan) -> list[Slot]:
