@@ -45,5 +45,25 @@ def test_windows(classes, wanted):
     assert topology.on_windows(records) == wanted
 
 
+@pytest.mark.parametrize(("allowed", "wanted"), [({0, 1}, 1280 << 10), ({1}, 2 << 20), ({2}, None)])
+def test_the_level_2_cache_on_linux(tmp_path, allowed, wanted):
+    for number, level_2 in enumerate(["1280K", "2048K"]):
+        for index, (level, size) in enumerate(
+            [(1, "48K"), (1, "32K"), (2, level_2), (3, "18432K")]
+        ):
+            (cache := tmp_path / f"system/cpu/cpu{number}/cache/index{index}").mkdir(parents=True)
+            (cache / "level").write_text(f"{level}\n")
+            (cache / "size").write_text(f"{size}\n")
+    assert topology.level_2_on_linux(tmp_path, allowed) == wanted
+
+
+def test_the_level_2_cache_on_windows():
+    caches = [(1, 48 << 10), (2, 2 << 20), (2, 1280 << 10), (3, 18 << 20)]
+    records = b"".join(struct.pack("<IIBBHI40x", 2, 56, level, 8, 64, n) for level, n in caches)
+    assert topology.level_2_on_windows(records) == 1280 << 10
+    assert topology.level_2_on_windows(b"") is None
+
+
 def test_this_machine():
     assert 1 <= topology.fast_cores() <= psutil.cpu_count()
+    assert topology.level_2_bytes() is None or topology.level_2_bytes() >= 1 << 17

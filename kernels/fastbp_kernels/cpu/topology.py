@@ -1,4 +1,4 @@
-"""How many fast physical cores the CPU has, as each operating system reports it.
+"""The CPU's fast physical cores and its level-2 cache, as each operating system reports them.
 
 The kernels keep a core's vector units busy with one thread, so a hyperthread adds nothing. An
 efficiency core makes the others wait at each barrier.
@@ -9,11 +9,15 @@ import functools
 import os
 import struct
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 FAST_SHARE = 0.75
 """A core is fast if it has this share of the best one's capacity. Arm chips have up to three kinds
 of core, of which the upper two are close."""
+
+RELATION_PROCESSOR_CORE, RELATION_CACHE = 0, 2
+"""What Windows can be asked to list."""
 
 
 @functools.cache
@@ -24,13 +28,19 @@ def fast_cores() -> int | None:
     if sys.platform == "darwin":
         return _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")
     if sys.platform == "win32":
-        relation_processor_core = 0
-        query = ctypes.windll.kernel32.GetLogicalProcessorInformationEx
-        size = ctypes.c_uint32()
-        query(relation_processor_core, None, ctypes.byref(size))
-        records = ctypes.create_string_buffer(size.value)
-        if query(relation_processor_core, records, ctypes.byref(size)):
-            return on_windows(records.raw)
+        return on_windows(_processor_information(RELATION_PROCESSOR_CORE))
+    return None
+
+
+@functools.cache
+def level_2_bytes() -> int | None:
+    """The size of the smallest level-2 cache, or None if the system does not say."""
+    if sys.platform == "linux":
+        return level_2_on_linux(Path("/sys/devices"), os.sched_getaffinity(0))
+    if sys.platform == "darwin":
+        return _sysctl("hw.l2cachesize") or None
+    if sys.platform == "win32":
+        return level_2_on_windows(_processor_information(RELATION_CACHE))
     return None
 
 
@@ -51,13 +61,43 @@ def on_linux(devices: Path, allowed: set[int]) -> int | None:
 
 
 def on_windows(records: bytes) -> int | None:
-    """From a SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX for each core. A higher class is faster."""
-    efficiency_classes, start = [], 0
+    """From a record for each core. A higher efficiency class is faster."""
+    classes = [efficiency_class for _flags, efficiency_class in _fields(records, "BB")]
+    return classes.count(max(classes)) if classes else None
+
+
+def level_2_on_linux(devices: Path, allowed: set[int]) -> int | None:
+    """The arguments are those of `on_linux`."""
+    caches = (cache for n in allowed for cache in devices.glob(f"system/cpu/cpu{n}/cache/index*"))
+    sizes = [_read(cache / "size") for cache in caches if _read(cache / "level") == "2"]
+    return min((1024 * int(size.removesuffix("K")) for size in sizes if size), default=None)
+
+
+def level_2_on_windows(records: bytes) -> int | None:
+    """From a record for each cache."""
+    caches = _fields(records, "BBHI")
+    return min((size for level, _ways, _line, size in caches if level == 2), default=None)
+
+
+def _processor_information(relation: int) -> bytes:
+    """Windows' SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX records. Empty if it gives none."""
+    if sys.platform == "win32":
+        query = ctypes.windll.kernel32.GetLogicalProcessorInformationEx
+        size = ctypes.c_uint32()
+        query(relation, None, ctypes.byref(size))
+        records = ctypes.create_string_buffer(size.value)
+        if query(relation, records, ctypes.byref(size)):
+            return records.raw
+    return b""
+
+
+def _fields(records: bytes, layout: str) -> Iterator[list[int]]:
+    """The first fields of each record, after its relation and its size."""
+    start = 0
     while start < len(records):
-        _relationship, size, _flags, efficiency_class = struct.unpack_from("<IIBB", records, start)
-        efficiency_classes.append(efficiency_class)
+        _relation, size, *fields = struct.unpack_from(f"<II{layout}", records, start)
+        yield fields
         start += size
-    return efficiency_classes.count(max(efficiency_classes)) if efficiency_classes else None
 
 
 def _sysctl(name: str) -> int:

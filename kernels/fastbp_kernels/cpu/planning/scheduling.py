@@ -11,6 +11,7 @@ from ...aliases import DType
 from ...graph.nodes import Backward, Forward, Graph, Reduce
 from ...graph.plan import Plan
 from ...graph.slots import Slot
+from .. import topology
 from ..codegen.target import Target, host
 from ..runtime.matrix import round_up
 from ..runtime.program import Sharing
@@ -20,8 +21,14 @@ ROW_GRAIN, TILE, SPLIT_TILE = 48, 192, 528
 """A tile's rows are a multiple of the first, which is whole register blocks and whole vectors on
 nearly every CPU. The others are the most rows in a partition's own tile, and in a shared tile."""
 
-FEW_ROWS, CACHED_BYTES = 6, 1 << 20
-"""So few rows never repay packing the weights, and so many bytes fit in the level-2 cache."""
+FEW_ROWS = 6
+"""So few rows never repay packing the weights."""
+
+LARGEST_CACHE = 1 << 20
+"""A larger level-2 cache is often shared among cores, so no more than this is counted on."""
+
+CACHED_BYTES = min(topology.level_2_bytes() or LARGEST_CACHE, LARGEST_CACHE)
+"""How much a core can keep in its level-2 cache."""
 
 SCRATCH_BYTES, THREAD_BYTES = 1 << 25, 1 << 21
 """The first bounds the copies of the weights, and also the tiles and gradients of all threads
