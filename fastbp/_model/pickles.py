@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backends import Placement
+from .._backends import BackendUnavailableError, Placement
 from .architecture import Architecture
 from .files import VERSION
 from .migrations import from_version_2
@@ -15,13 +15,12 @@ from .snapshots import Snapshot, refuse_inconsistent, reordered
 
 def state_of(model: Model) -> dict[str, Any]:
     snapshot, placement = reordered(model.snapshot(), model.plan.by_rows), model.placement
-    backend = "auto" if model.backend.name == "cupy" else placement.backend
     return {
         "version": VERSION,
         "architecture": snapshot.architecture.arguments,
         "theta": snapshot.theta,
         "training": snapshot.progress.stored(),
-        "placement": tuple(placement._replace(backend=backend, device=None)),
+        "placement": tuple(placement._replace(device=None)),
     }
 
 
@@ -37,6 +36,9 @@ def model_from(stored: dict[str, Any]) -> Model:
     refuse_inconsistent(snapshot)
     if "version" not in stored:
         snapshot = from_version_2(snapshot)
-    return Model(
-        reordered(snapshot, architecture.plan.as_laid_out), Placement(*stored["placement"])
-    )
+    snapshot = reordered(snapshot, architecture.plan.as_laid_out)
+    placement = Placement(*stored["placement"])
+    try:
+        return Model(snapshot, placement)
+    except BackendUnavailableError:  # It was pickled on a machine with a GPU.
+        return Model(snapshot, placement._replace(backend="auto"))

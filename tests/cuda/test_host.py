@@ -131,5 +131,6 @@ def test_device_picks_the_card(emulator):
 
 def test_a_pickle_opens_with_no_gpu(emulator, monkeypatch):
     stored = pickle.dumps(CASE.network("cupy", device=1))
+    assert pickle.loads(stored).backend == "cupy"
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert_same_gradients(pickle.loads(stored).gradients(X, Y), WANTED, 1e-5)
