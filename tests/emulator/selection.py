@@ -17,6 +17,7 @@ TOO_LARGE = {
 ALSO_FUSED = {
     "test_a_step_with_dropout_follows_the_thinned_networks_gradient",
     "test_every_operation_on_every_route",
+    "test_members_lie_along_the_grid",
     "test_with_every_option_backends_agree",
 }
 """Each fused kernel takes a second or more to compile, so only these are also run on sm_90."""

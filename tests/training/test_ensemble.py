@@ -112,8 +112,9 @@ def test_members_lie_along_the_grid(fused_gpu, monkeypatch):
     monkeypatch.setattr(Launcher, "__call__", watched)
     histories = ensemble.fit(
         X, y, mask=mask, sample_weight=weights, rows=rows, optimizer=optimizers, batch_size=20,
-        **options,
+        callback=lambda histories: None, **options,
     )  # fmt: skip
+    # The callback made each epoch a call of its own, so the second lacked the diverged member.
     assert (set(grids), ensemble.diverged) == ({1, 2, 3}, [False, True, False, False])
     for i in (0, 2):
         own, alone = rows[i], originals[i]
