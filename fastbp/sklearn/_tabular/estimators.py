@@ -20,9 +20,9 @@ from . import old_pickles, targets
 from .cells import Kind
 from .features import BLOCK_ROWS, Features, encode
 from .frames import Frame
-from .observations import Observations
 from .reader import Reader, Table
 from .recipe import Blend, Recipe
+from .training_rows import TrainingRows
 
 SUMMARY_COLUMNS = 8
 """The features see at most so many mixtures of the classes or the targets."""
@@ -96,7 +96,7 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
         self.__dict__.update(learned)
         return self
 
-    def _trained(self, reader: Reader, rows: Observations, outputs: int) -> tuple[Features, Blend]:
+    def _trained(self, reader: Reader, rows: TrainingRows, outputs: int) -> tuple[Features, Blend]:
         random = np.random.default_rng(check_random_state(self.random_state).randint(2**31 - 1))
         y, mixing = rows.y, np.eye(outputs)
         if outputs > SUMMARY_COLUMNS:
@@ -197,7 +197,7 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
             )
             if not (by_class.min() >= 0 and 0 < by_class.max() < np.inf):
                 raise ValueError("class_weight must be finite and not negative, and not all zero")
-            rows = Observations.merged(table, labels, weights, groups)
+            rows = TrainingRows.merged(table, labels, weights, groups)
             rows = rows.reweighted(by_class[rows.y])
             models.append(self._trained(reader, rows, outputs=max(2, len(classes))))
             every_classes.append(classes)
@@ -309,7 +309,7 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
         self
         """
         reader, table, y, weights, groups = self._start_fit(X, y, sample_weight, groups)
-        rows = Observations.merged(table, y.reshape(len(y), -1), weights, groups)
+        rows = TrainingRows.merged(table, y.reshape(len(y), -1), weights, groups)
         standardised, mean, spread = targets.standardised(rows.y, rows.weights)
         model = self._trained(reader, rows._replace(y=standardised), outputs=len(mean))
         return self._end_fit(

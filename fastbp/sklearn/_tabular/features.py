@@ -12,8 +12,8 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import spans
 
-from .observations import Observations
 from .reader import Table
+from .training_rows import TrainingRows
 
 MOST_LEVELS, FEWEST_USES = 64, 3
 """A column's one-hot code has at most so many levels. Rarer categories share the last."""
@@ -96,7 +96,7 @@ class Encoded:
 
 
 def encode(
-    rows: Observations, targets: Array, category_counts: list[int], random: np.random.Generator
+    rows: TrainingRows, targets: Array, category_counts: list[int], random: np.random.Generator
 ) -> Encoded:
     """Fit the features. `targets` is a few columns of numbers that summarise y."""
     table, count = rows.table, len(targets)
@@ -169,7 +169,7 @@ def _one_hot_levels(codes: Array, categories: int, fewest_uses: int) -> Array:
 
 
 def _fit_target_means(
-    rows: Observations, targets: Array, category_counts: list[int], random: np.random.Generator
+    rows: TrainingRows, targets: Array, category_counts: list[int], random: np.random.Generator
 ) -> tuple[list[tuple[int, Array]], list[Array]]:
     """The lookup tables, and the training rows' values, which come from other folds' targets."""
     columns = [i for i, count in enumerate(category_counts) if count > ENCODED_LEVELS]

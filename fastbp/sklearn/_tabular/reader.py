@@ -163,9 +163,8 @@ def _sortable(values: Array) -> Array:
 
 def _distinct_rows(columns: list[Column], y: Array) -> Array:
     """The first of each set of copies."""
-    if (
-        len(columns) == 1
-    ):  # If a lone column decides y, merging would make it look like an identifier.
+    # If a lone column decides y, merging would make it look like an identifier.
+    if len(columns) == 1:
         return np.arange(len(y))
     parts = [*y.reshape(len(y), -1).T, *(column.values for column in columns)]
     _, firsts = np.unique(row_numbers(map(_sortable, parts), len(y)), return_index=True)

@@ -21,7 +21,7 @@ from ..._network import Network
 from ..._training.optimizers import AdamW
 from ...schedules import Cosine, WarmUp
 from .features import Encoded
-from .observations import Observations
+from .training_rows import TrainingRows
 
 HIDDEN, ACTIVATION, RATE = (128, 128, 128), "silu", 6e-3
 
@@ -77,7 +77,7 @@ class Blend(NamedTuple):
 class Recipe:
     """One fit. For regression, the targets are standardised."""
 
-    rows: Observations
+    rows: TrainingRows
     encoded: Encoded
     outputs: int
     effort: float

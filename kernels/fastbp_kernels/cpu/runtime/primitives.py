@@ -50,7 +50,7 @@ header_at = _reader(tables.Header)
 job_at = _reader(tables.Job)
 mailbox_at = _reader(tables.Mailbox)
 region_at = _reader(tables.Region)
-step_at = _reader(tables.Step)
+step_at = _reader(tables.StepRecord)
 # Its result is `Any` because the driver assigns to the fields, which a NamedTuple forbids.
 partition_at: Callable[[int, int], Any] = _reader(tables.Partition)
 

@@ -164,13 +164,13 @@ class Program:
         kernel, _ = calls[step].kernel.without_constants()
         return compiler.assembly(kernel, self.target)
 
-    def _step(self, call: KernelCall) -> tables.Step:
+    def _step(self, call: KernelCall) -> tables.StepRecord:
         kernel, constants = call.kernel.without_constants()
         operands = [(m.region, m.offset, m.row_stride, m.column_stride) for m in call.operands]
         row_grain, column_grain = call.grains
         with np.errstate(over="ignore"):  # A constant too large for float32 is infinite.
             self._tables.append(values := np.array(constants, kernel.dtype))
-        return tables.Step(
+        return tables.StepRecord(
             kernel=compiler.address(kernel, self.target),
             operands=self._table(operands),
             constants=address_of(values),

@@ -15,7 +15,7 @@ from .primitives import (
     region_at,
     step_at,
 )
-from .tables import Header, Job, Step
+from .tables import Header, Job, StepRecord
 
 OWN_TILES = -1
 """A value of `Work.tile`: each partition runs all the tiles of its own rows."""
@@ -86,7 +86,7 @@ def run_share(address: int, partition: int, work: Work) -> None:
 
 @native
 def run_step(
-    step: Step, bases: int, partition: int, partitions: int, tile_rows: int, tile: int
+    step: StepRecord, bases: int, partition: int, partitions: int, tile_rows: int, tile: int
 ) -> float:
     top, bottom = 0, step.rows + step.rows_per_row * tile_rows
     left, right = 0, step.columns + step.columns_per_row * tile_rows

@@ -36,7 +36,7 @@ EMPTY, BUSY = 0, -1
 """What a mailbox holds when it is not the address of a job."""
 
 
-class Step(NamedTuple):
+class StepRecord(NamedTuple):
     """One call of a microkernel. Each size is `size + size_per_row × the tile's rows`."""
 
     kernel: int
@@ -79,7 +79,7 @@ class Header(NamedTuple):
     """A program, as the driver reads it."""
 
     steps: int
-    """The address of its `Step`s. The next four fields are the index at which each section ends."""
+    """The address of its `StepRecord`s. The next four fields say where each section ends."""
     prepare_end: int
     tile_end: int
     settle_end: int

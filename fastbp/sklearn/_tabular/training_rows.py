@@ -23,7 +23,7 @@ USUAL_PIECES, ROWS_TO_SPARE = 20, 100_000
 first number of them only as far as the table stays within the second."""
 
 
-class Observations(NamedTuple):
+class TrainingRows(NamedTuple):
     """Rows to train on. Each array has an entry for each row of the table."""
 
     table: Table
