@@ -21,7 +21,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/mypy
 
 # The backends against one another. For your own network: make compare FLAGS="--layers 54 64 7"
-compare: $(VENV)/has-sklearn
+compare: $(VENV)/has-plot
 	$(BIN)/python -m benchmarks.compare --no-peers $(FLAGS)
 
 # This one installs PyTorch and JAX, which are large.
