@@ -94,7 +94,8 @@ def test_each_version_and_cpu_has_its_own_entry(folder, monkeypatch):
         return len(list(folder.iterdir()))
 
     target = TARGETS["neon"]
-    assert [entries_after(t) for t in (target, target, target._replace(cpu="generic"))] == [1, 1, 2]
+    older = target._replace(cpu="nehalem" if target.is_x86 else "cortex-a53")
+    assert [entries_after(each) for each in (target, target, older)] == [1, 1, 2]
     changes = [
         (llvmlite, "__version__", "99"),
         (llvmlite.binding, "llvm_version_info", (99, 0, 0)),
