@@ -1,12 +1,11 @@
 """Burgers' equation u_t + u u_x = ν u_xx, as in Raissi, Perdikaris and Karniadakis (2019).
 
-An argument gives the number of steps.
+The solution is odd in x, so only x ≥ 0 is solved. An argument gives the number of rounds.
 """
 
 import sys
 
 import numpy as np
-from scipy.stats import qmc
 
 import fastbp
 
@@ -16,13 +15,11 @@ burgers = fastbp.RowLoss(  # A row is (x, t).
 )
 
 
-def points():
-    """10,000 inner points, and 100 where u is known: −sin πx at t = 0, and 0 at x = ±1."""
-    inside = qmc.scale(qmc.LatinHypercube(2, rng=0).random(10_000), [-1, 0], [1, 1])
-    start = np.column_stack([np.linspace(-1, 1, 50), np.zeros(50)])
-    walls = np.column_stack([np.repeat([-1, 1], 25), np.tile(np.linspace(0.04, 1, 25), 2)])
-    edge = np.vstack([start, walls])
-    return inside, edge, -np.sin(np.pi * edge[:, 0])
+@fastbp.Formula
+def conditions(xp, row):
+    """u is exactly −sin πx at t = 0, and 0 at x = 0 and x = 1."""
+    x, t = row.x
+    return [t * x * (1 - x) * row.a[0] - xp.sin(np.pi * x)]
 
 
 def exact(x, t):
@@ -36,15 +33,16 @@ def exact(x, t):
 if __name__ == "__main__":
     from matplotlib import pyplot
 
-    inside, edge, u_edge = points()
-    net = fastbp.Network([fastbp.Scaled(inside), *[20] * 4, 1], "tanh", seed=0, dtype="float64")
-    net.minimize(
-        lambda: net.gradients(inside, loss=burgers) + 2 * net.gradients(edge, u_edge),
-        fastbp.BFGS(),
-        steps=int(sys.argv[1]) if sys.argv[1:] else 6000,
-    )
+    random = np.random.default_rng(0)
+    net = fastbp.Network([2, 20, 20, 20, 1, conditions], "tanh", burgers, seed=0, dtype="float64")
+    for _ in range(int(sys.argv[1]) if sys.argv[1:] else 12):
+        candidates = random.random((50_000, 2))  # Points are likelier where the residual is large.
+        odds = (residuals := np.sqrt(net.evaluate(candidates))) + residuals.mean()
+        points = random.choice(candidates, 3000, replace=False, p=odds / odds.sum())
+        net.fit(points, optimizer=fastbp.BFGS(), epochs=400)
     x, t = np.meshgrid(np.linspace(-1, 1, 256), np.linspace(0, 0.99, 100), indexing="ij")
-    u, wanted = net.predict(np.column_stack([x.ravel(), t.ravel()])).reshape(x.shape), exact(x, t)
+    u = np.sign(x) * net.predict(np.column_stack([abs(x).ravel(), t.ravel()])).reshape(x.shape)
+    wanted = exact(x, t)
     print(f"relative L2 error: {np.linalg.norm(u - wanted) / np.linalg.norm(wanted):.1e}")
 
     figure, (field, cuts) = pyplot.subplots(1, 2, figsize=(9, 3), layout="constrained")

@@ -11,7 +11,7 @@ from .mpi_launcher import ISOLATED, MPIEXEC
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SHORTER = {"burgers": ["100"]}
+SHORTER = {"burgers": ["1"]}
 """Arguments for the examples that would otherwise take long."""
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from scipy.stats import qmc
 
 import fastbp
 from fastbp_kernels.aliases import Array
@@ -55,12 +56,15 @@ def poisson() -> Problem:
 
 
 def burgers() -> Problem:
-    """That of `examples/burgers.py`."""
+    """The equation of `examples/burgers.py` from x = −1 to 1, with 100 points where u is known."""
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "burgers.py"))
-    inside, edge, u_edge = example["points"]()
+    inside = qmc.scale(qmc.LatinHypercube(2, rng=0).random(10_000), [-1, 0], [1, 1])
+    start = np.column_stack([np.linspace(-1, 1, 50), np.zeros(50)])
+    walls = np.column_stack([np.repeat([-1, 1], 25), np.tile(np.linspace(0.04, 1, 25), 2)])
+    edge = np.vstack([start, walls])
     terms = [
         Term(inside, np.zeros((len(inside), 1)), residual=derivatives.PROBLEMS["burgers"]),
-        Term(edge, u_edge[:, None], weight=2),
+        Term(edge, -np.sin(np.pi * edge[:, :1]), weight=2),
     ]
     x, t = (
         grid.ravel() for grid in np.meshgrid(np.linspace(-1, 1, 256), np.linspace(0, 0.99, 100))

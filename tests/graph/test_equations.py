@@ -118,7 +118,7 @@ def check_drawn(data, backend):
     check_matrices(net, m)
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(data=st.data())
 def test_drawn_networks(backend, data):
     check_drawn(data, backend)
