@@ -96,7 +96,7 @@ class ArrayEngine(Engine):
         for span in tasks.unreached(self.plan, graph):
             out[span.start : span.stop] = 0
         if dX is not None:
-            dX[:] = results["dX"]
+            dX[:] = self.backend.beside(dX, results["dX"])
         return ops.cost + self._check_rows(ops.rows.X)
 
     def _operations(self, theta: Array, rows: Rows, *others: Array) -> ArrayOperations:
