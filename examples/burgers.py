@@ -35,10 +35,10 @@ if __name__ == "__main__":
 
     random = np.random.default_rng(0)
     net = fastbp.Network([2, 20, 20, 20, 1, conditions], "tanh", burgers, seed=0, dtype="float64")
-    for _ in range(int(sys.argv[1]) if sys.argv[1:] else 12):
+    for _ in range(int(sys.argv[1]) if sys.argv[1:] else 16):
         candidates = random.random((50_000, 2))  # Points are likelier where the residual is large.
         odds = (residuals := np.sqrt(net.evaluate(candidates))) + residuals.mean()
-        points = random.choice(candidates, 3000, replace=False, p=odds / odds.sum())
+        points = random.choice(candidates, 4000, replace=False, p=odds / odds.sum())
         net.fit(points, optimizer=fastbp.BFGS(), epochs=400)
     x, t = np.meshgrid(np.linspace(-1, 1, 256), np.linspace(0, 0.99, 100), indexing="ij")
     u = np.sign(x) * net.predict(np.column_stack([abs(x).ravel(), t.ravel()])).reshape(x.shape)
