@@ -225,10 +225,8 @@ class Backend:
 
     def _factors(self, name: str, rows: object, W: object, axis: int) -> tuple[Array, Array]:
         """The rows, and a W whose `axis` is as long as they are."""
-        weights, array = (
-            inputs.matrix("W", W, self._backend),
-            inputs.matrix(name, rows, self._backend),
-        )
+        weights = inputs.matrix("W", W, self._backend)
+        array = inputs.matrix(name, rows, self._backend)
         if weights.shape[axis] != array.shape[1] == weights.shape[1 - axis]:
             raise ValueError(
                 f"W must have shape (n_out, n_in), which is {weights.shape[::-1]} for {name} of "
@@ -245,11 +243,9 @@ class Backend:
         shape: tuple[int, ...] | None = None,
     ) -> list[Array]:
         """With a `shape`, every array has it, and the operation sees them in its own width."""
-        ops, dtype, values = (
-            self._backend,
-            _common_dtype([*operands.values()]),
-            operation.graph.results,
-        )
+        ops = self._backend
+        dtype = _common_dtype([*operands.values()])
+        values = operation.graph.results
         shapes = [shape or (len(operands["X"]), value.width) for value in values.values()]
         targets = _checked_out(out, shapes)
         arrays = {name: ops.asarray(array, dtype) for name, array in operands.items()}

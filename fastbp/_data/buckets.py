@@ -61,12 +61,10 @@ class Buckets:
     """Reads the buckets of some rows. `slab_bytes` is the memory that copying them may use."""
 
     def __init__(self, rows: Rows, assignment: Assignment, dtype: DType, slab_bytes: int) -> None:
-        self.assignment, self._rows, self._dtype, self._slab_bytes = (
-            assignment,
-            rows,
-            dtype,
-            slab_bytes,
-        )
+        self.assignment = assignment
+        self._rows = rows
+        self._dtype = dtype
+        self._slab_bytes = slab_bytes
         self._sources = rows.arrays
 
     def prepare(self) -> None:

@@ -33,10 +33,8 @@ def column_moments(argument: str, data: object) -> Moments:
         for _, piece in pieces(array):
             # NumPy reduces a contiguous column quickest, and any X then gives the same bits.
             values = np.asarray(backend.to_host(piece), np.float64, order="F")
-            least, most = (
-                np.fmin(least, np.fmin.reduce(values)),
-                np.fmax(most, np.fmax.reduce(values)),
-            )
+            least = np.fmin(least, np.fmin.reduce(values))
+            most = np.fmax(most, np.fmax.reduce(values))
             count, mean, squares = _merged(count, mean, squares, values)
             if not np.can_cast(piece.dtype, np.float32):
                 rounding = np.fmax(rounding, _rounding(values))

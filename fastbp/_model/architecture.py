@@ -161,10 +161,8 @@ class Architecture:
                 raise ValueError(
                     f"{formula!r} reads row.x, so a slice that has it must start at 0, got {start}"
                 )
-        first, constants = (
-            self.plan.widths[start] if start else self.layers[0],
-            dict(self.constants),
-        )
+        first = self.plan.widths[start] if start else self.layers[0]
+        constants = dict(self.constants)
         layers = (first, *self.layers[1 + start : 1 + stop])
         taken = list(map(_takes_activation, self.layers, self.places))
         hidden = list(self.hidden[sum(taken[: 1 + start]) : sum(taken[: 1 + stop])])

@@ -18,10 +18,8 @@ def evaluate(model: Model, choice: EngineChoice, X: Any, y: Any) -> Array:
     X, y = model.progress.columns.matched(X, y)
     with naming_errors_in(X, y):
         rows = observe(plan, backend, X, y).rows
-        engine, losses = (
-            choice.engine(model.plan, rows),
-            backend.empty_beside(rows.X, 1, plan.dtype),
-        )
+        engine = choice.engine(model.plan, rows)
+        losses = backend.empty_beside(rows.X, 1, plan.dtype)
         coefficients = plain_coefficients(engine, scale=1)
         _, total = model.read(
             backend, lambda theta: engine.sums(theta, rows, coefficients, losses), sees_trials=True

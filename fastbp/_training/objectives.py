@@ -36,13 +36,11 @@ class MeanCost(Objective):
         self, model: Model, choice: EngineChoice, data: Dataset, l2: float = 0, ranks: Ranks = ALONE
     ) -> None:
         assert data.count is not None
-        self._model, self._choice, self._data, self._l2, self._ranks = (
-            model,
-            choice,
-            data,
-            l2,
-            ranks,
-        )
+        self._model = model
+        self._choice = choice
+        self._data = data
+        self._l2 = l2
+        self._ranks = ranks
         self.count, self.scale = data.count, 1 / data.total_weight
         self.unit = gradient_unit(choice.engine(model.plan).plan)
 

@@ -203,10 +203,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         if targets.ndim > 1:
             return None
         # A split that cannot have every class on both sides is left to chance.
-        counts, smaller_side = (
-            np.bincount(targets),
-            min(self.validation_fraction, 1 - self.validation_fraction),
-        )
+        counts = np.bincount(targets)
+        smaller_side = min(self.validation_fraction, 1 - self.validation_fraction)
         return targets if counts.min() > 1 and smaller_side * len(targets) >= len(counts) else None
 
 

@@ -101,10 +101,8 @@ class CpuEngine(ArrayEngine):
             return programs.prediction(
                 self.target, plan, self._sharing(tasks.prediction(plan), rows), X
             )
-        graph, sources = (
-            tasks.gradient(plan, observed, inputs),
-            Sources(X, y if observed.y_width else None),
-        )
+        graph = tasks.gradient(plan, observed, inputs)
+        sources = Sources(X, y if observed.y_width else None)
         if task == "gradients":
             return programs.gradient(self.target, plan, self._sharing(graph, rows), sources, inputs)
         sharing = self._sharing(graph, rows, self.steps_at_once(rows))

@@ -189,10 +189,8 @@ class CudaEngine(ArrayEngine):
         fused, update, _ = self._kernels(rows.observed, inputs=dX is not None)
         if not (fused and update):
             return super()._gradient(theta, rows, coefficients, out, dX)
-        partials, totals = (
-            fused.run(theta, rows.map(self._on_card), coefficients, dX),
-            update.new_totals(),
-        )
+        partials = fused.run(theta, rows.map(self._on_card), coefficients, dX)
+        totals = update.new_totals()
         update.run(partials, coefficients, totals, theta=theta, gradient=out)
         return totals.sum()
 

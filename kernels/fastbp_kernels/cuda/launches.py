@@ -92,10 +92,8 @@ class FusedKernel(NamedTuple):
 
     def _grid(self, rows: int, members: int = 1) -> tuple[int, int]:
         """How many programs to launch, and how many tiles each takes. They fill whole waves."""
-        tiles, resident = (
-            -(-rows // self.tuning.tile_rows),
-            max(1, self.launcher.resident // members),
-        )
+        tiles = -(-rows // self.tuning.tile_rows)
+        resident = max(1, self.launcher.resident // members)
         waves = -(-tiles // (resident * MOST_TRIPS))
         trips = -(-tiles // (resident * waves))
         return -(-tiles // trips), trips

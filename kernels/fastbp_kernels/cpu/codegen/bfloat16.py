@@ -100,10 +100,8 @@ def _rounded(x: Vector, target: Target) -> Vector:
 
 def _unpaired(pairs: Vector) -> tuple[Vector, Vector]:
     builder, bits = pairs.builder, pairs.as_integers()
-    first, second = (
-        builder.shl(bits, _words(pairs, 16)),
-        builder.and_(bits, _words(pairs, -0x10000)),
-    )
+    first = builder.shl(bits, _words(pairs, 16))
+    second = builder.and_(bits, _words(pairs, -0x10000))
     return pairs.from_integers(first), pairs.from_integers(second)
 
 
