@@ -96,7 +96,7 @@ class FitSettings(NamedTuple):
             _arguments.positive("a share for validation", validation, below=1)
         elif validation is not None and not is_listed:
             raise TypeError(
-                "validation must be a share of rows, (X, y), or up to (X, y, sample_weight, mask)"
+                "validation must be (X, y), up to (X, y, sample_weight, mask), or a share of rows"
             )
         if validation is not None and self.validation_rows is not None:
             raise ValueError("a member takes validation or validation_rows, got both")
