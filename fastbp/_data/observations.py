@@ -120,15 +120,22 @@ def row_indices(argument: str, given: Any, count: int) -> Array:
 
 def split(plan: Plan, rows: Rows, indices: Array, share: float, seed: int) -> tuple[Array, Array]:
     """Those of the indices to train on and those to hold out, with each class in proportion."""
-    order = np.random.default_rng(seed).permutation(np.unique(indices))
-    labels = np.zeros(len(order))
+    count, random = len(rows.X), np.random.default_rng(seed)
+    is_given, is_held = np.zeros((2, count), bool)
+    is_given[indices] = True
+    classes = [np.flatnonzero(is_given)]
     if plan.loss.takes_labels or (plan.loss is LOSSES["logistic"] and plan.n_out == 1):
-        labels = class_labels(plan, np.asarray(on_host(rows.y)))[order, 0]
-        order, labels = order[np.argsort(labels, kind="stable")], np.sort(labels)
-    # Evenly spaced rows of that order are held out, but never the first of a class.
-    is_held = np.diff(np.floor(np.arange(len(order) + 1) * share + 0.5)) > 0
-    is_held &= np.diff(labels, prepend=-1) == 0
-    goes = np.isin(indices, order[is_held])  # A row that is repeated stays on one side.
+        labels = class_labels(plan, np.asarray(on_host(rows.y)))[classes[0], 0]
+        # NumPy sorts small integers in linear time.
+        labels = labels.astype(np.min_scalar_type(plan.n_out))
+        in_order = classes[0][np.argsort(labels, kind="stable")]
+        classes = np.split(in_order, np.cumsum(np.bincount(labels))[:-1])
+    # Rounding the running total keeps the whole share exact, however small the classes are.
+    totals = np.floor(np.cumsum([len(members) for members in classes]) * share + 0.5)
+    for members, due in zip(classes, np.diff(totals, prepend=0), strict=True):
+        if held := min(int(due), max(0, len(members) - 1)):  # Each class keeps a row to train on.
+            is_held[random.choice(members, held, replace=False, shuffle=False)] = True
+    goes = is_held[indices]  # A row that is repeated stays on one side.
     return indices[~goes], indices[goes]
 
 
