@@ -54,15 +54,17 @@ def fuse_epilogue(
 def with_sum_of_partitions(
     calls: Sequence[KernelCall],
 ) -> tuple[Expression, list[Matrix], Sequence[Matrix], bool] | None:
-    """A formula to replace the last two steps, with its inputs, outputs and `summed`.
+    """A formula to replace the first two steps, with its inputs, outputs and `summed`.
 
-    That applies where a product adds up the partitions' gradients, and only a last formula reads
+    That applies where a product adds up the partitions' gradients, and only the next formula reads
     the sum. Adding them in the formula saves a barrier, and hides the wait for other cores' memory.
     """
-    if len(calls) < 2 or not isinstance(calls[-2].kernel, OuterProducts):
+    if len(calls) < 2 or not isinstance(calls[0].kernel, OuterProducts):
         return None
-    (total, _, partitions, _), (kernel, operands, *_) = calls[-2].operands, calls[-1]
+    (total, _, partitions, _), (kernel, operands, *_) = calls[0].operands, calls[1]
     if not isinstance(kernel, Elementwise) or total.region != tables.SHARED:
+        return None
+    if any(operand.region == total.region for call in calls[2:] for operand in call.operands):
         return None
     formula = kernel.expression
     inputs, outputs = operands[: formula.arity], operands[formula.arity :]

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ...engine import Stages, coefficient_names
-from ...formulas.tracing import expression_of
+from ...formulas.tracing import ROW_REDUCTIONS, expression_of
 from ...formulas.updates import state_vectors
 from ...graph import tasks
 from ...graph.heads import Observed
@@ -153,6 +153,7 @@ def _record_stages(
     for node in lazy:
         parts = [table_in(vector, plan.slots[node.slot], node.indexing) for vector in vectors]
         ops.lookups.update_lazily(node, parts, stages, _coefficient_row(ops.recorder, stages))
+    since_barrier: list[range] = []
     with ops.recorder.during(Section.FINISH):
         for stage in stages:
             numbers = [ops.coefficients[name] for name in stage.coefficients]
@@ -161,3 +162,15 @@ def _record_stages(
                 parts = [vector.column_span(span.start, span.stop) for vector in vectors]
                 inputs, outputs = [parts[i] for i in stage.reads], [parts[i] for i in stage.writes]
                 ops.recorder.elementwise(expression, inputs + numbers, outputs, stage.summed)
+                if expression.uses(ROW_REDUCTIONS):
+                    since_barrier = []
+                elif since_barrier and all(_are_independent(span, s) for s in since_barrier):
+                    ops.recorder.sections.join_phase()
+                    since_barrier.append(span)
+                else:
+                    since_barrier = [span]
+
+
+def _are_independent(first: range, second: range) -> bool:
+    """Whether no two partitions would share an element, since equal spans are divided alike."""
+    return first == second or first.stop <= second.start or second.stop <= first.start

@@ -39,9 +39,10 @@ class Recorder:
     def program(self, flush_subnormals: bool = False) -> Program:
         calls, memory = self.sections.calls, self.memory
         if fused := fusion.with_sum_of_partitions(calls[Section.FINISH]):
-            del calls[Section.FINISH][-2:]
+            later, calls[Section.FINISH] = calls[Section.FINISH][2:], []
             with self.during(Section.FINISH):
                 self.elementwise(*fused)
+            calls[Section.FINISH] += later
         prefetching.attach_indexed(calls[Section.TILE], self._indexed, self.target)
         prefetching.attach_streams(calls[Section.TILE], self._streams, self.target, memory)
         regions, sizes = memory.regions, (memory.shared_bytes, memory.private_bytes)

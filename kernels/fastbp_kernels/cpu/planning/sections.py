@@ -90,4 +90,8 @@ class Sections:
         *_, before, last = self.current
         are_alike = (before.rows, before.columns) == (last.rows, last.columns)
         if self._sharing.splits_steps and are_alike and before.grains == last.grains:
-            self.current[-1] = last._replace(waits=False)
+            self.join_phase()
+
+    def join_phase(self) -> None:
+        """Let the last step run with no barrier before it."""
+        self.current[-1] = self.current[-1]._replace(waits=False)
