@@ -1,16 +1,20 @@
-"""Programs that are put together by hand, with no planner."""
+"""Programs, most of them put together by hand, with no planner."""
 
 import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
 
+import fastbp
 from fastbp_kernels.cpu import threads
 from fastbp_kernels.cpu.codegen.target import host
 from fastbp_kernels.cpu.microkernels.elementwise import Elementwise
+from fastbp_kernels.cpu.planning import programs
+from fastbp_kernels.cpu.planning.sources import Source
 from fastbp_kernels.cpu.runtime import tables
 from fastbp_kernels.cpu.runtime.matrix import TILE_ROWS, Matrix, Size
 from fastbp_kernels.cpu.runtime.program import PAGE, KernelCall, Program, Sharing
 from fastbp_kernels.formulas.tracing import expression_of
+from fastbp_kernels.formulas.updates import averaging
 
 from ..helpers import DTYPES, TOLERANCES, assert_close
 from ..targets import TARGETS
@@ -132,3 +136,22 @@ def test_a_listing_names_arguments_and_spells_out_formulas():
         "y0 = maximum(t2, 0.25 * t2) / (1 + x0)",
     ]
     assert "div" in program.assembly(0)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "waits"),
+    [
+        (fastbp.Adam(), [True, False]),
+        (fastbp.AdamW(), [True, True, True, False]),
+        (fastbp.Adam(clip_norm=1), [True, True, True, False]),
+    ],
+)
+def test_stages_wait_only_for_what_another_partition_writes(optimizer, waits):
+    """The sum of the partitions' gradients comes first, unless it is part of Adam's formula."""
+    plan = fastbp.Network([20, 32, 1], backend="numpy")._model.plan
+    stages = optimizer.stages()
+    stages += (averaging(stages, frozenset(plan.learning)),)
+    sources = programs.Sources(*(Source(plan.dtype, n, (4 * n, 4)) for n in (20, 1)))
+    sharing = Sharing(tile_rows=48, threads=2, splits_steps=False)
+    *_, finish = programs.steps(host(), plan, sharing, sources, stages, False).sections
+    assert [call.waits for call in finish] == waits
