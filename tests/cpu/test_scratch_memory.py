@@ -62,8 +62,12 @@ def test_wide_factors_of_a_gradient_are_copied(rows, threads):
     case = Case((5 * panel + 1, 16 * panel + 3, 17 * panel, 3), rows=rows)
     source = case.network("numba", "float64", threads=threads).source("gradients", rows=rows)
     tile = source.partition("for each tile")[2]
-    assert re.search(rf"Pack\(.*transposing.*: {5 * panel + 1} x m", tile)
-    assert re.search(rf"Pack\(.*: m x {16 * panel + 3}|Pack\(.*: m x {17 * panel}", tile)
+    # Which factor is on the left, and so transposed, depends on the width of the CPU's vectors.
+    transposed = re.findall(r"Pack\(.*transposing.*: (\d+) x m", tile)
+    in_panels = re.findall(r"Pack\(.*: m x (\d+)", tile)
+    assert transposed
+    assert in_panels
+    assert set(map(int, transposed + in_panels)) == set(case.layers[:3])
     check(case, "float64", threads=threads)
 
 
