@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
@@ -175,3 +176,12 @@ def test_each_platforms_objects_load():
     program = f"from {__name__} import load_for_each_platform as load; load()"
     report = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2])
     assert report.split() == [b"True"] * len(PLATFORMS)
+
+
+def test_a_cpu_that_llvm_cannot_name_keeps_its_extensions(monkeypatch):
+    for name in ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "generic")
+    assert host.__wrapped__().features == llvm.get_host_cpu_features().flatten()
+    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
+    assert host.__wrapped__().features == ""

@@ -95,8 +95,9 @@ def describe(triple: str, cpu: str, features: str) -> Target:
 def host() -> Target:
     """This CPU, or the one that Numba's own settings name."""
     with compiler_lock:
-        cpu = os.environ.get("NUMBA_CPU_NAME", llvm.get_host_cpu_name())
-        features = os.environ.get("NUMBA_CPU_FEATURES")
+        cpu, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+        # Only the setting turns the extensions off. LLVM also calls a CPU "generic" if it is too
+        # new to have a name, and still knows its extensions.
         if features is None:
             features = "" if cpu == "generic" else llvm.get_host_cpu_features().flatten()
-        return describe(llvm.get_process_triple(), cpu, features)
+        return describe(llvm.get_process_triple(), cpu or llvm.get_host_cpu_name(), features)
