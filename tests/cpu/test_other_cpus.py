@@ -10,6 +10,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import fastbp
 from fastbp_kernels.cpu import backend, threads
 from fastbp_kernels.cpu.codegen import compiler
 from fastbp_kernels.cpu.codegen.target import describe, host
@@ -185,3 +186,13 @@ def test_a_cpu_that_llvm_cannot_name_keeps_its_extensions(monkeypatch):
     assert host.__wrapped__().features == llvm.get_host_cpu_features().flatten()
     monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
     assert host.__wrapped__().features == ""
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("classes", [3, 7, 20])
+def test_validation_gives_the_bits_of_a_gradients_loss(name, classes, monkeypatch):
+    monkeypatch.setattr(backend, "host", lambda: TARGETS[name])
+    case = Case((5, 64, classes), loss="cross_entropy", rows=90)
+    network, rows = case.network("numba"), case.data()
+    history = network.fit(*rows, epochs=1, optimizer=fastbp.SGD(0), validation=rows)
+    assert history.validation_loss == [network.gradients(*rows).loss]

@@ -99,13 +99,14 @@ class ProgramOperations(Operations[Matrix]):
         outputs = [layouts.hold(spare.pop()) if spare else layouts.new(width) for _ in range(count)]
 
         is_short = not layouts.is_narrow(width) and width <= 3 * recorder.lanes
-        reduces_one = len(whole) == count == 1 and expression.uses(ROW_REDUCTIONS)
+        reduces_one = count <= len(whole) == 1 and expression.uses(ROW_REDUCTIONS)
         if layouts.transposes and is_short and reduces_one:
             # Short rows are reduced faster by way of their transpose.
             transposed = layouts.assign(layouts.column_major(width), whole[0])
             inputs = [transposed if matrix == whole[0] else matrix for matrix in inputs]
-            recorder.elementwise(expression, inputs, [transposed], summed)
-            layouts.assign(outputs[0], transposed)
+            recorder.elementwise(expression, inputs, [transposed] * count, summed)
+            for output in outputs:
+                layouts.assign(output, transposed)
         elif summed or not fusion.fuse_epilogue(calls, expression, inputs, outputs):
             recorder.elementwise(expression, inputs, outputs, summed)
         return outputs
