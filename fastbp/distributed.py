@@ -116,24 +116,25 @@ class MpiRanks(Ranks):
         if sizes is None:  # A communicator of one rank.
             return engine.train(trainings, rows)
         (training,) = trainings
-        theta, state, (table,) = training.theta, training.state, training.table
+        vectors, (table,) = training.in_place().working, training.table
         table[:, FIRST] = sizes[:, : self.rank].sum(axis=1)
         edges = pairwise([0, *np.cumsum(sizes[:, self.rank]).tolist()])
-        table, spare = engine.xp.asarray(table), engine.xp.zeros_like(theta)
+        table, spare = engine.xp.asarray(table), engine.xp.zeros_like(vectors.theta)
         own_cost, penalty, owed = 0.0, 0.0, len(table)
         self._connect(engine.backend)
         try:
             for (start, stop), coefficients in zip(edges, table, strict=True):
-                gradient, cost = engine.sums(theta, rows.select(slice(start, stop)), coefficients)
+                batch = rows.select(slice(start, stop))
+                gradient, cost = engine.sums(vectors.theta, batch, coefficients)
                 self._all_reduce(gradient)
                 owed, own_cost = owed - 1, own_cost + cost
-                penalty += engine.update(training.stages, gradient, theta, state, coefficients)
+                penalty += engine.update(training.stages, gradient, vectors, vectors, coefficients)
         finally:
             # For speed, steps gather nothing. So a rank that fails still takes part in every sum.
             for _ in range(owed):
                 self._all_reduce(spare)
         # Different processors may round an update differently.
-        for array in (theta, state):
+        for array in vectors:
             self.copy_first(engine.backend, array)
         total = sum(self.gather(float(own_cost + (penalty if self.rank == 0 else 0))))
         return [EpochResults([total], [], [])]

@@ -126,20 +126,35 @@ class Model:
 
     def working_copy(self, backend: ArrayBackend, state_vectors: int) -> WorkingCopy:
         copy = self._working_copy
-        if not (copy and copy.backend.xp is backend.xp and len(copy.state) == state_vectors):
+        if not (
+            copy and copy.backend.xp is backend.xp and len(copy.vectors.state) == state_vectors
+        ):
             copy = WorkingCopy(backend, self.plan.size, state_vectors, self.plan.dtype)
             self._working_copy = copy
         return copy
 
     def commit_copy(self, copy: WorkingCopy, progress: Progress) -> None:
         """If the progress has an average, that is the copy's last row, and the network takes it."""
-        theta, state = (copy.backend.beside(self.theta, a) for a in (copy.theta, copy.state))
+        theta, state = (copy.backend.beside(self.theta, array) for array in copy.vectors)
         if progress.average:
             theta, state = state[-1], state[:-1]
-        if len(state) and progress.state is None:
-            progress = progress._replace(state=self.backend.empty(state.shape, state.dtype))
-        self.commit(theta, progress, state if len(state) else None)
-        copy.equal_state = progress.state
+        if not len(state):
+            self.commit(theta, progress)
+            return
+        own = (
+            self.backend.empty(state.shape, state.dtype)
+            if progress.state is None
+            else progress.state
+        )
+        # A card's recorded steps rely on the copy's addresses. On the host, the two trade states.
+        if copy.backend.xp is np and state is copy.vectors.state:
+            self._working_copy = None  # So that Ctrl-C cannot leave both with one array.
+            self.commit(theta, progress._replace(state=state))
+            copy.vectors = copy.vectors._replace(state=own)
+            self._working_copy = copy
+        else:
+            self.commit(theta, progress._replace(state=own), state)
+            copy.equal_state = own
 
     def restore(self, snapshot: Snapshot) -> None:
         self.freeze(snapshot.progress.frozen)

@@ -6,6 +6,7 @@ import numpy as np
 
 from fastbp_kernels.aliases import Array, DType
 from fastbp_kernels.backend import ArrayBackend
+from fastbp_kernels.engine import Vectors
 
 
 class WorkingCopy:
@@ -13,22 +14,28 @@ class WorkingCopy:
 
     def __init__(self, backend: ArrayBackend, size: int, state_vectors: int, dtype: DType) -> None:
         self.backend = backend
-        self.theta = backend.empty((size,), dtype)
-        self.state = backend.empty((state_vectors, size), dtype)
+        self.vectors = Vectors(
+            backend.empty((size,), dtype), backend.empty((state_vectors, size), dtype)
+        )
         self.equal_state: Array = None
-        """The network's state, for as long as `state` is known to equal it."""
+        """The network's state, for as long as the copy's is known to equal it."""
         self.cache: dict[Any, Any] = {}
         """For `Training.cache`."""
         self.random = np.random.default_rng()
         """Each epoch sets it to the network's stream before it draws."""
 
-    def fill(self, theta: Array, state: Array, average: Array = None) -> None:
-        """Get ready for steps from there. With no `state`, the optimizer starts afresh."""
+    def start(self, theta: Array, state: Array, average: Array = None) -> Vectors:
+        """Where steps from there start, on this backend. With no `state`, it is all zeros."""
+        backend, own = self.backend, self.vectors.state
         is_current, self.equal_state = state is self.equal_state, None
-        self.theta[:] = self.backend.asarray(theta, theta.dtype)
+        theta = backend.asarray(theta, theta.dtype)
         if state is None:
-            self.state.fill(0)
+            own.fill(0)
         elif not is_current:
-            self.state[: len(state)] = self.backend.asarray(state, state.dtype)
+            state = backend.asarray(state, state.dtype)
+            if average is None:
+                return Vectors(theta, state)
+            own[:-1] = state
         if average is not None:
-            self.state[-1] = self.backend.asarray(average, average.dtype)
+            own[-1] = backend.asarray(average, average.dtype)
+        return Vectors(theta, own)

@@ -183,6 +183,7 @@ class _Pass:
         table = update.table(
             counts, self.epochs, trainer.steps_in_epoch, part.mean_weight, coefficients
         )
+        start = update.copy.vectors if self._steps else update.start
         self.last_part = part
         self._steps += len(counts)
         self.rows_in_epoch += int(counts.sum())
@@ -191,8 +192,8 @@ class _Pass:
         if self.epochs > 1 and trainer.validation:
             validation = trainer.validation.for_engine()
         return Training(
-            theta=update.copy.theta,
-            state=update.copy.state,
+            start=start,
+            working=update.copy.vectors,
             stages=update.stages,
             batch_size=trainer.batch_size,
             table=table,

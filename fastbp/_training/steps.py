@@ -31,8 +31,10 @@ def step(model: Model, gradients: Gradients, optimizer: Optimizer) -> None:
         coefficients = backend.xp.asarray(update.table(ONE_BATCH, 1, 1, 1, {})[0, 0])
         if any(GRADIENT in stage.writes for stage in update.stages):
             gradient = gradient.copy()
-        theta, state = update.copy.theta, update.copy.state
-        if math.isfinite(engine.update(update.stages, gradient, theta, state, coefficients)):
+        cost = engine.update(
+            update.stages, gradient, update.start, update.copy.vectors, coefficients
+        )
+        if math.isfinite(cost):
             update.commit(epochs=1)
             return
         packed(gradients, plan, backend)  # It names any array that is not finite.

@@ -44,7 +44,7 @@ def stages_for(
 
 
 class Update:
-    """Making one fills the working copy. `unit` is that of `gradient_unit`."""
+    """Steps from `start` into the working copy. `unit` is that of `gradient_unit`."""
 
     def __init__(
         self,
@@ -67,9 +67,11 @@ class Update:
         self._averaged_before = self._before.average.steps if self._before.average else 0
         self.copy = model.working_copy(backend, state_vectors(self.stages))
         if average:
-            self.copy.fill(self._unaveraged(), self._before.state, average=model.theta)
+            self.start = self.copy.start(
+                self._unaveraged(), self._before.state, average=model.theta
+            )
         else:
-            self.copy.fill(model.theta, self._before.state)
+            self.start = self.copy.start(model.theta, self._before.state)
 
     def table(
         self,
@@ -92,7 +94,7 @@ class Update:
             counts=counts,
             mean_weight=mean_weight,
         )
-        dtype, names = self.copy.theta.dtype, coefficient_names(self.stages)
+        dtype, names = self._model.plan.dtype, coefficient_names(self.stages)
         named = {**others, **self._optimizer.coefficients(batches, dtype, self._unit)}
         for i, missed in enumerate(self._missed):
             own = batches._replace(numbers=batches.numbers - missed)
@@ -116,7 +118,8 @@ class Update:
                 missed[name] = missed.get(name, 0) + self._steps
         average = None
         if self._decay:
-            vectors = np.stack([on_host(self.copy.state[-1]), on_host(self.copy.theta)])
+            theta, state = self.copy.vectors
+            vectors = np.stack([on_host(state[-1]), on_host(theta)])
             average = Average(vectors, self._averaged_before + self._steps)
         progress = before._replace(
             average=average,

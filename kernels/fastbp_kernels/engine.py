@@ -9,7 +9,7 @@ a chunk is in cache, so that valid input costs no pass of its own.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -99,13 +99,27 @@ class Validation(NamedTuple):
     rows: Rows
 
 
-@dataclass
-class Training:
-    """One network's share of a call of `Engine.train`, which changes `theta` and `state`."""
+class Vectors(NamedTuple):
+    """All that a step of training changes."""
 
     theta: Array
     state: Array
     """The optimizer's vectors, one to a row."""
+
+    def assign(self, source: "Vectors") -> None:
+        for own, other in zip(self, source, strict=True):
+            if own is not other:
+                own[:] = other
+
+
+@dataclass
+class Training:
+    """One network's share of a call of `Engine.train`."""
+
+    start: Vectors
+    """What the first step reads. They are left as they are, unless they are the `working` ones."""
+    working: Vectors
+    """What the steps write."""
     stages: Stages
     batch_size: int
     table: Array
@@ -117,13 +131,18 @@ class Training:
     validation: Validation | None = None
     keeps_thetas: bool = False
     averages: bool = False
-    """Whether the last row of `state` is a moving average, which is then validated and kept."""
+    """Whether the last row of the state is a moving average, which is then validated and kept."""
     cache: dict[Any, Any] = field(default_factory=dict)
-    """Where an engine may keep what depends on the addresses of `theta` and `state`."""
+    """Where an engine may keep what depends on the addresses of the `working` vectors."""
 
     @property
     def result(self) -> Array:
-        return self.state[-1] if self.averages else self.theta
+        return self.working.state[-1] if self.averages else self.working.theta
+
+    def in_place(self) -> "Training":
+        """Copy the start to the working vectors, for steps that read and write the same ones."""
+        self.working.assign(self.start)
+        return replace(self, start=self.working)
 
 
 class EpochResults(NamedTuple):
@@ -203,17 +222,18 @@ class Engine(ABC):
         return gradient, total
 
     def update(
-        self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
+        self, stages: Stages, gradient: Array, start: Vectors, to: Vectors, coefficients: Array
     ) -> Array:
-        """Apply the stages once, in place. Returns their share of the cost, or NaN on overflow."""
-        cost = self._apply_stages(stages, gradient, theta, state, coefficients)
-        return cost + self._check_finite(theta, state)
+        """Apply the stages once. Returns their share of the cost, or NaN on overflow."""
+        to.assign(start)
+        return self._apply_stages(stages, gradient, *to, coefficients) + self._check_finite(*to)
 
     def train(self, trainings: Sequence[Training], rows: Rows) -> list[EpochResults]:
         """Take each network through its epochs, within `steps_at_once` and `networks_at_once`.
 
         The networks have the same stages, batch size, number of rows and number of epochs.
         """
+        trainings = [self._started(training, rows) for training in trainings]
         results = [EpochResults([], [], []) for _ in trainings]
         tables = [self.xp.asarray(training.table) for training in trainings]
         for epoch in range(len(tables[0])):
@@ -231,8 +251,9 @@ class Engine(ABC):
                 if training.keeps_thetas:
                     result.thetas.append(training.result.copy())
         for training, result in zip(trainings, results, strict=True):
-            # The last step's update is in no loss yet.
-            result.costs[-1] += self._check_finite(training.theta, training.state)
+            # The last step's update is in no loss yet. One that is out of place checks itself.
+            if training.start is training.working:
+                result.costs[-1] += self._check_finite(*training.working)
         # Only here does the host wait for a card.
         return [
             EpochResults([*map(float, costs)], [*map(float, sums)], thetas)
@@ -295,6 +316,10 @@ class Engine(ABC):
         """0, or NaN unless both are finite."""
         return nan_unless_finite(self.xp, theta) + nan_unless_finite(self.xp, state)
 
+    def _started(self, training: Training, rows: Rows) -> Training:
+        """The training as `_steps` can take it."""
+        return training.in_place()
+
     def _steps_of_each(
         self,
         trainings: Sequence[Training],
@@ -314,7 +339,7 @@ class Engine(ABC):
 
     def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
         """One step for each row of `table`, over the rows in `order`, or over all."""
-        theta, state, total = training.theta, training.state, 0.0
+        (theta, state), total = training.working, 0.0
         batches = spans(row_count(rows, order), training.batch_size)
         for span, coefficients in zip(batches, table, strict=True):
             batch = rows.select(span if order is None else order[span])

@@ -10,7 +10,7 @@ from benchmarks.workloads import NARROW
 from fastbp_kernels.arrays.engine import NumpyBackend
 from fastbp_kernels.cuda import launches, routing
 from fastbp_kernels.cuda.codegen import kernels
-from fastbp_kernels.engine import Rows, coefficient_names, plain_coefficients
+from fastbp_kernels.engine import Rows, Vectors, coefficient_names, plain_coefficients
 from fastbp_kernels.formulas import updates
 from fastbp_kernels.graph.heads import Observed
 from fastbp_kernels.graph.plan import Query
@@ -170,7 +170,12 @@ def test_the_fused_update_leaves_frozen_and_fixed_parameters_alone(fused_gpu):
     assert isinstance(
         routing.fused_update(engine.card, engine.plan, stages, False), launches.FusedUpdate
     )
-    assert_close(engine.update(stages, *ours), exact.update(stages, *theirs), 1e-5)
+
+    def in_place(engine, gradient, theta, state, coefficients):
+        own = Vectors(theta, state)
+        return engine.update(stages, gradient, own, own, coefficients)
+
+    assert_close(in_place(engine, *ours), in_place(exact, *theirs), 1e-5)
     assert_close(host(ours[1]) - theta, theirs[1] - theta, 1e-5)
     assert_close(ours[2], theirs[2], 1e-5)
     assert np.array_equal(host(ours[1]) == theta, theirs[1] == theta)

@@ -15,6 +15,7 @@ from ..engine import (
     Rows,
     Stages,
     Training,
+    Vectors,
     plain_coefficients,
     row_count,
     spans,
@@ -128,7 +129,7 @@ class CpuEngine(ArrayEngine):
     def train(self, trainings: Sequence[Training], rows: Rows) -> list[EpochResults]:
         if not all(self._is_one_native_call(training, rows) for training in trainings):
             return super().train(trainings, rows)
-        return [self._train_natively(training, rows) for training in trainings]
+        return [self._train_natively(training.in_place(), rows) for training in trainings]
 
     def _is_one_native_call(self, training: Training, rows: Rows) -> bool:
         """Whether there are several epochs, and each is one run of a program on these arrays."""
@@ -138,7 +139,7 @@ class CpuEngine(ArrayEngine):
         return len(training.table) > 1 and most_rows <= self.chunk_rows and is_readable
 
     def _train_natively(self, training: Training, rows: Rows) -> EpochResults:
-        theta, epochs, order = training.theta, len(training.table), training.indices
+        theta, epochs, order = training.working.theta, len(training.table), training.indices
         series, table, result = Series(epochs), np.empty_like(training.table[0]), training.result
         thetas = np.empty((epochs * training.keeps_thetas, len(theta)), theta.dtype)
 
@@ -156,27 +157,43 @@ class CpuEngine(ArrayEngine):
             series.copy(thetas, result)
 
         totals = series.run()
-        totals[-1, 0] += self._check_finite(theta, training.state)
+        totals[-1, 0] += self._check_finite(*training.working)
         return EpochResults(totals[:, 0].tolist(), totals[:, 1:].ravel().tolist(), list(thetas))
+
+    def _started(self, training: Training, rows: Rows) -> Training:
+        """A single step is taken out of place, since a copy first would cost about as much."""
+        graph = tasks.gradient(self.plan, rows.observed, False)
+        is_one_step = training.table.shape[:2] == (1, 1) and training.batch_size <= self.chunk_rows
+        is_one_run = is_one_step and all(map(self._reads, rows.arrays))
+        if is_one_run and not lookups.lazily_updated(self.plan, graph, training.stages):
+            return training
+        return training.in_place()
+
+    def update(
+        self, stages: Stages, gradient: Array, start: Vectors, to: Vectors, coefficients: Array
+    ) -> float:
+        arrays = {"gradient": gradient, "coefficients": coefficients, **_vectors(start, to)}
+        cost = self._run_without_rows(programs.finish, arrays, stages, start is not to)
+        return cost + self._check_finite(*to) if start is to else cost
 
     def _apply_stages(
         self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
     ) -> float:
         arrays = {"gradient": gradient, "theta": theta, "coefficients": coefficients}
         arrays["state"] = theta if state is None else state
-        return self._run_without_rows(programs.finish, stages, arrays)
+        return self._run_without_rows(programs.finish, arrays, stages, False)
 
     def _check_finite(self, theta: Array, state: Array) -> float:
         arrays = {"theta": theta, "state": state}
-        return self._run_without_rows(programs.check_finite, len(state), arrays)
+        return self._run_without_rows(programs.check_finite, arrays, len(state))
 
     def _run_without_rows(
-        self, record: Callable[..., Program], detail: Hashable, arrays: dict[str, Array]
+        self, record: Callable[..., Program], arrays: dict[str, Array], *details: Hashable
     ) -> float:
         """Run a program that goes through the flat vectors."""
-        key = record, detail
+        key = record, details
         program = self._programs.get(key) or self._remember(
-            key, record, self._sharing(tasks.prediction(self.plan), 1, steps=1), detail
+            key, record, self._sharing(tasks.prediction(self.plan), 1, steps=1), *details
         )
         return program.run(self._spares, 1, 1, arrays)
 
@@ -229,7 +246,8 @@ class CpuEngine(ArrayEngine):
     ) -> ProgramCall:
         rows, count, batch = rows.map(self._readable), row_count(rows, order), training.batch_size
         stages, shuffled = training.stages, order is not None
-        key = stages, shuffled, batch, len(table), *self._forms(rows, batch)
+        out_of_place = training.start is not training.working
+        key = stages, shuffled, out_of_place, batch, len(table), *self._forms(rows, batch)
         program = self._programs.get(key) or self._remember(
             key,
             programs.steps,
@@ -237,8 +255,9 @@ class CpuEngine(ArrayEngine):
             self._sources(rows, batch),
             stages,
             shuffled,
+            out_of_place,
         )
-        arrays = self._arrays(rows, batch, theta=training.theta, state=training.state)
+        arrays = self._arrays(rows, batch, **_vectors(training.start, training.working))
         arrays.update(coefficients=table, order=order, next_order=order)
         if self.plan.lookups:
             graph = tasks.gradient(self.plan, rows.observed, False)
@@ -325,6 +344,15 @@ def source_of(array: Array) -> Source:
     return Source(
         array.dtype, width, (row_stride, column_stride if width > 1 else array.dtype.itemsize)
     )
+
+
+def _vectors(start: Vectors, to: Vectors) -> dict[str, Array]:
+    return {
+        "theta": start.theta,
+        "state": start.state,
+        "new_theta": to.theta,
+        "new_state": to.state,
+    }
 
 
 def _nonzeros(X: SparseRows) -> dict[str, Array]:

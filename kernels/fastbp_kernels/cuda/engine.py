@@ -223,7 +223,7 @@ class CudaEngine(ArrayEngine):
         self, kernels: CallKernels, training: Training, rows: Rows, table: Array
     ) -> Array:
         """Queue the steps that a graph records. Either route uses the fused update if it can."""
-        (fused, update, _), theta, state = kernels, training.theta, training.state
+        (fused, update, _), (theta, state) = kernels, training.working
         totals = update.new_totals() if update else self.xp.zeros(1, np.float64)
         # Costs that the update's kernels do not add up themselves are added through this view.
         cost = totals[0]

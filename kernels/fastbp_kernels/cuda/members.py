@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..aliases import Array
-from ..engine import Rows, Training, spans
+from ..engine import Rows, Training, Vectors, spans
 from .launches import FusedKernel, FusedUpdate
 from .replay import Replay
 
@@ -21,11 +21,12 @@ class Stack:
     ) -> None:
         self.members, self._fused, self._update = members, fused, update
         self._xp, self._replay = fused.card.xp, Replay(fused.card)
-        theta, state = (
-            self._xp.empty((members, *vector.shape), vector.dtype)
-            for vector in (like.theta, like.state)
+        stacked = Vectors(
+            *(self._xp.empty((members, *vector.shape), vector.dtype) for vector in like.working)
         )
-        self._training = Training(theta, state, like.stages, members * like.batch_size, table=None)
+        self._training = Training(
+            stacked, stacked, like.stages, members * like.batch_size, table=None
+        )
 
     def train(
         self,
@@ -36,8 +37,9 @@ class Stack:
     ) -> Array:
         """Returns each member's cost, or NaN after overflow. The orders have the same length."""
         xp, stacked, batch = self._xp, self._training, trainings[0].batch_size
+        thetas, states = stacked.working
         for i, training in enumerate(trainings):
-            stacked.theta[i], stacked.state[i] = training.theta, training.state
+            thetas[i], states[i] = training.working
 
         every = xp.stack(orders)
         steps, whole = len(orders[0]) // batch, len(orders[0]) // batch * batch
@@ -46,15 +48,13 @@ class Stack:
         costs = self._replay.run(self._queue_steps, stacked, rows, order, xp.stack(tables, axis=1))
 
         for i, training in enumerate(trainings):
-            training.theta[:], training.state[:] = stacked.theta[i], stacked.state[i]
+            training.working.assign(Vectors(thetas[i], states[i]))
         return costs
 
     def _queue_steps(self, stacked: Training, rows: Rows, table: Array) -> Array:
-        totals = self._update.new_totals(self.members)
+        totals, (thetas, states) = self._update.new_totals(self.members), stacked.working
         batches = map(rows.select, spans(len(rows.X), stacked.batch_size))
         for batch, coefficients in zip(batches, table, strict=True):
-            partials = self._fused.run(stacked.theta, batch, coefficients)
-            self._update.run(
-                partials, coefficients, totals, theta=stacked.theta, state=stacked.state
-            )
+            partials = self._fused.run(thetas, batch, coefficients)
+            self._update.run(partials, coefficients, totals, theta=thetas, state=states)
         return totals.sum(axis=1)

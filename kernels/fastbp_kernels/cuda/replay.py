@@ -65,7 +65,7 @@ class Replay:
     def _recording(
         self, steps: Steps, training: Training, like: Rows, count: int, table: Array
     ) -> Recording:
-        vectors, xp = (training.theta, training.state), self._card.xp
+        vectors, xp = training.working, self._card.xp
         addresses = tuple(vector.data.ptr for vector in vectors)
         settings = training.stages, training.batch_size, count, like.observed
         key = addresses, settings, self._card.cache_token()

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..aliases import Array
 from ..arrays.engine import ArrayEngine, NumpyBackend
-from ..engine import Rows, coefficient_names
+from ..engine import Rows, Vectors, coefficient_names
 from ..formulas import Namespace
 from ..formulas.losses import TermwiseLoss
 from ..formulas.updates import THETA, state_vectors
@@ -54,7 +54,8 @@ def update_agrees(update: FusedUpdate, xp: Namespace) -> bool:
 
     sums = partials.sum(axis=0)
     gradient, cost = sums[: plan.size], sums[plan.size :].sum()
-    cost += ArrayEngine(plan, NumpyBackend()).update(stages, gradient, theta, state, coefficients)
+    reference, on_host = ArrayEngine(plan, NumpyBackend()), Vectors(theta, state)
+    cost += reference.update(stages, gradient, on_host, on_host, coefficients)
     wanted = {"theta": theta, "state": state}
     if not any(THETA in stage.writes for stage in stages):
         wanted["gradient"] = gradient

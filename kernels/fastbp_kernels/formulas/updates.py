@@ -1,5 +1,6 @@
 """What happens to the parameters once the gradient sums are in: a list of stages."""
 
+import functools
 from typing import NamedTuple
 
 from . import Formula, Namespace, Quantity
@@ -26,6 +27,19 @@ class Stage(NamedTuple):
 
 def state_vectors(stages: tuple[Stage, ...]) -> int:
     return max((i + 1 - STATE for stage in stages for i in stage.reads if i >= STATE), default=0)
+
+
+@functools.cache
+def checking(stage: Stage) -> Stage:
+    """The stage with terms of the cost that are NaN wherever it writes what is not finite."""
+
+    def formula(xp: Namespace, *operands: Quantity) -> tuple[Quantity, ...]:
+        results = stage.formula(xp, *operands)
+        written, terms = results[: len(stage.writes)], results[len(stage.writes) :]
+        first, *others = list(terms) + [x - x for x in written]
+        return *written, sum(others, first)
+
+    return stage if stage.writes == (GRADIENT,) else stage._replace(formula=formula, summed=True)
 
 
 def penalise(

@@ -66,7 +66,7 @@ def merged_ranges(slots: Iterable[Slot]) -> tuple[range, ...]:
     return tuple(ranges)
 
 
-def outside(ranges: Iterable[range], slots: Iterable[Slot]) -> list[range]:
+def outside(ranges: Iterable[range], slots: Iterable[Slot | range]) -> list[range]:
     """The parts of these ranges of the flat vector that are not in any of the slots."""
     left = list(ranges)
     for slot in slots:

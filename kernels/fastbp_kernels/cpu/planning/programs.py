@@ -2,7 +2,9 @@
 
 `Program.run` takes "theta", the arrays of `Sources` and whatever else each docstring names. With
 dropout it also takes "places", the numbers from 0 up, one for each row of a batch. With
-scatters it takes the arrays that `lookups` makes room for.
+scatters it takes the arrays that `lookups` makes room for. An update that is `out_of_place` leaves
+"theta" and "state" as they are, and fills all of "new_theta" and "new_state". Its total is NaN
+unless those are finite.
 """
 
 import functools
@@ -11,7 +13,7 @@ from typing import NamedTuple
 
 from ...engine import Stages, coefficient_names
 from ...formulas.tracing import ROW_REDUCTIONS, expression_of
-from ...formulas.updates import state_vectors
+from ...formulas.updates import checking, state_vectors
 from ...graph import tasks
 from ...graph.heads import Observed
 from ...graph.nodes import Scatter
@@ -62,11 +64,14 @@ def gradient(
 
 
 @functools.lru_cache(maxsize=256)
-def finish(target: Target, plan: Plan, sharing: Sharing, stages: Stages) -> Program:
+def finish(
+    target: Target, plan: Plan, sharing: Sharing, stages: Stages, out_of_place: bool
+) -> Program:
     """It applies the stages to a finished "gradient", with "state" and "coefficients"."""
     ops = _operations(target, plan, sharing)
     ops.coefficients = _coefficients(ops.recorder, stages)
-    _record_stages(ops, plan, stages, ops.memory.argument("gradient", Size(1), plan.size))
+    gradient = ops.memory.argument("gradient", Size(1), plan.size)
+    _record_stages(ops, plan, stages, gradient, out_of_place)
     return ops.recorder.program(flush_subnormals=state_vectors(stages) > 0)
 
 
@@ -82,11 +87,18 @@ def check_finite(target: Target, plan: Plan, sharing: Sharing, count: int) -> Pr
 
 @functools.lru_cache(maxsize=256)
 def steps(
-    target: Target, plan: Plan, sharing: Sharing, sources: Sources, stages: Stages, shuffled: bool
+    target: Target,
+    plan: Plan,
+    sharing: Sharing,
+    sources: Sources,
+    stages: Stages,
+    shuffled: bool,
+    out_of_place: bool = False,
 ) -> Program:
     """It takes a training step for each row of "coefficients", and updates "state" too.
 
-    If `shuffled`, both "order" and "next_order" hold the indices of the rows.
+    If `shuffled`, both "order" and "next_order" hold the indices of the rows. Only a single step
+    with no lazy update can be `out_of_place`.
     """
     ops = _operations(target, plan, sharing, shuffled)
     ops.coefficients = _coefficients(ops.recorder, stages)
@@ -96,7 +108,7 @@ def steps(
     read = [span for stage in stages for span in plan.ranges(stage)]
     unread = [slot.name for slot in plan.tables if not any(slot.start in span for span in read)]
     _record_gradient(ops, plan, sources, out, left_alone=unread + [node.slot for node in lazy])
-    _record_stages(ops, plan, stages, out, lazy)
+    _record_stages(ops, plan, stages, out, out_of_place, lazy)
     # Moments that decay towards zero would otherwise stay subnormal, and slow, for good.
     return ops.recorder.program(flush_subnormals=True)
 
@@ -134,11 +146,11 @@ def _record_gradient(
         ops.record(graph, plan.slots, sources._asdict())
 
 
-def _vectors(ops: ProgramOperations, count: int) -> list[Matrix]:
+def _vectors(ops: ProgramOperations, count: int, prefix: str = "") -> list[Matrix]:
     """The argument "theta", and `count` rows of "state". With a count of 0 there is no "state"."""
     size = ops.theta.columns.fixed
-    theta = ops.memory.argument("theta", Size(1), size)
-    state = ops.memory.argument("state", Size(count), size) if count else None
+    theta = ops.memory.argument(f"{prefix}theta", Size(1), size)
+    state = ops.memory.argument(f"{prefix}state", Size(count), size) if count else None
     return [theta, *(state.row_span(i, i + 1) for i in range(count) if state)]
 
 
@@ -147,28 +159,58 @@ def _record_stages(
     plan: Plan,
     stages: Stages,
     gradient: Matrix,
+    out_of_place: bool,
     lazy: Sequence[Scatter] = (),
 ) -> None:
-    vectors = [gradient, *_vectors(ops, state_vectors(stages))]
+    recorder, count = ops.recorder, state_vectors(stages)
+    # Stages read the `latest` vectors. Once one has been written, its result takes its place.
+    latest = [gradient, *_vectors(ops, count)]
+    results = [gradient, *_vectors(ops, count, "new_" if out_of_place else "")]
     for node in lazy:
-        parts = [table_in(vector, plan.slots[node.slot], node.indexing) for vector in vectors]
-        ops.lookups.update_lazily(node, parts, stages, _coefficient_row(ops.recorder, stages))
-    since_barrier: list[range] = []
-    with ops.recorder.during(Section.FINISH):
-        for stage in stages:
+        parts = [table_in(vector, plan.slots[node.slot], node.indexing) for vector in results]
+        ops.lookups.update_lazily(node, parts, stages, _coefficient_row(recorder, stages))
+    barriers = _Barriers(recorder)
+    with recorder.during(Section.FINISH):
+        for stage in map(checking, stages) if out_of_place else stages:
             numbers = [ops.coefficients[name] for name in stage.coefficients]
             expression = expression_of(stage.formula, len(stage.reads) + len(numbers))
-            for span in outside(plan.ranges(stage), [plan.slots[n.slot] for n in lazy]):
-                parts = [vector.column_span(span.start, span.stop) for vector in vectors]
-                inputs, outputs = [parts[i] for i in stage.reads], [parts[i] for i in stage.writes]
-                ops.recorder.elementwise(expression, inputs + numbers, outputs, stage.summed)
-                if expression.uses(ROW_REDUCTIONS):
-                    since_barrier = []
-                elif since_barrier and all(_are_independent(span, s) for s in since_barrier):
-                    ops.recorder.sections.join_phase()
-                    since_barrier.append(span)
-                else:
-                    since_barrier = [span]
+            spans = outside(plan.ranges(stage), [plan.slots[node.slot] for node in lazy])
+            for span in spans:
+                inputs = [_part(latest[i], span) for i in stage.reads]
+                outputs = [_part(results[i], span) for i in stage.writes]
+                recorder.elementwise(expression, inputs + numbers, outputs, stage.summed)
+                barriers.after_step(span, reduces=expression.uses(ROW_REDUCTIONS))
+            for i in stage.writes:
+                if latest[i] != results[i]:
+                    # What the first stage to write a vector has left out is copied.
+                    for span in outside([range(plan.size)], spans):
+                        recorder.copy(_part(results[i], span), _part(latest[i], span))
+                        barriers.after_step(span, reduces=False)
+                        recorder.check_finite(_part(latest[i], span))
+                        barriers.after_step(span, reduces=False)
+                    latest[i] = results[i]
+
+
+def _part(vector: Matrix, span: range) -> Matrix:
+    return vector.column_span(span.start, span.stop)
+
+
+class _Barriers:
+    """Takes out the barrier before each step of an update that needs no other partition's work."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._sections = recorder.sections
+        self._since_barrier: list[range] = []
+
+    def after_step(self, span: range, reduces: bool) -> None:
+        earlier = self._since_barrier
+        if reduces:
+            self._since_barrier = []
+        elif earlier and all(_are_independent(span, other) for other in earlier):
+            self._sections.join_phase()
+            earlier.append(span)
+        else:
+            self._since_barrier = [span]
 
 
 def _are_independent(first: range, second: range) -> bool:
