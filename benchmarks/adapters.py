@@ -170,9 +170,11 @@ def sparse_table() -> None:
 
 
 def loop_table() -> None:
+    odd = replace(TABULAR, layers=(17, 80, 48, 6), rows=1500)
     cases = {
         "a step with fused Adam: tabular, 64 rows": (replace(TABULAR, rows=64), True),
         "the same, 1,024 rows": (replace(TABULAR, rows=1024), True),
+        "the same, 17-80-48-6 on 1,500 rows": (odd, True),
         "forward and backward: wide, 2,048 rows": (replace(WIDE, rows=2048), False),
     }
     print_races("in a training loop", ("MLP", "nn.Sequential"), module_call, cases)
