@@ -7,6 +7,7 @@ import os
 
 import llvmlite.binding as llvm
 import numpy as np
+from platformdirs import user_cache_path
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",  # fastbp and PyTorch. ONNX Runtime is given fastbp's count.
@@ -40,6 +41,8 @@ def for_avx2() -> dict[str, str]:
         "NPY_DISABLE_CPU_FEATURES": " ".join(wider),
         "OPENBLAS_CORETYPE": "Haswell",
         "ATEN_CPU_CAPABILITY": "avx2",  # PyTorch's own kernels, and those of `torch.compile`
+        # With code in its cache from a run on AVX-512, `torch.compile` gives wrong numbers.
+        "TORCHINDUCTOR_CACHE_DIR": str(user_cache_path("fastbp-benchmarks") / "inductor-avx2"),
         "MKL_ENABLE_INSTRUCTIONS": "AVX2",
         "ONEDNN_MAX_CPU_ISA": "AVX2",
         "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2".strip(),
