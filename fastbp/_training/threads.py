@@ -16,7 +16,12 @@ def for_each(work: Callable[[T, threading.Event], None], items: Iterable[T], thr
     The first error, or Ctrl-C, sets `abandoned`, and is raised once every thread has stopped. An
     executor would not do, since it refuses work once the main thread has exited.
     """
-    waiting, abandoned, errors = deque(items), threading.Event(), list[BaseException]()
+    abandoned = threading.Event()
+    if threads <= 1:
+        for item in items:
+            work(item, abandoned)
+        return
+    waiting, errors = deque(items), list[BaseException]()
 
     @contextlib.contextmanager
     def noting_errors() -> Iterator[None]:
