@@ -162,12 +162,14 @@ class CpuEngine(ArrayEngine):
 
     def _started(self, training: Training, rows: Rows) -> Training:
         """A single step is taken out of place, since a copy first would cost about as much."""
-        graph = tasks.gradient(self.plan, rows.observed, False)
-        is_one_step = training.table.shape[:2] == (1, 1) and training.batch_size <= self.chunk_rows
-        is_one_run = is_one_step and all(map(self._reads, rows.arrays))
-        if is_one_run and not lookups.lazily_updated(self.plan, graph, training.stages):
-            return training
-        return training.in_place()
+        if training.table.shape[:2] != (1, 1) or training.batch_size > self.chunk_rows:
+            return training.in_place()
+        plan = self.plan
+        is_lazy = plan.lookups and lookups.lazily_updated(
+            plan, tasks.gradient(plan, rows.observed, False), training.stages
+        )
+        is_one_run = all(map(self._reads, rows.arrays))
+        return training if is_one_run and not is_lazy else training.in_place()
 
     def update(
         self, stages: Stages, gradient: Array, start: Vectors, to: Vectors, coefficients: Array
