@@ -61,7 +61,7 @@ def test_a_kernel_that_needs_too_much_is_never_loaded(fused_emulator, monkeypatc
 def test_a_kernel_with_too_many_threads_is_never_launched(fused_emulator):
     network = CASE.network("cupy")
     fused_emulator.most_threads = 16
-    assert "needs 32 threads, and can have 16" in reason_for_per_layer(network)
+    assert "no room for the kernel's 32 threads" in reason_for_per_layer(network)
     assert fused_emulator.calls["kernel fused"] == 0
 
 

@@ -68,12 +68,6 @@ def cuModuleGetFunction(function, handle, name):
     store(function, MACHINE.new_handle(LoadedKernel(module, code)))
 
 
-@entry(POINTER, INT, POINTER)
-def cuFuncGetAttribute(value, attribute, function):
-    assert attribute == CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-    store(value, MACHINE.most_threads, INT)
-
-
 @entry(POINTER, INT, INT)
 def cuFuncSetAttribute(function, attribute, value):
     assert attribute == CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -84,7 +78,7 @@ def cuFuncSetAttribute(function, attribute, value):
 
 @entry(POINTER, POINTER, INT, SIZE)
 def cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, threads, shared_bytes):
-    store(blocks, 1, INT)
+    store(blocks, int(threads <= MACHINE.most_threads), INT)
 
 
 @entry(POINTER, *[ctypes.c_uint] * 7, POINTER, POINTER)

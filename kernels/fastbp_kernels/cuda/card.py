@@ -54,11 +54,9 @@ class Launcher(NamedTuple):
 
     function: Any
     threads: int
-    most_threads: int
-    """The most that a program could have, given the registers that each thread needs."""
     shared_bytes: int
     resident: int
-    """How many programs the card runs at once."""
+    """How many programs the card runs at once. It is 0 if one's threads need too many registers."""
 
     def __call__(self, programs: int, *arguments: Array | int, members: int = 1) -> None:
         values = [np.int64(value) if isinstance(value, int) else value for value in arguments]
@@ -222,9 +220,8 @@ class Card:
         # Above 48 KiB, shared memory has to be asked for.
         attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.funcSetAttribute(function.ptr, attribute, shared_bytes)
-        most = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function.ptr)
         each = driver.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, threads, shared_bytes)
-        return Launcher(function, threads, most, shared_bytes, max(1, each) * self.processors)
+        return Launcher(function, threads, shared_bytes, each * self.processors)
 
     def cache_token(self) -> object:
         """An object that changes when `cupy.clear_memo` unloads CuPy's own kernels.

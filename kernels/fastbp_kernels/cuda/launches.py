@@ -45,7 +45,8 @@ def _load(card: Card, kernel: Kernel) -> Launcher:
     need(binary.tensor_columns, "columns of tensor memory", MOST_TENSOR_COLUMNS)
     need(binary.scratch_bytes, "bytes of scratch memory", 0)
     launcher = card.load(binary.cubin, NAME, kernel.warps, binary.shared_bytes)
-    need(launcher.threads, "threads", launcher.most_threads)
+    if not launcher.resident:
+        raise Unfit(f"the card has no room for the kernel's {launcher.threads} threads")
     return launcher
 
 
