@@ -43,10 +43,10 @@ class BFGS(QuasiNewton):
                 f"BFGS takes at most {MOST_PARAMETERS:,} parameters that learn, got {count:,}, "
                 f"whose matrix would need {4e-9 * count**2:,.1f} GB: use LBFGS"
             )
-        return _Matrix(plan, progress)
+        return _DenseCurvature(plan, progress)
 
 
-class _Matrix(Curvature):
+class _DenseCurvature(Curvature):
     """H is a number times a packed triangle, so that rescaling it takes no pass over memory.
 
     The progress's one pair is H g and g for the latest gradient g, which saves a second product.

@@ -32,7 +32,7 @@ from .._ranks import Ranks
 from .settings import FitSettings
 
 
-class _Reader:
+class _ArrayReader:
     """Matches frames' columns by name, and checks arrays. It learns the names as they come."""
 
     def __init__(
@@ -78,7 +78,7 @@ class Binding:
             for each in settings:
                 each.check_chunks(*given, networks=len(settings), has_ranks=ranks.size > 1)
         columns = ranks.share(columns.learned(given.X, given.y))
-        self._reader = _Reader(plan, choice, columns, settings[0].class_weight, ranks)
+        self._reader = _ArrayReader(plan, choice, columns, settings[0].class_weight, ranks)
         self._made: dict[object, Dataset] = {}
 
     @property

@@ -28,7 +28,7 @@ SUMMARY_COLUMNS = 8
 """The features see at most so many mixtures of the classes or the targets."""
 
 
-class _Training(NamedTuple):
+class _CheckedInput(NamedTuple):
     """What `fit` was given, checked and read, without the rows that weigh 0."""
 
     reader: Reader
@@ -61,7 +61,7 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
             state["_reader"] = Reader.from_stored(state["_reader"])
         super().__setstate__(state)
 
-    def _start_fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> _Training:
+    def _start_fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> _CheckedInput:
         _arguments.positive("effort", self.effort)
         if y is None:
             raise ValueError(
@@ -83,7 +83,7 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
         reader, table, notes = Reader.fit(frame, y, weights, self.kinds)
         for note in notes:
             warnings.warn(note, stacklevel=3)
-        return _Training(reader, table, y[kept], weights[kept], groups)
+        return _CheckedInput(reader, table, y[kept], weights[kept], groups)
 
     def _end_fit(self, reader: Reader, **learned: Any) -> Self:
         """Nothing changes before this, so a fit that fails leaves the last one whole."""

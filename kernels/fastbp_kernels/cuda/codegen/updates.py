@@ -51,7 +51,9 @@ def generate(stages: Stages, ranges: tuple[int, ...], summing: bool) -> list[Ker
     cuts = [0, *(i for i, stage in enumerate(stages) if _reductions(stage)), len(stages)]
     return [
         Kernel(
-            tuple(signature.items()), _Writer(stages, bounds, summing).body(number, *cut), warps=4
+            tuple(signature.items()),
+            _UpdateWriter(stages, bounds, summing).body(number, *cut),
+            warps=4,
         )
         for number, cut in enumerate(pairwise(cuts))
     ]
@@ -70,7 +72,7 @@ def member_strides(stages: Stages, kernels: int) -> dict[str, int | str]:
     }
 
 
-class _Writer:
+class _UpdateWriter:
     """Writes one kernel."""
 
     def __init__(
