@@ -73,6 +73,25 @@ def check_blocks_and_derivatives():
         assert_close(ours.predict(ALL[0]), alone.predict(ALL[0]), 1e-10)
 
 
+def check_constants_and_formulas():
+    loss = fastbp.RowLoss(
+        lambda xp, row: (row.d3a[0, 0, 0, 1] - row.constants["k"] * row.a[0]) ** 2
+    )
+    last = fastbp.Formula(lambda xp, row: [xp.cos(row.x[0]) + row.constants["k"] * row.a[0]])
+    for optimizer in (fastbp.Adam(0.01), fastbp.BFGS()):
+        ours, alone = (
+            fastbp.Network(
+                [5, 6, 1, last], "tanh", loss, constants={"k": 1}, seed=0, dtype="float64"
+            )
+            for _ in range(2)
+        )
+        ours.fit(X, epochs=3, batch_size=None, optimizer=optimizer, comm=COMM)
+        alone.fit(ALL[0], epochs=3, batch_size=None, optimizer=optimizer)
+        assert alone.parameters["constants.k"] != 1
+        assert_close(ours.parameters["constants.k"], alone.parameters["constants.k"], 1e-10)
+        assert_close(ours.predict(ALL[0]), alone.predict(ALL[0]), 1e-9)
+
+
 def check_lookups():
     """On a sparse X, and on an embedding beside a grid."""
     coordinates = 1 / (1 + np.exp(-ALL[0][:, :2]))
@@ -87,6 +106,7 @@ def check_lookups():
 
 
 def equality(folder):
+    check_constants_and_formulas()
     check_lookups()
     check_blocks_and_derivatives()
     for backend in ("numpy", "numba"):
