@@ -25,7 +25,7 @@ class WorkingCopy:
         """Each epoch sets it to the network's stream before it draws."""
 
     def start(self, theta: Array, state: Array, average: Array = None) -> Vectors:
-        """Where steps from there start, on this backend. With no `state`, it is all zeros."""
+        """What the first step reads, on this backend. With no `state`, the optimizer's is zero."""
         backend, own = self.backend, self.vectors.state
         is_current, self.equal_state = state is self.equal_state, None
         theta = backend.asarray(theta, theta.dtype)

@@ -317,7 +317,7 @@ class Engine(ABC):
         return nan_unless_finite(self.xp, theta) + nan_unless_finite(self.xp, state)
 
     def _started(self, training: Training, rows: Rows) -> Training:
-        """The training as `_steps` can take it."""
+        """Copy the start to the working vectors, unless this engine can step out of place."""
         return training.in_place()
 
     def _steps_of_each(

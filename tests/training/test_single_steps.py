@@ -19,7 +19,7 @@ SETTINGS = {
 
 
 def partly_frozen(backend="numba"):
-    """Fixed and frozen parameters lie before, between and after those that learn."""
+    """Its fixed and frozen parameters are ones that a step must copy, and not update."""
     layers = [fastbp.Scaled(X), 9, fastbp.LayerNorm(), 7, 2, fastbp.Scaled(Y)]
     network = fastbp.Network(layers, "tanh", seed=0, backend=backend, dtype="float64")
     network.frozen = ["weights.1"]

@@ -30,8 +30,8 @@ def state_vectors(stages: tuple[Stage, ...]) -> int:
 
 
 @functools.cache
-def checking(stage: Stage) -> Stage:
-    """The stage with terms of the cost that are NaN wherever it writes what is not finite."""
+def with_finiteness_check(stage: Stage) -> Stage:
+    """The same stage, but it makes the cost NaN if it writes a number that is not finite."""
 
     def formula(xp: Namespace, *operands: Quantity) -> tuple[Quantity, ...]:
         results = stage.formula(xp, *operands)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ...engine import Stages, coefficient_names
 from ...formulas.tracing import ROW_REDUCTIONS, expression_of
-from ...formulas.updates import checking, state_vectors
+from ...formulas.updates import state_vectors, with_finiteness_check
 from ...graph import tasks
 from ...graph.heads import Observed
 from ...graph.nodes import Scatter
@@ -171,7 +171,7 @@ def _record_stages(
         ops.lookups.update_lazily(node, parts, stages, _coefficient_row(recorder, stages))
     barriers = _Barriers(recorder)
     with recorder.during(Section.FINISH):
-        for stage in map(checking, stages) if out_of_place else stages:
+        for stage in map(with_finiteness_check, stages) if out_of_place else stages:
             numbers = [ops.coefficients[name] for name in stage.coefficients]
             expression = expression_of(stage.formula, len(stage.reads) + len(numbers))
             spans = outside(plan.ranges(stage), [plan.slots[node.slot] for node in lazy])
@@ -182,13 +182,21 @@ def _record_stages(
                 barriers.after_step(span, reduces=expression.uses(ROW_REDUCTIONS))
             for i in stage.writes:
                 if latest[i] != results[i]:
-                    # What the first stage to write a vector has left out is copied.
-                    for span in outside([range(plan.size)], spans):
-                        recorder.copy(_part(results[i], span), _part(latest[i], span))
-                        barriers.after_step(span, reduces=False)
-                        recorder.check_finite(_part(latest[i], span))
-                        barriers.after_step(span, reduces=False)
+                    # This stage is the first to write the vector, so what it skips is copied.
+                    skipped = outside([range(plan.size)], spans)
+                    _record_checked_copies(recorder, barriers, results[i], latest[i], skipped)
                     latest[i] = results[i]
+
+
+def _record_checked_copies(
+    recorder: Recorder, barriers: "_Barriers", to: Matrix, source: Matrix, spans: Sequence[range]
+) -> None:
+    """Copy these parts of a flat vector, and make the total NaN unless they are finite."""
+    for span in spans:
+        recorder.copy(_part(to, span), _part(source, span))
+        barriers.after_step(span, reduces=False)
+        recorder.check_finite(_part(source, span))
+        barriers.after_step(span, reduces=False)
 
 
 def _part(vector: Matrix, span: range) -> Matrix:
