@@ -5,11 +5,12 @@ no lock. It looks at a stamp before and after it computes, and if a commit came 
 computes again on a copy of its own.
 """
 
+import operator
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -27,6 +28,9 @@ from .snapshots import Snapshot
 from .working_copy import WorkingCopy
 
 T = TypeVar("T")
+
+InPlace: TypeAlias = Sequence[Callable[[], object]]
+"""Calls that complete a `Progress` by changing its arrays. They must run no Python code."""
 
 _COPYING = threading.RLock()
 """Held while any network's parameters are copied in or out, so that no fork sees half of them."""
@@ -103,26 +107,21 @@ class Model:
         )
 
     def commit(
-        self,
-        theta: Array,
-        progress: Progress,
-        state: Array = None,
-        in_place: Callable[[], None] | None = None,
+        self, theta: Array, progress: Progress, state: Array = None, in_place: InPlace = ()
     ) -> None:
-        """Copy `theta` in, and any `state` into the progress's own. Views of them stay valid.
-
-        `in_place` completes the progress, where no other thread can copy it meanwhile.
-        """
-        stamp = object()
+        """Copy `theta` in, and any `state` into the progress's own. Views of them stay valid."""
+        stamp, calls = object(), map(operator.call, in_place)
         with _COPYING:
-            if in_place:
-                in_place()
-            # Python looks for Ctrl-C only at calls and loops, and there are none from here on.
-            self._stamp = None
-            self.theta[:] = theta
-            if state is not None:
-                progress.state[:] = state
-            self.progress, self._trial, self._stamp = progress, None, stamp
+            # Python looks for Ctrl-C only after its own calls and in its own loops. So it can come
+            # once all of these calls are made, and then not until the network is whole.
+            try:
+                list(calls)
+            finally:
+                self._stamp = None
+                self.theta[:] = theta
+                if state is not None:
+                    progress.state[:] = state
+                self.progress, self._trial, self._stamp = progress, None, stamp
 
     def working_copy(self, backend: ArrayBackend, state_vectors: int) -> WorkingCopy:
         copy = self._working_copy

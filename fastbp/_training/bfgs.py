@@ -2,18 +2,23 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.graph.plan import Plan
 
+from .._model.model import InPlace
 from .._model.progress import InverseHessian, Progress
 from .line_search import Point
 from .quasi_newton import Curvature, QuasiNewton
 
 MOST_PARAMETERS = 20_000
 """Their matrix takes 1.6 GB."""
+
+LARGEST_CHANGE = 1e200
+"""Of an element of the triangle in one step. No number of such steps can overflow it."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,6 @@ class _DenseCurvature(Curvature):
         self._places = places[learns[places]]
         """In the flat vector, of H's rows, which are in the order that a file has."""
         self._H, self._pairs = progress.inverse_hessian, progress.pairs
-        self._pending: tuple[Array, Array, float, Array] | None = None
 
     def times(self, gradient: Array) -> Array:
         if self._pairs and (self._pairs[0][1] == gradient).all():
@@ -69,8 +73,11 @@ class _DenseCurvature(Curvature):
             self._latest = np.stack([self._product(gradient), gradient])
         return self._latest[0]
 
-    def learn(self, progress: Progress, s: Array, y: Array, end: Point) -> Progress:
+    @np.errstate(all="ignore")
+    def learn(self, progress: Progress, s: Array, y: Array, end: Point) -> tuple[Progress, InPlace]:
         """H ← (H − Hy Hyᵀ / yᵀHy + φ yᵀHy v vᵀ) / τ + s sᵀ / sᵀy, with v = s / sᵀy − Hy / yᵀHy."""
+        from scipy.linalg.blas import dspr, dspr2
+
         (Hg, g), new_g, sy = self._latest, end.gradient, s @ y
         if self._H is None:
             # The identity, in the units of the first step.
@@ -78,26 +85,25 @@ class _DenseCurvature(Curvature):
             Hg = self._product(g)
         new_Hg = self._product(new_g)
         Hy = new_Hg - Hg
-        if not (yHy := y @ Hy) > 0:  # Only rounding can make it so.
-            return progress
+        yHy, (triangle, scale) = y @ Hy, self._H
         # The step is a multiple of H g, which gives sᵀH⁻¹s with no inverse.
         tau, phi = _scaling_and_mix((s @ g) ** 2 / (g @ Hg) / sy, yHy / sy, len(self._places))
 
         # Multiplied out, τ H gains a Hy Hyᵀ + u sᵀ + s uᵀ.
         a, u = (phi - 1) / yHy, s * (0.5 * (phi * yHy / sy + tau) / sy) - Hy * (phi / sy)
         new_Hg = (new_Hg + Hy * (a * (Hy @ new_g)) + u * (s @ new_g) + s * (u @ new_g)) / tau
-        triangle, scale = self._H
-        self._pending = (u / scale)[self._places], s[self._places], a / scale, Hy[self._places]
+        u, s, a, Hy = u[self._places] / scale, s[self._places], a / scale, Hy[self._places]
+        change = abs(u).max() * abs(s).max() + abs(a) * abs(Hy).max() ** 2
+        is_in_range = change < LARGEST_CHANGE and 0 < scale / tau < math.inf
+        if not (yHy > 0 and is_in_range and np.isfinite(new_Hg).all()):
+            # Rounding has spoiled H, as it does where the cost falls towards 0 for ever.
+            self._H, self._pairs = None, ()
+            return progress.without_curvature(), ()
         self._H, self._pairs = InverseHessian(triangle, scale / tau), (np.stack([new_Hg, new_g]),)
-        return progress._replace(inverse_hessian=self._H, pairs=self._pairs)
-
-    def finish(self) -> None:
-        from scipy.linalg.blas import dspr, dspr2
-
-        if self._pending and self._H:
-            (u, s, a, Hy), self._pending = self._pending, None
-            dspr2(len(s), 1.0, u, s, self._H.triangle, overwrite_ap=True)
-            dspr(len(s), a, Hy, self._H.triangle, overwrite_ap=True)
+        return progress._replace(inverse_hessian=self._H, pairs=self._pairs), (
+            partial(dspr2, len(s), 1.0, u, s, triangle, overwrite_ap=True),
+            partial(dspr, len(s), a, Hy, triangle, overwrite_ap=True),
+        )
 
     def _product(self, vector: Array) -> Array:
         from scipy.linalg.blas import dspmv

@@ -8,6 +8,7 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.graph.plan import Plan
 
 from .. import _arguments
+from .._model.model import InPlace
 from .._model.progress import Progress
 from .line_search import Point
 from .quasi_newton import Curvature, QuasiNewton
@@ -73,9 +74,9 @@ class _Pairs(Curvature):
         result[gradient == 0] = 0
         return result
 
-    def learn(self, progress: Progress, s: Array, y: Array, end: Point) -> Progress:
+    def learn(self, progress: Progress, s: Array, y: Array, end: Point) -> tuple[Progress, InPlace]:
         self._append(s, y)
-        return progress._replace(pairs=self._views)
+        return progress._replace(pairs=self._views), ()
 
     def _rows(self) -> Array:
         return self._buffer[self._stop - len(self._views) : self._stop].swapaxes(0, 1)

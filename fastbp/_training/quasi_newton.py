@@ -17,7 +17,7 @@ from fastbp_kernels.graph.plan import Plan
 
 from .. import _arguments
 from .._model.diagnosis import before_any_step
-from .._model.model import Model
+from .._model.model import InPlace, Model
 from .._model.progress import Progress
 from .line_search import Point, strong_wolfe
 from .objectives import Objective
@@ -35,11 +35,8 @@ class Curvature(ABC):
         """H times the gradient. With nothing learned yet, H is the identity."""
 
     @abstractmethod
-    def learn(self, progress: Progress, s: Array, y: Array, end: Point) -> Progress:
+    def learn(self, progress: Progress, s: Array, y: Array, end: Point) -> tuple[Progress, InPlace]:
         """From a step s that has changed the gradient by y, after a call of `times`."""
-
-    def finish(self) -> None:  # noqa: B027
-        """Do what `learn` has left to be done in place, while the step is being committed."""
 
 
 class QuasiNewton(ABC):
@@ -106,11 +103,12 @@ class Iterations(Trainer):
         progress = before._replace(
             epochs=before.epochs + 1, kind=self._method.kind, steps=before.steps + 1
         )
+        in_place: InPlace = ()
         # Only a step with positive curvature keeps the next direction downhill.
         if s @ y > 1e-10 * math.sqrt((s @ s) * (y @ y)):
-            progress = self._curvature.learn(progress, s, y, end)
+            progress, in_place = self._curvature.learn(progress, s, y, end)
         with model.backend.active():
-            model.commit(model.to_backend(end.theta), progress, in_place=self._curvature.finish)
+            model.commit(model.to_backend(end.theta), progress, in_place=in_place)
         self._point, self._curvature_of = end, progress
 
     def _current(self) -> Point:

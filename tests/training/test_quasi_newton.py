@@ -1,5 +1,7 @@
 """The matrices of L-BFGS and BFGS, against their textbook forms, and what BFGS is for."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -40,24 +42,44 @@ def test_lbfgs_steps_along_the_product_of_its_last_updates():
         assert_along(changes[i, 0], -H @ path[i, 1])
 
 
-def test_bfgs_steps_as_the_self_scaled_broyden_update_of_a_full_matrix_does():
-    path, _ = path_of(fastbp.BFGS(), 25)
-    changes, n = np.diff(path, axis=0), path.shape[2]
-    s, y = changes[0]
-    H = np.eye(n) * (s @ y) / (y @ y)
-    for (s, y), (_, gradient) in zip(changes, path, strict=False):
-        assert_along(s, -H @ gradient)
-        b, h = s @ np.linalg.solve(H, s) / (s @ y), y @ H @ y / (s @ y)
-        a = b * h - 1
-        rho = min(1, h * (1 - np.sqrt(a / (1 + a))))
-        theta = max((rho - 1) / a, min(1 / rho, (1 - b) / b))
-        sigma, tau = 1 + theta * a, min(1, 1 / b)
-        root = sigma ** (1 / (1 - n))
-        tau = min(tau * root, sigma) if theta <= 0 else tau * min(root, 1 / theta)
-        Hy = H @ y
-        v = s / (s @ y) - Hy / (y @ Hy)
-        mixed = (1 - theta) / sigma * (y @ Hy) * np.outer(v, v)
-        H = (H - np.outer(Hy, Hy) / (y @ Hy) + mixed) / tau + np.outer(s, s) / (s @ y)
+def matrix_of(network):
+    """BFGS's H, from the upper triangle by columns that the file format gives."""
+    triangle, scale = network._model.progress.inverse_hessian
+    lower = np.zeros((len(parameters(network)),) * 2)
+    lower[np.tril_indices_from(lower)] = triangle
+    return scale * (lower + np.tril(lower, -1).T)
+
+
+def test_bfgs_keeps_a_positive_definite_matrix_that_meets_the_secant_equation():
+    (path, _), network = path_of(fastbp.BFGS(), 25), CASE.network("numpy", "float64")
+    changes = np.diff(path, axis=0)
+    for (s, y), (_, gradient), (next_step, _) in zip(changes, path[1:], changes[1:], strict=False):
+        network.fit(X, Y, epochs=1, optimizer=fastbp.BFGS())
+        H = matrix_of(network)
+        assert_close(H @ y, s, 1e-8)
+        assert np.linalg.eigvalsh(H).min() > 0
+        assert_along(next_step, -H @ gradient)
+
+
+def test_bfgs_converges_superlinearly_on_a_convex_cost():
+    """As the Broyden family does: each error is an ever smaller share of the one before it."""
+    network, errors = fastbp.Network([3, 1], dtype="float64", seed=0), []
+    rows = np.float64(X) * [1, 10, 0.1]
+    best = np.linalg.lstsq(np.column_stack([rows, np.ones(len(X))]), np.float64(Y[:, 0]))[0]
+
+    def note(history):
+        errors.append(np.linalg.norm(parameters(network) - best))
+        return errors[-1] < 1e-9
+
+    assert network.fit(rows, Y, epochs=30, optimizer=fastbp.BFGS(), callback=note).stopped_early
+    assert max(errors[-1] / errors[-2], errors[-2] / errors[-3]) < 0.1
+
+
+def test_bfgs_on_separable_classes_leaves_a_network_that_opens():
+    network = fastbp.Network([3, 4, 1], "tanh", "logistic", dtype="float64", seed=0)
+    history = network.fit(X, X[:, 0] > 0, epochs=2000, optimizer=fastbp.BFGS())
+    assert history.loss[-1] < 1e-100
+    assert np.array_equal(parameters(pickle.loads(pickle.dumps(network))), parameters(network))
 
 
 def test_bfgs_gains_digits_that_lbfgs_does_not():
