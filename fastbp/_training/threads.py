@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -16,42 +16,43 @@ def for_each(work: Callable[[T, threading.Event], None], items: Iterable[T], thr
     The first error, or Ctrl-C, sets `abandoned`, and is raised once every thread has stopped. An
     executor would not do, since it refuses work once the main thread has exited.
     """
-    abandoned = threading.Event()
-    if threads <= 1:
-        for item in items:
+    abandoned, waiting, errors = threading.Event(), deque(items), list[BaseException]()
+
+    def take_items() -> None:
+        while not abandoned.is_set():
+            try:
+                item = waiting.popleft()
+            except IndexError:
+                return
             work(item, abandoned)
-        return
-    waiting, errors = deque(items), list[BaseException]()
 
-    @contextlib.contextmanager
-    def noting_errors() -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            errors.append(error)
-            abandoned.set()
+    def help_while_holding(lock: threading.Lock) -> None:
+        with lock:
+            try:
+                take_items()
+            except BaseException as error:
+                errors.append(error)
+                abandoned.set()
 
-    def take_items(done: threading.Event) -> None:
-        with noting_errors():
-            while not abandoned.is_set():
-                try:
-                    item = waiting.popleft()
-                except IndexError:
-                    break
-                work(item, abandoned)
-        done.set()
+    def wait_for_helpers() -> None:
+        """One that has not yet begun needs no waiting for, since it will find nothing to take."""
+        for lock in locks:
+            with lock:
+                pass
 
-    helpers: list[threading.Event] = []
-    # An exiting interpreter starts no threads, and then the caller does it all.
-    with noting_errors(), contextlib.suppress(RuntimeError):
-        for done in [threading.Event() for _ in range(threads - 1)]:
-            threading.Thread(target=take_items, args=[done], name="fastbp-members").start()
-            helpers.append(done)
-    take_items(threading.Event())
-    for done in helpers:
-        while not done.is_set():
-            with noting_errors():
-                done.wait()
+    locks = [threading.Lock() for _ in range(threads - 1)]
+    try:
+        # An exiting interpreter starts no threads, and then the caller does it all.
+        with contextlib.suppress(RuntimeError):
+            for lock in locks:
+                name = "fastbp-members"
+                threading.Thread(None, help_while_holding, name, [lock], daemon=True).start()
+        take_items()
+        wait_for_helpers()
+    except BaseException:
+        abandoned.set()
+        wait_for_helpers()
+        raise
     if errors:
         # An error that stayed in the list would keep its own traceback's frames alive.
         del errors[1:]
