@@ -141,6 +141,22 @@ def test_graphs_are_recorded_again_once_cupy_has_unloaded_its_own_kernels():
     assert_close(parameters(network), parameters(reference), 1e-5)
 
 
+@pytest.mark.parametrize(("version", "name"), [(120901, "so.12"), (130100, "so.13")])
+def test_cublas_is_the_version_that_made_cupys_handle(emulator, monkeypatch, version, name):
+    from fastbp_kernels.cuda import card
+
+    monkeypatch.setattr(card.cuda.cublas, "getVersion", lambda handle: version)
+    monkeypatch.setattr(card, "CDLL", str)
+    assert card._cublas_library.__wrapped__() == f"libcublas.{name}"
+
+
+@pytest.mark.parametrize(("capability", "mebibytes"), [(89, 4), (90, 32)])
+def test_the_workspace_of_cublas_suits_the_card(emulator, capability, mebibytes):
+    emulator.capability, cuda = capability, pytest.importorskip("cupy").cuda
+    CASE.network("cupy")._backend.card.capture(lambda: None)
+    assert emulator[cuda.get_cublas_handle()].workspace_bytes == mebibytes << 20
+
+
 def test_fit_gives_back_its_copy_of_the_rows(pool):
     """At once, and not when the garbage collector next runs."""
     network, used = CASE.network("cupy"), []

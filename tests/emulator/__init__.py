@@ -43,12 +43,13 @@ def install():
         import cupy
     # CuPy loads cuBLAS, which need not be installed, when its wrapper is first asked for.
     with mock.patch("cuda.pathfinder.load_nvidia_dynamic_lib"):
-        from cupy.cuda import cublas  # noqa: F401
+        from cupy.cuda import cublas
     from fastbp_kernels.cuda import card
 
     cupy.cuda.thrust.argsort = libraries.argsort
     sys.modules["cupy.cuda.nccl"] = libraries.NCCL
-    card._cublas_library = lambda: libraries.CUBLAS
+    cublas.getVersion = lambda handle: 120901
+    card.CDLL = {"libcublas.so.12": libraries.CUBLAS}.__getitem__
     images.watch_fastbps_compiler()
     images.precompile_cupys_headers()
 

@@ -41,7 +41,7 @@ def _array_at(address, shape, dtype):
 @dataclass
 class CublasHandle:
     stream: int = 0
-    has_workspace: bool = False
+    workspace_bytes: int = 0
 
 
 @replaces(cycublas, POINTER)
@@ -57,19 +57,19 @@ def cublasDestroy(handle):
 @replaces(cycublas, POINTER, POINTER)
 def cublasSetStream(handle, stream):
     """As the manual says, this also forgets the workspace."""
-    MACHINE[handle].stream, MACHINE[handle].has_workspace = stream, False
+    MACHINE[handle].stream, MACHINE[handle].workspace_bytes = stream, 0
 
 
 def cublasSetWorkspace_v2(handle, address, size):
     assert address % 256 == 0
-    MACHINE[handle].has_workspace = True
+    MACHINE[handle].workspace_bytes = size
 
 
 def cublasGemmEx(handle, transposes_a, transposes_b, m, n, k, alpha, *rest):
     """C = alpha op(A) op(B) + beta C. Each matrix is an address, a type and a leading dimension."""
     a, b, beta, c, compute = rest[0:3], rest[3:6], rest[6], rest[7:10], ComputeType(rest[10])
     stream, dtype = MACHINE.stream(MACHINE[handle].stream), DATA_TYPES[c[1]]
-    if stream.captured is not None and not MACHINE[handle].has_workspace:
+    if stream.captured is not None and not MACHINE[handle].workspace_bytes:
         raise CudaError(Status.CAPTURE_UNSUPPORTED, "cuBLAS would allocate within the graph")
     scalars = [np.frombuffer(ctypes.string_at(x, dtype.itemsize), dtype)[0] for x in (alpha, beta)]
     assert scalars == [1, 0]

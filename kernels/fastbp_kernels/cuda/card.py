@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import cupy
 import cupyx
 import numpy as np
-from cuda.pathfinder import load_nvidia_dynamic_lib
 from cupy import cuda
 
 from ..aliases import Array
@@ -25,8 +24,9 @@ from .codegen.compiler import GpuTarget
 # No process-wide setting can lower the precision of a pedantic product.
 COMPUTE_TYPES = {"full": "32F_PEDANTIC", "tf32": "32F_FAST_TF32", "bf16": "32F_FAST_16BF"}
 WARP = 32
-WORKSPACE_BYTES = 4 << 20
-"""cuBLAS gets a workspace of this size in a graph, or it would allocate one at every replay."""
+WORKSPACE_BYTES, HOPPER_WORKSPACE_BYTES = 4 << 20, 32 << 20
+"""In a graph cuBLAS gets a workspace, or it would allocate one at every replay. These are the sizes
+that NVIDIA recommends, and later cards get Hopper's."""
 
 
 @dataclass
@@ -79,8 +79,13 @@ class _CapturedGraph(NamedTuple):
 
 @functools.cache
 def _cublas_library() -> CDLL:
-    """The copy that CuPy has loaded. CuPy's own wrappers refuse to be captured in a graph."""
-    return CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+    """The copy that made CuPy's handle. CuPy's own wrappers refuse to be captured in a graph.
+
+    Two major versions may be loaded, and neither can read the other's handles. The system finds a
+    library that is loaded already by its name alone.
+    """
+    major = cuda.cublas.getVersion(cuda.get_cublas_handle()) // 10_000
+    return CDLL(f"cublas64_{major}.dll" if os.name == "nt" else f"libcublas.so.{major}")
 
 
 _memoized_token = cupy.memoize()(lambda: object())
@@ -254,11 +259,12 @@ class Card:
 
         pool, handle = cuda.MemoryPool(allocate), cuda.get_cublas_handle()
         stream = cuda.Stream(non_blocking=True)
+        size = HOPPER_WORKSPACE_BYTES if self.target.capability >= 90 else WORKSPACE_BYTES
         with _using(stream), cuda.using_allocator(pool.malloc):
-            workspace = cupy.empty(WORKSPACE_BYTES, np.uint8)
+            workspace = cupy.empty(size, np.uint8)
             cuda.cublas.setStream(handle, stream.ptr)
             status = _cublas_library().cublasSetWorkspace_v2(
-                c_void_p(handle), c_void_p(workspace.data.ptr), c_size_t(WORKSPACE_BYTES)
+                c_void_p(handle), c_void_p(workspace.data.ptr), c_size_t(size)
             )
             cuda.cublas.check_status(status)
             stream.begin_capture()
