@@ -38,7 +38,8 @@ def install():
     assert not obstacle(), obstacle()
     from . import driver, images, libraries  # noqa: F401 (Importing them replaces CUDA's.)
 
-    # CuPy's accelerators are machine code, as its own kernels would be.
+    # CuPy's accelerators are machine code, as its own kernels would be. fastbp turns them off
+    # for itself, and this does so for the tests' own sums.
     with mock.patch.dict(os.environ, CUPY_COMPILE_WITH_PTX="1", CUPY_ACCELERATORS=""):
         import cupy
     # CuPy loads cuBLAS, which need not be installed, when its wrapper is first asked for.

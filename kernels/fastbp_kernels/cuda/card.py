@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import cupy
 import cupyx
 import numpy as np
-from cupy import cuda
+from cupy import _core, cuda
 
 from ..aliases import Array
 from .codegen.compiler import GpuTarget
@@ -110,6 +110,38 @@ def _using(stream: Any) -> Iterator[None]:
         previous.use()
 
 
+class _NoAccelerators:
+    """Within this CuPy reduces with its own kernels, which the tests run, and not with CUB's.
+
+    CUB's take seconds to compile. The setting is the process's, so the first thread to enter
+    changes it, and the last to leave puts the user's back.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._entered = threading.Lock(), 0
+        self._users: tuple[Any, Any] = (), ()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._entered:
+                self._users = _core.get_routine_accelerators(), _core.get_reduction_accelerators()
+                self._set((), ())
+            self._entered += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._entered -= 1
+            if not self._entered:
+                self._set(*self._users)
+
+    def _set(self, routines: Sequence[int], reductions: Sequence[int]) -> None:
+        _core.set_routine_accelerators(routines)
+        _core.set_reduction_accelerators(reductions)
+
+
+_NO_ACCELERATORS = _NoAccelerators()
+
+
 class Card:
     xp = cupy
 
@@ -137,7 +169,7 @@ class Card:
         """Make this card the current one. On leaving the outermost block, wait for its work."""
         _refuse_forked_child()
         try:
-            with cuda.Device(self.index), self._as_one_call():
+            with cuda.Device(self.index), _NO_ACCELERATORS, self._as_one_call():
                 yield
         except cuda.memory.OutOfMemoryError as error:
             raise MemoryError(
