@@ -121,7 +121,12 @@ class Model:
                 self.theta[:] = theta
                 if state is not None:
                     progress.state[:] = state
-                self.progress, self._trial, self._stamp = progress, None, stamp
+                self.progress, self._trial = progress, None
+                try:
+                    # A card has only queued the copy, and a reader may be on another stream.
+                    self.backend.synchronize()
+                finally:
+                    self._stamp = stamp
 
     def working_copy(self, backend: ArrayBackend, state_vectors: int) -> WorkingCopy:
         copy = self._working_copy
@@ -192,7 +197,9 @@ class Model:
         with _COPYING:
             if self._trial and not sees_trials and self._trial[0] != threading.get_ident():
                 return self._trial[1].copy()
-            return self.theta.copy()
+            theta = self.theta.copy()
+            self.backend.synchronize()  # The next commit must not overtake a queued copy.
+            return theta
 
     def _place(self, snapshot: Snapshot, placement: Placement) -> None:
         dispatcher, dtype = Dispatcher(placement), self.architecture.plan.dtype

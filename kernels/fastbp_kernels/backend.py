@@ -129,6 +129,9 @@ class ArrayBackend(ABC):
         """Whatever touches this backend's arrays does so within this."""
         return NO_CONTEXT
 
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the work that this thread has queued, so that every other sees its results."""
+
     @abstractmethod
     def engine(self, plan: Plan) -> Any:
         """An `Engine` for the plan."""

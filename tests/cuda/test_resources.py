@@ -111,6 +111,27 @@ def test_an_epoch_waits_for_the_card_once(either_route, monkeypatch):
     assert [counts[2][name] for name in launched] == [0, 0, 0]
 
 
+def test_a_reader_on_another_stream_sees_the_epoch_that_was_committed(cupy):
+    network, reference, seen = CASE.network("cupy"), CASE.reference(), []
+
+    def read(history):
+        with cupy.cuda.Stream(non_blocking=True):
+            seen.append(network.predict(X))
+
+    network.fit(X, Y, callback=read, **ONE_EPOCH)
+    reference.fit(X, Y, **ONE_EPOCH)
+    assert_close(seen[0], reference.predict(X), 1e-5)
+
+
+def test_a_commit_does_not_overtake_a_readers_copy(cupy):
+    model = CASE.network("cupy")._model
+    before = model.theta.get()
+    with cupy.cuda.Stream(non_blocking=True) as readers:
+        copy = model._whole_theta(sees_trials=False)
+    model.commit(model.theta + 1, model.progress)
+    assert_close(copy.get(readers), before, 0)
+
+
 def test_fit_keeps_the_stream_that_the_user_has_chosen(cupy, monkeypatch):
     leave = cupy.cuda.Stream.__exit__
 

@@ -104,6 +104,9 @@ class CudaBackend(ArrayBackend):
     def active(self) -> AbstractContextManager[None]:
         return self.card.active()
 
+    def synchronize(self) -> None:
+        self.xp.cuda.get_current_stream().synchronize()
+
     def engine(self, plan: Plan) -> Engine:
         if plan.sparse:  # Each batch has a size of its own, so its steps cannot be replayed.
             return ArrayEngine(plan, self)
