@@ -228,18 +228,27 @@ def test_memory_that_cupy_has_cached_is_not_full_memory(emulator, pool):
     assert_close(parameters(network), parameters(reference), 1e-5)
 
 
-@pytest.mark.parametrize(("room", "call"), [(0, "gradients"), (0, "fit"), (1 << 20, "fit")])
-def test_running_out_of_memory_leaves_the_network_whole(emulator, pool, room, call):
-    """With the most room, it runs out while it records a graph."""
+@pytest.mark.parametrize("call", ["gradients", "fit"])
+def test_running_out_of_memory_leaves_the_network_whole(emulator, pool, call):
     network = CASE.network("cupy")
     before, blocks = pickle.dumps(network), fill_the_card(emulator, pool)
-    emulator.capacity += room
     with pytest.raises(MemoryError, match=r"GPU 0 \(Emulator\) is out of memory"):
         getattr(network, call)(X, Y)
     blocks.clear()
     emulator.capacity += 1 << 30
     assert pickle.dumps(network) == before
     assert_same_gradients(network.gradients(X, Y), WANTED, 1e-5)
+
+
+def test_with_no_room_for_a_graph_the_steps_run_uncaptured(emulator, pool):
+    network, reference = CASE.network("cupy"), CASE.reference()
+    blocks = fill_the_card(emulator, pool)
+    emulator.capacity += 1 << 20
+    with pytest.warns(RuntimeWarning, match="capturing a CUDA graph failed: OutOfMemoryError"):
+        network.fit(X, Y, **ONE_EPOCH)
+    blocks.clear()
+    reference.fit(X, Y, **ONE_EPOCH)
+    assert_close(parameters(network), parameters(reference), 1e-5)
 
 
 def test_device_memory_does_not_grow_with_host_rows(emulator, pool, monkeypatch):

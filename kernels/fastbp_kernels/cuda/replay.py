@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -23,7 +24,8 @@ Steps: TypeAlias = Callable[[Training, Rows, Array], Array]
 class Recording(NamedTuple):
     """A graph, and the arrays whose addresses are fixed in it."""
 
-    launch: Callable[[], None]
+    launch: Callable[[], None] | None
+    """None if the steps could not be captured."""
     rows: Rows
     table: Array
     cost: Array
@@ -37,6 +39,8 @@ class Replay:
     def __init__(self, card: Card) -> None:
         self._card = card
         self._recordings: dict[Hashable, Recording] = {}
+        self._failure = ""
+        """Why a capture has failed. No other is tried after that."""
 
     def run(
         self, steps: Steps, training: Training, rows: Rows, order: Array, table: Array
@@ -45,7 +49,7 @@ class Replay:
         xp, batch, total = self._card.xp, training.batch_size, 0.0
         batch_elements = batch * sum(array.shape[1] for array in rows.arrays)
         at_once = max(1, min(MOST_STEPS, MOST_ELEMENTS // batch_elements))
-        count = len(rows.X if order is None else order)
+        count, had_failed = len(rows.X if order is None else order), bool(self._failure)
         for places, own in zip(
             spans(count, at_once * batch), spans(len(table), at_once), strict=True
         ):
@@ -58,8 +62,15 @@ class Replay:
                 else:
                     xp.take(array, order[places], axis=0, out=buffer)
             recording.table[:] = table[own]
-            recording.launch()
-            total = total + recording.cost
+            if recording.launch:
+                recording.launch()
+                total = total + recording.cost
+            else:
+                total = total + steps(training, recording.rows, recording.table)
+        # Only steps that have run show that the fault was the capture's, and not their own.
+        if self._failure and not had_failed:
+            message = f"{self._failure}, so fastbp launches each step by itself"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return total
 
     def _recording(
@@ -73,7 +84,11 @@ class Replay:
             if len(self._recordings) >= KEPT_GRAPHS:
                 self._recordings.clear()
             rows = like.map(lambda array: xp.empty((count, array.shape[1]), array.dtype))
-            own_table = xp.empty_like(table)
-            launch, cost = self._card.capture(lambda: steps(training, rows, own_table))
+            own_table, launch, cost = xp.empty_like(table), None, None
+            if not self._failure:
+                try:
+                    launch, cost = self._card.capture(lambda: steps(training, rows, own_table))
+                except Exception as error:  # Even another thread's wait for the card spoils one.
+                    self._failure = f"capturing a CUDA graph failed: {error!r}"
             recording = self._recordings[key] = Recording(launch, rows, own_table, cost, vectors)
         return recording
