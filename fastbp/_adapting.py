@@ -69,19 +69,20 @@ def mean_cost(
     """A function that gives the flat gradient and J. Its rows are checked and staged once."""
     model = network._model
 
-    def bound(engines: EngineChoice) -> Callable[[], tuple[Array, float]]:
+    def bound(engines: EngineChoice) -> MeanCost:
         choice = engines.with_loss(model.plan, loss)
         observations = observe(choice.engine(model.plan).plan, choice.backend, *given[:3])
         data = Resident(choice.engine(model.plan, observations.rows), observations)
-        objective = MeanCost(model, choice, data, l2)
+        return MeanCost(model, choice, data, l2)
 
-        def evaluate() -> tuple[Array, float]:
-            with choice.backend.active():
-                return objective.at()
+    with model.backend.active():
+        staged = bound(model.engines)
 
-        return evaluate
+    def evaluate(engines: EngineChoice) -> tuple[Array, float]:
+        # A card that was only chosen keeps no rows between calls. Its estimate counts the copies.
+        return (staged if engines.backend is model.backend else bound(engines)).at()
 
-    return dispatched(model, given.X, bound)
+    return lambda: dispatched(model, given.X, evaluate, task="fit")
 
 
 def as_gradients(network: Network, flat: Array, cost: float) -> Gradients:

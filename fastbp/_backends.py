@@ -63,28 +63,42 @@ class Placement(NamedTuple):
     precision: str = "full"
 
 
-def open_cupy(placement: Placement, turn: int | None = None) -> ArrayBackend:
-    """With a `turn` and no device, processes take the cards in turn."""
+def card_count() -> int:
+    """It raises unless CuPy finds a card. It starts none."""
     if importlib.util.find_spec("cupy") is None:
         raise BackendUnavailableError(
             "the cupy backend needs CuPy, which is not installed: install fastbp with the extra "
             'for your driver, as in pip install ".[cuda12]" or ".[cuda13]"'
         )
     try:
-        from fastbp_kernels.cuda.backend import shared_backend
-        from fastbp_kernels.cuda.card import card_count, open_card
+        from fastbp_kernels.cuda import card
 
-        device = placement.device
-        if device is None and turn is not None:
-            device = turn % card_count()
+        return card.card_count()
+    except Exception as error:  # A broken CUDA installation fails in many ways.
+        raise _no_card(error) from error
+
+
+def open_cupy(placement: Placement, turn: int | None = None) -> ArrayBackend:
+    """With a `turn` and no device, processes take the cards in turn."""
+    count, device = card_count(), placement.device
+    from fastbp_kernels.cuda.backend import shared_backend
+    from fastbp_kernels.cuda.card import open_card
+
+    if device is None and turn is not None:
+        device = turn % count
+    try:
         return shared_backend(open_card(device), placement.precision)
     except (ValueError, MemoryError):
         raise
-    except Exception as error:  # A broken CUDA installation fails in many ways.
-        raise BackendUnavailableError(
-            "the cupy backend needs an NVIDIA GPU, its driver, and the matching extra, cuda12 or "
-            f"cuda13. CuPy says: {error}"
-        ) from error
+    except Exception as error:
+        raise _no_card(error) from error
+
+
+def _no_card(error: Exception) -> BackendUnavailableError:
+    return BackendUnavailableError(
+        "the cupy backend needs an NVIDIA GPU, its driver, and the matching extra, cuda12 or "
+        f"cuda13. CuPy says: {error}"
+    )
 
 
 def _open_numba(placement: Placement) -> ArrayBackend:

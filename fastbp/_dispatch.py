@@ -1,51 +1,73 @@
 """Which backend takes a call. Under "auto", arrays live on the host, and each call is dispatched.
 
-No card and no Apple core has been timed, so the limits here come from arithmetic alone.
+No card and no Apple core has been timed, so the figures here come from arithmetic alone.
 """
 
 import functools
+import math
 import platform
+import warnings
 from collections.abc import Callable, Sized
 from typing import NamedTuple, TypeVar
+
+from numpy.lib import NumpyVersion
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.arrays.blas import is_accelerate
 from fastbp_kernels.arrays.engine import NumpyBackend
 from fastbp_kernels.backend import ArrayBackend, card_of
+from fastbp_kernels.graph import tasks
+from fastbp_kernels.graph.plan import Plan
 
-from ._backends import BackendUnavailableError, Placement, checked, open_backend, open_cupy
+from ._backends import (
+    BackendUnavailableError,
+    Placement,
+    card_count,
+    checked,
+    open_backend,
+    open_cupy,
+)
 from ._ranks import ALONE, Ranks
 
 T = TypeVar("T")
 
-FEWEST_ROWS = 512
-"""With fewer, sending the weights to a card takes as long as multiplying by them."""
+LEAST_SECONDS = {"predict": 2.0, "gradients": 2.0, "fit": 0.1}
+"""What a pass or an epoch must take the CPU, since a card needs seconds to start. The number of
+epochs plays no part, so that training in several calls stays on one backend."""
 
-LEAST_WORK, LEAST_WORK_IN_STEP = 1 << 30, 1 << 20
-"""Rows times weights. A CPU has done less before a card has started, on a call or on a step."""
+LEAST_SPEED_UP = 2
 
-WEIGHTS_FOR_A_COLUMN = 32
-"""A CPU multiplies by about so many weights while one number travels to a card or back."""
+SMALL_CALL = 1 << 24
+"""Rows times parameters. A smaller call is too quick for a card, so nothing is estimated."""
 
-WIDE = 512
-"""Weights for each unit, from which on a network's work is nearly all in large products."""
+MULTIPLY_ADDS = {"float32": 4e12, "float64": 4e12 / 64}
+MEMORY_BYTES, COPIED_BYTES, LAUNCHES = 250e9, 5e9, 2e5
+"""What a modest consumer card does in a second. The copies are between it and the host."""
+
+OLDEST_CUPY = "14.3.0"
+"""The oldest that the tests run on."""
+
+WIDE, LARGE_BATCH = 512, 512
+"""From so many weights for each unit, and so many rows, nearly all work is in large products."""
+
+card_failure = ""
+"""Once a card that was only chosen has failed, why. The process then chooses none again."""
 
 
 class CallSize(NamedTuple):
-    """About how much one call computes."""
+    """What the choice of a backend depends on, besides where X lives."""
 
+    plan: Plan
+    task: str
+    """One of "predict", "gradients" and "fit"."""
     rows: int
-    weights: int = 0
-    """Those that multiply a dense row."""
-    units: int = 1
-    """In all the layers, the input included."""
-    columns: int = 0
-    """The numbers of a row that would travel to a card and back."""
     batch_size: int | None = None
-    """In training."""
+    """In training by steps."""
+    networks: int = 1
 
-
-NO_ROWS = CallSize(0)
+    @property
+    def batch_rows(self) -> int:
+        return min(self.batch_size or self.rows, self.rows)
 
 
 def rows_of(X: object) -> int:
@@ -66,48 +88,58 @@ class Dispatcher:
         if self.is_automatic:
             self.default.fetch = functools.partial(_fetched, self.placement)
 
-    def choose(self, X: object, work: CallSize, ranks: Ranks = ALONE) -> tuple[ArrayBackend, str]:
-        """The backend, and if there was a choice, why."""
-        backend, reason = self._choose(X, work, ranks) if self.is_automatic else (self.default, "")
+    def choose(
+        self, X: object, size: CallSize | None = None, ranks: Ranks = ALONE
+    ) -> tuple[ArrayBackend, str]:
+        """The backend, and if there was a choice, why. With no `size`, the call is small."""
+        backend, reason = self._choose(X, size, ranks) if self.is_automatic else (self.default, "")
         if ranks.size > 1 and len(set(ranks.gather(backend.name))) > 1 and self.is_automatic:
             return self.default, "the ranks would choose differently"
         return backend, reason
 
-    def run(
-        self,
-        X: object,
-        work: CallSize,
-        call: Callable[[ArrayBackend], T],
-        ranks: Ranks = ALONE,
-        is_repeatable: Callable[[], bool] = lambda: True,
-    ) -> T:
-        """`call(backend)`. If a card that was only chosen is full, it is made again on the CPU."""
-        backend, _ = self.choose(X, work, ranks)
-        try:
-            with backend.active():
-                return call(backend)
-        except MemoryError:
-            could_stay = backend.xp is not self.default.xp and card_of(X) is None
-            if not (could_stay and ranks.size == 1 and is_repeatable()):
-                raise
-        return call(self.default)
+    def is_chosen_card(self, backend: ArrayBackend, X: object) -> bool:
+        """Whether it is a card that the user has asked for neither by name nor by X."""
+        return backend.xp is not self.default.xp and card_of(X) is None
 
-    def _choose(self, X: object, work: CallSize, ranks: Ranks) -> tuple[ArrayBackend, str]:
-        placement, turn = self.placement, ranks.rank_on_host if ranks.size > 1 else None
+    def run_on_chosen_card(
+        self,
+        card: ArrayBackend,
+        call: Callable[[ArrayBackend], T],
+        is_repeatable: Callable[[], bool],
+    ) -> T:
+        """`call(card)`, or if that fails while it can be repeated, the same call on the CPU."""
+        try:
+            with card.active():
+                return call(card)
+        except Exception as error:
+            # Bad input and divergence would end the CPU's call in the same way.
+            if isinstance(error, ValueError | TypeError | FloatingPointError):
+                raise
+            if not is_repeatable():
+                raise
+            failure = repr(error)
+        finally:
+            card.free_cached_memory()
+        # The user's own code may raise anything, so the card is blamed only if the CPU succeeds.
+        result = call(self.default)
+        _give_up_cards(failure)
+        return result
+
+    def _choose(self, X: object, size: CallSize | None, ranks: Ranks) -> tuple[ArrayBackend, str]:
         if (card := card_of(X)) is not None:
-            return open_cupy(_on(placement, card)), "X is on the card"
-        if work.rows < FEWEST_ROWS:
+            return open_cupy(_on(self.placement, card)), "X is on the card"
+        if size is None or size.rows * size.plan.size * size.networks < SMALL_CALL:
             return self.default, "it has too few dense rows to repay a trip to a GPU"
-        reason = "its work would not repay a trip to a GPU"
-        if _repays_a_card(work):
-            try:
-                return open_cupy(placement, turn), "its work repays the trip to the card"
-            except (BackendUnavailableError, MemoryError) as error:
-                reason = str(error)
-        is_wide = (
-            work.weights >= WIDE * work.units and (work.batch_size or work.rows) >= FEWEST_ROWS
-        )
-        if is_wide and platform.machine() == "arm64" and is_accelerate():
+        repays, reason = _repays_a_card(size, self.default.threads)
+        if repays:
+            if not (obstacle := card_failure or _missing_card()):
+                try:
+                    turn = ranks.rank_on_host if ranks.size > 1 else None
+                    return open_cupy(self.placement, turn), reason
+                except (BackendUnavailableError, MemoryError) as error:
+                    _give_up_cards(repr(error))
+            reason = f"{obstacle or card_failure} ({reason})"
+        if platform.machine() == "arm64" and _has_large_products(size) and is_accelerate():
             return self._numpy, "NumPy's large products run on Apple's matrix unit"
         return self.default, reason
 
@@ -118,13 +150,66 @@ class Dispatcher:
         return backend
 
 
-def _repays_a_card(work: CallSize) -> bool:
-    """It does not depend on the epochs, so training in several calls stays on one backend."""
+def estimates(size: CallSize, threads: int) -> tuple[float, float]:
+    """The seconds of a pass or an epoch: by the CPU's planner, and at worst on a card."""
+    from fastbp_kernels.cpu.planning import scheduling  # It imports Numba, which is slow.
+
+    plan, batch, graph = size.plan, size.batch_rows, tasks.prediction(size.plan)
+    # A gradient is taken to be three passes, since the call may bring a loss of its own.
+    demand = scheduling.demand(plan, graph)
+    if size.task != "predict":
+        demand = demand._replace(passes=3, summed=plan.size - demand.tabled)
+    batches, item = size.rows / batch, plan.dtype.itemsize
+    steps = math.ceil(batches) if size.batch_size else 0
+    side_by_side = min(size.networks, threads)
+    cpu = scheduling.seconds(demand, batch, threads // side_by_side, steps)
+
+    # Layer by layer, each value is written and read twice. Adam moves each parameter eight times.
+    values = demand.units + scheduling.LOOKUP_COST * demand.looked_up
+    moved = item * (4 * demand.passes * batch * values + 8 * plan.size)
+    products = demand.passes * batch * demand.weights / MULTIPLY_ADDS[plan.dtype.name]
+    card = products + moved / MEMORY_BYTES + demand.passes * len(graph.nodes) / LAUNCHES
+    # Each epoch may have to copy the rows again, and brings back the parameters and Adam's state.
+    copied = item * (size.rows * (plan.n_in + plan.n_out) + 4 * size.networks * plan.size)
     return (
-        work.rows * work.weights >= LEAST_WORK
-        and (work.batch_size or work.rows) * work.weights >= LEAST_WORK_IN_STEP
-        and work.weights >= WEIGHTS_FOR_A_COLUMN * work.columns
+        cpu * batches * math.ceil(size.networks / side_by_side),
+        card * batches * size.networks + copied / COPIED_BYTES,
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _repays_a_card(size: CallSize, threads: int) -> tuple[bool, str]:
+    cpu, card = estimates(size, threads)
+    what = "an epoch" if size.task == "fit" else "a pass"
+    reason = f"{what} should take the CPU {cpu:.3g} s, and a modest GPU {card:.3g} s once started"
+    return cpu >= max(LEAST_SECONDS[size.task], LEAST_SPEED_UP * card), reason
+
+
+def _missing_card() -> str:
+    """Why there is no card to choose, if there is none."""
+    try:
+        card_count()
+    except BackendUnavailableError as error:
+        return str(error)
+    from fastbp_kernels.cuda.card import cupy_version
+
+    if NumpyVersion(found := cupy_version()) < OLDEST_CUPY:
+        return f"CuPy {found} is older than {OLDEST_CUPY}, the oldest that fastbp is tested with"
+    return ""
+
+
+def _give_up_cards(failure: str) -> None:
+    global card_failure
+    if not card_failure:
+        card_failure = f"the GPU failed with {failure}"
+        message = f'{card_failure}, so "auto" keeps host arrays on the CPU in this process'
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _has_large_products(size: CallSize) -> bool:
+    weights = sum(W.size for W in size.plan.matrices)
+    units = size.plan.n_in + sum(W.shape[0] for W in size.plan.matrices)
+    return weights >= WIDE * units and size.batch_rows >= LARGE_BATCH
 
 
 def _on(placement: Placement, card: int) -> Placement:

@@ -11,7 +11,6 @@ from fastbp_kernels.aliases import Array
 from . import _arguments
 from ._backends import Placement
 from ._data.observations import ClassWeight, Given
-from ._dispatch import NO_ROWS
 from ._formulas import Activation, Loss, RowLoss
 from ._model import files
 from ._model.architecture import LossLike
@@ -197,7 +196,7 @@ class Ensemble:
         array of shape (m, n_out), or with `each` (members, m, n_out)
         """
         first, *others = self._members if each else self._in_mean()
-        (backend, _), count = first._model.dispatcher.choose(X, NO_ROWS), 1 + len(others)
+        (backend, _), count = first._model.dispatcher.choose(X), 1 + len(others)
         with backend.active():
             result = first.predict(X, logits=logits)
             if each:

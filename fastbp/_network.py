@@ -428,7 +428,7 @@ class Network:
             )
 
         with joined([model], comm) as ranks:
-            return dispatched(model, X, compute, ranks)
+            return dispatched(model, X, compute, ranks, "gradients")
 
     def backward(self, X: ArrayLike, dA: ArrayLike, *, inputs: bool = True) -> Gradients:
         """The gradients of any outer loss, from its derivative by this network's output.
@@ -447,9 +447,11 @@ class Network:
             Rows are summed, not averaged, and its `loss` is Σ dA ⊙ A.
         """
         model = self._model
-        return dispatched(
-            model, X, lambda engines: backpropagation.backward(model, engines, X, dA, inputs)
-        )
+
+        def compute(engines: EngineChoice) -> Gradients:
+            return backpropagation.backward(model, engines, X, dA, inputs)
+
+        return dispatched(model, X, compute, task="gradients")
 
     def trace(self, X: ArrayLike, y: ArrayLike | None = None) -> Trace:
         """Every intermediate of backpropagation, computed one operation at a time.

@@ -7,7 +7,7 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 
 from .._backends import Placement
-from .._dispatch import NO_ROWS, Dispatcher
+from .._dispatch import Dispatcher
 from . import inputs
 from .lazy import as_column, pieces
 
@@ -24,7 +24,7 @@ class Moments(NamedTuple):
 
 def column_moments(argument: str, data: object) -> Moments:
     """In one pass over pieces, and leaving out NaN."""
-    backend, _ = Dispatcher(Placement()).choose(data, NO_ROWS)
+    backend, _ = Dispatcher(Placement()).choose(data)
     with backend.active():
         array = inputs.real_array(argument, data, backend)
         array = inputs.matrix(argument, as_column(array) if array.ndim == 1 else array, backend)

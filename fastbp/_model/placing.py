@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from fastbp_kernels.graph.plan import Plan
+from fastbp_kernels.backend import ArrayBackend
 
-from .._dispatch import FEWEST_ROWS, CallSize, rows_of
+from .._dispatch import CallSize, rows_of
 from .._ranks import ALONE, Ranks
 from .description import describe
 from .engines import EngineChoice
@@ -15,18 +15,52 @@ from .model import Model
 T = TypeVar("T")
 
 
-def dispatched(model: Model, X: Any, call: Callable[[EngineChoice], T], ranks: Ranks = ALONE) -> T:
-    """`call(engines)`, on the backend that suits one pass over X."""
-    work = work_of(model.plan, rows_of(X))
-    return model.dispatcher.run(X, work, lambda backend: call(model.engines.on(backend)), ranks)
+def dispatched(
+    model: Model,
+    X: Any,
+    call: Callable[[EngineChoice], T],
+    ranks: Ranks = ALONE,
+    task: str = "predict",
+) -> T:
+    """`call(engines)`, on the backend that suits one pass over X. It must change no network."""
+    dispatcher, engines = model.dispatcher, model.engines
+    backend, _ = dispatcher.choose(X, CallSize(model.plan, task, rows_of(X)), ranks)
+    if dispatcher.is_chosen_card(backend, X):
+        # A rank that started again by itself would leave the others waiting.
+        return dispatcher.run_on_chosen_card(
+            backend, lambda backend: call(engines.on(backend)), lambda: ranks.size == 1
+        )
+    with backend.active():
+        return call(engines.on(backend))
 
 
-def work_of(plan: Plan, rows: int, batch_size: int | None = None, networks: int = 1) -> CallSize:
-    if rows < FEWEST_ROWS:
-        return CallSize(rows)
-    weights = networks * sum(W.size for W in plan.matrices)
-    units = networks * (plan.n_in + sum(W.shape[0] for W in plan.matrices))
-    return CallSize(rows, weights, units, plan.n_in + plan.n_out, batch_size)
+def dispatched_fit(
+    models: Sequence[Model],
+    X: Any,
+    size: CallSize,
+    train: Callable[[ArrayBackend], None],
+    ranks: Ranks,
+) -> None:
+    """`train(backend)`, on the backend that suits an epoch."""
+    dispatcher, stamps = models[0].dispatcher, [model._stamp for model in models]
+    backend, _ = dispatcher.choose(X, size, ranks)
+
+    def train_and_release(backend: ArrayBackend) -> None:
+        try:
+            train(backend)
+        finally:
+            for model in models:
+                model._working_copy = None  # It holds the card's memory, with the graphs.
+
+    def is_repeatable() -> bool:
+        """No callback or metric is called before the first commit, so none can run twice."""
+        return ranks.size == 1 and stamps == [model._stamp for model in models]
+
+    if dispatcher.is_chosen_card(backend, X):
+        dispatcher.run_on_chosen_card(backend, train_and_release, is_repeatable)
+    else:
+        with backend.active():
+            train(backend)
 
 
 @contextmanager

@@ -9,12 +9,12 @@ from fastbp_kernels.backend import ArrayBackend
 from .._data.columns import Columns, ElementError
 from .._data.datasets import Dataset
 from .._data.observations import Given
-from .._dispatch import rows_of
+from .._dispatch import CallSize, rows_of
 from .._model.engines import EngineChoice
 from .._model.gradients import Gradients
 from .._model.history import History
 from .._model.model import Model
-from .._model.placing import work_of
+from .._model.placing import dispatched_fit
 from .._ranks import ALONE, Ranks
 from .binding import Binding
 from .checkpoints import Checkpoint
@@ -50,15 +50,17 @@ def fit(
     rows = rows_of(X)
     if given.y is None and isinstance(X, list | tuple):
         rows = sum(rows_of(chunk[0]) for chunk in X if isinstance(chunk, list | tuple) and chunk)
+    elif isinstance(X, Iterator):
+        rows = 0  # It stays on the CPU, since it could not be read again if a card failed.
     elif given.y is None and not hasattr(X, "shape"):
         # The rows of other chunks are known only once they are read, so the size of a step decides.
         rows = STEPS_IN_CHUNKS * (batch_size or 0)
-    first.dispatcher.run(
+    dispatched_fit(
+        models,
         X,
-        work_of(first.plan, rows, batch_size, len(models)),
+        CallSize(first.plan, "fit", rows, batch_size, len(models)),
         lambda backend: _fit_on(backend, models, settings, given, histories, ranks, is_ensemble),
         ranks,
-        is_repeatable=lambda: not (isinstance(X, Iterator) or any(h.loss for h in histories)),
     )
 
 

@@ -9,9 +9,9 @@ from fastbp_kernels.graph import tasks
 from fastbp_kernels.graph.listing import describe
 
 from .. import _arguments
+from .._dispatch import CallSize
 from .._model.architecture import LossLike
 from .._model.model import Model
-from .._model.placing import work_of
 from .._model.units import gradient_unit
 from .optimizers import Adam, Optimizer
 from .quasi_newton import QuasiNewton
@@ -54,8 +54,8 @@ def _call(
     trains = _arguments.one_of("task", task, ("gradients", "predict", "fit")) == "fit"
     check_optimizer_and_callback(optimizer, None)
     takes_steps = trains and isinstance(optimizer, Optimizer)
-    work = work_of(model.plan, rows, batch_size if takes_steps else None)
-    backend, reason = model.dispatcher.choose(None, work)
+    size = CallSize(model.plan, task, rows, batch_size if takes_steps else None)
+    backend, reason = model.dispatcher.choose(None, size)
     choice = model.engines.on(backend).with_loss(model.plan, loss)
     if trains:
         choice = choice.changed(dropout=dropout_rates(dropout, len(model.architecture.hidden)))

@@ -132,6 +132,9 @@ class ArrayBackend(ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the work that this thread has queued, so that every other sees its results."""
 
+    def free_cached_memory(self) -> None:  # noqa: B027
+        """Give back the card's memory that no array uses."""
+
     @abstractmethod
     def engine(self, plan: Plan) -> Any:
         """An `Engine` for the plan."""

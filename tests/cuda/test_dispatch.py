@@ -1,5 +1,6 @@
 """Under "auto", parameters live on the host, and each call goes to the backend that suits it."""
 
+import gc
 import platform
 import sys
 
@@ -7,9 +8,13 @@ import numpy as np
 import pytest
 
 import fastbp
+from benchmarks.workloads import NAMED
 from fastbp import _dispatch
 from fastbp.sklearn import MLPClassifier
+from fastbp_kernels.cpu import threads
 
+from ..conftest import SM_90
+from ..emulator.errors import Status
 from ..helpers import Case, assert_close, assert_same_gradients, parameters
 
 CASE = Case(loss="cross_entropy", rows=520)
@@ -21,8 +26,14 @@ IN_ORDER = {"epochs": 2, "batch_size": 260, "shuffle": False}
 @pytest.fixture
 def small_jobs_repay(monkeypatch):
     """A job that really repays a card is too large to emulate."""
-    for name in ("LEAST_WORK", "LEAST_WORK_IN_STEP", "WEIGHTS_FOR_A_COLUMN"):
-        monkeypatch.setattr(_dispatch, name, 1)
+    monkeypatch.setattr(_dispatch, "SMALL_CALL", 1)
+    monkeypatch.setattr(_dispatch, "_repays_a_card", lambda size, _: (size.rows >= len(X), "so"))
+
+
+@pytest.fixture
+def eight_cores(monkeypatch):
+    """Nothing runs on them, but the estimates must not depend on this machine."""
+    monkeypatch.setattr(threads, "cores", lambda: 8)
 
 
 def backend_of(network, task="gradients", **settings):
@@ -39,19 +50,58 @@ def test_small_jobs_on_host_arrays_touch_no_cuda(emulator):
     assert (type(network.weights[0]), network.backend) == (np.ndarray, "numba")
 
 
-def test_only_work_that_repays_the_trip_goes_to_the_card(emulator):
-    wide, narrow = fastbp.Network([100, 1000, 1000, 1]), fastbp.Network([100, 4, 1])
-    assert [backend_of(wide, rows=rows) for rows in (1, 600, 2000)] == ["numba", "numba", "cupy"]
-    assert backend_of(narrow, rows=10**8) == "numba"
-    middling = fastbp.Network([10, 100, 100, 1])
-    for batch_size, wanted in ((8, "numba"), (256, "cupy")):
-        assert backend_of(middling, "fit", rows=10**6, batch_size=batch_size) == wanted
+@pytest.mark.usefixtures("eight_cores")
+@pytest.mark.parametrize("count", [1, 2, 8])
+def test_mnists_predict_stays_and_wides_fit_goes_to_the_card(emulator, count):
+    mnist, wide = (NAMED[name].network("auto", threads=count) for name in ("mnist", "wide"))
+    assert backend_of(mnist, "predict", rows=16_384) == "numba"
+    assert not emulator.calls
+    assert backend_of(wide, "fit", rows=1_000_000) == "cupy"
+
+
+@pytest.mark.usefixtures("emulator", "eight_cores")
+@pytest.mark.parametrize(
+    ("name", "options", "task", "settings", "wanted"),
+    [
+        ("wide", {}, "gradients", {"rows": 200_000}, "cupy"),
+        ("wide", {}, "predict", {"rows": 200_000}, "numba"),
+        ("wide", {"threads": 8}, "gradients", {"rows": 200_000}, "numba"),
+        ("wide", {}, "fit", {"rows": 8000}, "cupy"),
+        ("wide", {}, "fit", {"rows": 2000}, "numba"),
+        ("wide", {"dtype": "float64"}, "fit", {"rows": 10**6}, "numba"),
+        ("mnist", {}, "predict", {"rows": 10**8}, "numba"),
+        ("field", {}, "fit", {"rows": 10**7, "batch_size": 256}, "numba"),
+        ("field", {}, "fit", {"rows": 10**7, "batch_size": 65_536}, "cupy"),
+    ],
+)
+def test_the_choice_counts_the_task_threads_dtype_copies_and_launches(
+    name, options, task, settings, wanted
+):
+    network = NAMED[name].network("auto", **{"threads": 2} | options)
+    assert backend_of(network, task, **settings) == wanted
+
+
+@pytest.mark.usefixtures("emulator")
+@pytest.mark.parametrize("rows", [1000, 10**6])
+def test_the_route_gives_both_estimates(rows):
+    network = NAMED["wide"].network("auto", threads=1)
+    cpu, card = _dispatch.estimates(_dispatch.CallSize(network._model.plan, "predict", rows), 1)
+    wanted = f"a pass should take the CPU {cpu:.3g} s, and a modest GPU {card:.3g} s"
+    assert wanted in network.route("predict", rows=rows).reason
+
+
+def test_an_older_cupy_is_used_only_by_name(emulator, monkeypatch):
+    monkeypatch.setattr("cupy.__version__", "14.0.1")
+    reason = NAMED["wide"].network("auto", threads=1).route("fit", rows=10**6).reason
+    assert reason.startswith("on numba, since CuPy 14.0.1 is older than")
+    assert set(emulator.calls) == {"cudaGetDeviceCount"}
+    assert_same_gradients(CASE.network("cupy").gradients(X, Y), WANTED, 1e-5)
 
 
 def test_with_no_card_the_route_says_why(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.delenv("FASTBP_BACKEND", raising=False)
-    reason = fastbp.Network([100, 400, 400, 1]).route(rows=10**6).reason
+    reason = NAMED["wide"].network("auto", threads=1).route(rows=10**6).reason
     assert reason.startswith("on numba, since the cupy backend needs CuPy")
 
 
@@ -124,10 +174,152 @@ def test_a_full_card_means_the_cpu(emulator, is_open):
     emulator.capacity = emulator.used_bytes
     while cupy.get_default_memory_pool().free_bytes():
         blocks.append(cupy.empty(512, "u1"))
-    assert_same_gradients(network.gradients(X, Y), WANTED, 1e-5)
+    with pytest.warns(RuntimeWarning, match="the GPU failed with MemoryError"):
+        assert_same_gradients(network.gradients(X, Y), WANTED, 1e-5)
     assert_close(network.fit(X, Y, **IN_ORDER).loss, reference.fit(X, Y, **IN_ORDER).loss, 1e-5)
     with pytest.raises(MemoryError):
         CASE.network("cupy").gradients(X, Y)
+
+
+@pytest.mark.usefixtures("small_jobs_repay")
+@pytest.mark.parametrize("cupy", ["sm_75", SM_90], indirect=True)
+@pytest.mark.parametrize(
+    ("function", "status", "is_open"),
+    [
+        ("cudaMalloc", Status.OUT_OF_MEMORY, True),
+        ("cudaHostAlloc", Status.OUT_OF_MEMORY, True),
+        ("cuModuleLoadData", Status.OUT_OF_MEMORY, True),
+        ("cuModuleLoadData", Status.NO_BINARY_FOR_GPU, False),
+        ("cudaGraphLaunch", Status.ILLEGAL_ADDRESS, True),
+    ],
+)
+def test_a_fit_whose_card_fails_ends_on_the_cpu_which_keeps_later_calls(
+    emulator, cupy, function, status, is_open
+):
+    network, on_cpu, epochs = CASE.network("auto"), CASE.network("numba"), []
+    if is_open:
+        CASE.network("cupy")._backend.free_cached_memory()
+    if function == "cuModuleLoadData":
+        cupy.clear_memo()
+    emulator.failing[function] = status
+    with pytest.warns(RuntimeWarning, match="the GPU failed") as caught:
+        history = network.fit(X, Y, callback=lambda history: epochs.append(len(history.loss)))
+    assert len(caught) == 1
+    assert history == on_cpu.fit(X, Y)
+    assert epochs == list(range(1, 21))
+    assert np.array_equal(parameters(network), parameters(on_cpu))
+
+    emulator.failing.clear()
+    gc.collect()
+    emulator.calls.clear()
+    CASE.network("auto").fit(X, Y)
+    assert not emulator.calls
+    assert network.route(rows=len(X)).reason.startswith("on numba, since the GPU failed with")
+
+
+@pytest.mark.usefixtures("small_jobs_repay")
+@pytest.mark.parametrize("name", ["auto", "cupy"])
+@pytest.mark.parametrize(
+    ("function", "status"),
+    [
+        ("cudaStreamBeginCapture", Status.CAPTURE_UNSUPPORTED),
+        ("cudaStreamEndCapture", Status.CAPTURE_UNSUPPORTED),
+        ("cudaGraphInstantiate", Status.OUT_OF_MEMORY),
+    ],
+)
+def test_a_fit_whose_capture_fails_runs_uncaptured(emulator, name, function, status):
+    network, on_cpu = CASE.network(name), CASE.network("numba")
+    emulator.failing[function] = status
+    with pytest.warns(RuntimeWarning, match="capturing a CUDA graph failed") as caught:
+        history = network.fit(X, Y, epochs=2, shuffle=False)
+    assert len(caught) == emulator.calls[function] == 1
+    assert emulator.calls["cublasGemmEx"] > 6
+    assert not _dispatch.card_failure
+    assert_close(history.loss, on_cpu.fit(X, Y, epochs=2, shuffle=False).loss, 1e-5)
+    assert_close(parameters(network), parameters(on_cpu), 1e-5)
+
+
+@pytest.mark.usefixtures("small_jobs_repay")
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_an_estimators_lbfgs_ends_on_the_cpu_too(emulator):
+    options = {"max_iter": 2, "random_state": 0, "solver": "lbfgs"}
+    CASE.network("cupy")
+    emulator.failing["cublasGemmEx"] = Status.INVALID_VALUE
+    with pytest.warns(RuntimeWarning, match="the GPU failed"):
+        ours = MLPClassifier([4], **options).fit(X, Y)
+    assert ours.loss_ == MLPClassifier([4], backend="numba", **options).fit(X, Y).loss_
+
+
+@pytest.mark.usefixtures("small_jobs_repay")
+def test_no_epoch_is_taken_twice_if_the_card_fails_after_a_commit(emulator, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("while it validates")
+
+    monkeypatch.setattr("fastbp._training.objectives.MeanCost.at", fail)
+    network, reference = CASE.network("auto"), CASE.reference()
+    with pytest.raises(RuntimeError, match="while it validates"):
+        network.fit(X, Y, validation=(X, Y), **IN_ORDER | {"epochs": 1})
+    reference.fit(X, Y, **IN_ORDER | {"epochs": 1})
+    assert_close(parameters(network), parameters(reference), 1e-5)
+
+
+@pytest.mark.usefixtures("small_jobs_repay")
+@pytest.mark.parametrize("kind", [RuntimeError, MemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize("where", ["callback", "metric", "chunks"])
+def test_the_users_own_error_is_no_failure_of_the_card(emulator, where, kind):
+    calls = []
+
+    def fail(*_):
+        calls.append(where)
+        raise kind("the user's")
+
+    rows = [type("Chunks", (), {"__iter__": fail})()] if where == "chunks" else [X, Y]
+    with pytest.raises(kind, match="the user's"):
+        CASE.network("auto").fit(*rows, **IN_ORDER, **{} if where == "chunks" else {where: fail})
+    assert len(calls) == (2 if where == "chunks" and kind is not KeyboardInterrupt else 1)
+    assert emulator.calls["cublasGemmEx"]
+    assert not _dispatch.card_failure
+
+
+@pytest.mark.usefixtures("small_jobs_repay")
+def test_bad_input_and_divergence_are_no_failures_of_the_card(emulator, monkeypatch):
+    network = CASE._replace(loss="squared_error").network("auto")
+    monkeypatch.setattr(network._backend, "engine", lambda plan: pytest.fail("it took the CPU"))
+    with pytest.raises(ValueError, match="X"):
+        network.predict(X * np.nan)
+    with pytest.raises(TypeError, match="out must be an array"):
+        network.predict(X, out=[])
+    with pytest.raises(FloatingPointError):
+        network.fit(X, X[:, :3], optimizer=fastbp.SGD(1e30), **IN_ORDER)
+    assert not _dispatch.card_failure
+
+
+@pytest.mark.usefixtures("small_jobs_repay")
+def test_chunks_that_can_be_read_only_once_stay_on_the_cpu(emulator):
+    CASE.network("auto").fit(iter([(X, Y)]), epochs=1)
+    assert not emulator.calls
+
+
+@pytest.mark.usefixtures("small_jobs_repay")
+@pytest.mark.parametrize("call", ["gradients", "fit"])
+def test_a_chosen_card_gets_its_memory_back(emulator, call):
+    """At once, and not when the garbage collector next runs."""
+    import cupy
+
+    options = IN_ORDER if call == "fit" else {}
+    # Kernels stay loaded, so the first call is not counted.
+    getattr(CASE.network("auto"), call)(X, Y, **options)
+    gc.collect()
+    cupy.get_default_memory_pool().free_all_blocks()
+    cupy.get_default_pinned_memory_pool().free_all_blocks()
+    network, before = CASE.network("auto"), (emulator.used_bytes, len(emulator.pinned))
+    gc.disable()
+    try:
+        getattr(network, call)(X, Y, **options)
+        assert emulator.used_bytes <= before[0]
+        assert len(emulator.pinned) <= before[1]
+    finally:
+        gc.enable()
 
 
 def test_on_apple_silicon_large_products_go_to_numpy(monkeypatch):

@@ -68,7 +68,10 @@ def emulated_gpu(capability=75):
 
     MACHINE.plug_in(capability)
     try:
-        with mock.patch.dict(os.environ, FASTBP_BACKEND=""):
+        with (
+            mock.patch.dict(os.environ, FASTBP_BACKEND=""),
+            mock.patch("fastbp._dispatch.card_failure", ""),
+        ):
             yield MACHINE
         cupy.cuda.runtime.deviceSynchronize()
     finally:

@@ -42,6 +42,8 @@ def status_of(function, *arguments, survives_faults=False):
             MACHINE.calls[function.__name__] += 1
             if MACHINE.fault and not survives_faults:
                 raise MACHINE.fault
+            if status := MACHINE.failing.get(function.__name__):
+                raise CudaError(status, "a test has planted this failure")
             _call_undisturbed(function, arguments)
     except CudaError as error:
         _last_error = error.with_traceback(None)

@@ -48,6 +48,8 @@ class Machine:
         """How often each function was called, and under "kernel NAME" each kernel launched."""
         self.compute_types = set()
         """Those that cuBLAS was asked for."""
+        self.failing = {}
+        """The functions that are to fail, each with its status."""
         self.fault = None
         """The error that has ruined the context. Every later call returns it."""
         for stream in self._streams:

@@ -107,6 +107,9 @@ class CudaBackend(ArrayBackend):
     def synchronize(self) -> None:
         self.xp.cuda.get_current_stream().synchronize()
 
+    def free_cached_memory(self) -> None:
+        self.card.free_cached_memory()
+
     def engine(self, plan: Plan) -> Engine:
         if plan.sparse:  # Each batch has a size of its own, so its steps cannot be replayed.
             return ArrayEngine(plan, self)

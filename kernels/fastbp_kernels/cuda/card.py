@@ -24,9 +24,13 @@ from .codegen.compiler import GpuTarget
 # No process-wide setting can lower the precision of a pedantic product.
 COMPUTE_TYPES = {"full": "32F_PEDANTIC", "tf32": "32F_FAST_TF32", "bf16": "32F_FAST_16BF"}
 WARP = 32
+OUT_OF_MEMORY = 2
+"""The status with which CUDA's runtime and its driver both report it."""
 WORKSPACE_BYTES, HOPPER_WORKSPACE_BYTES = 4 << 20, 32 << 20
 """In a graph cuBLAS gets a workspace, or it would allocate one at every replay. These are the sizes
 that NVIDIA recommends, and later cards get Hopper's."""
+
+_CUDA_ERRORS = cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError
 
 
 @dataclass
@@ -171,7 +175,10 @@ class Card:
         try:
             with cuda.Device(self.index), _NO_ACCELERATORS, self._as_one_call():
                 yield
-        except cuda.memory.OutOfMemoryError as error:
+        except (cuda.memory.OutOfMemoryError, *_CUDA_ERRORS) as error:
+            # CuPy raises `MemoryError` only from its pool, and not for a module or pinned memory.
+            if isinstance(error, _CUDA_ERRORS) and error.status != OUT_OF_MEMORY:
+                raise
             raise MemoryError(
                 f"GPU {self.index} ({self.name}) is out of memory: free some, or pass host arrays, "
                 f"which stream through it. {error}"
@@ -217,6 +224,13 @@ class Card:
         return int(
             cuda.Device(self.index).mem_info[0] + cupy.get_default_memory_pool().free_bytes()
         )
+
+    def free_cached_memory(self) -> None:
+        """Give back the blocks that CuPy's pools hold and no array uses."""
+        # A ruined context fails every call, and that error has been raised already.
+        with suppress(*_CUDA_ERRORS), cuda.Device(self.index):
+            cupy.get_default_memory_pool().free_all_blocks()
+            cupy.get_default_pinned_memory_pool().free_all_blocks()
 
     def multiply(self, a: Array, b: Array, out: Array, precision: str) -> None:
         """Queue out = a b. `out` is row-major, and a and b may also be column-major."""
@@ -378,6 +392,10 @@ def foreign_stream(address: int) -> Iterator[None]:
             yield
     finally:
         _current_call.reset(token)
+
+
+def cupy_version() -> str:
+    return str(cupy.__version__)
 
 
 def card_count() -> int:

@@ -100,7 +100,7 @@ def fused_kernel(card: Card, precision: str, job: FusedJob) -> FusedKernel | str
     def load() -> FusedKernel:
         return FusedKernel.load(card, job, fit(job, precision, card.target))
 
-    return _checked("the fused kernel", load, self_check.kernel_agrees)
+    return _checked(card, "the fused kernel", load, self_check.kernel_agrees)
 
 
 @functools.lru_cache(maxsize=256)
@@ -114,7 +114,7 @@ def fused_update(card: Card, plan: Plan, stages: Stages, summing: bool) -> Fused
         return FusedUpdate(card, plan, stages, summing)
 
     agrees = functools.partial(self_check.update_agrees, xp=card.xp)
-    return _checked("the fused update", load, agrees)
+    return _checked(card, "the fused update", load, agrees)
 
 
 @functools.lru_cache(maxsize=256)
@@ -129,7 +129,7 @@ def along_members(fused: FusedKernel, stages: Stages) -> tuple[FusedKernel, Fuse
     def agree(pair: tuple[FusedKernel, FusedUpdate]) -> bool:
         return self_check.kernel_agrees(pair[0]) and self_check.update_agrees(pair[1], card.xp)
 
-    return _checked("an ensemble's kernel", load, agree)
+    return _checked(card, "an ensemble's kernel", load, agree)
 
 
 def describe(fused: FusedKernel) -> str:
@@ -141,11 +141,12 @@ def describe(fused: FusedKernel) -> str:
     )
 
 
-def _checked(what: str, load: Callable[[], T], agrees: Callable[[T], bool]) -> T | str:
+def _checked(card: Card, what: str, load: Callable[[], T], agrees: Callable[[T], bool]) -> T | str:
     """What `load` gives if it agrees, or else the reason. Only an unexpected failure warns."""
     try:
-        if agrees(loaded := load()):
-            return loaded
+        with card.active():  # It turns every lack of memory into `MemoryError`.
+            if agrees(loaded := load()):
+                return loaded
         reason = f"{what} disagrees with the reference"
     except Unfit as unfit:
         return str(unfit)

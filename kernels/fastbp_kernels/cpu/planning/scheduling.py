@@ -1,6 +1,6 @@
 """How many threads a batch gets, and how they share it: whatever a rough model finds quickest.
 
-Times are in nanoseconds, measured on a pair of Zen 5 cores. Only their ratios matter.
+Times are in nanoseconds, measured on a pair of Zen 5 cores. Here only their ratios matter.
 """
 
 import functools
@@ -167,7 +167,7 @@ def sharing(demand: Demand, rows: int, threads: int, steps: int = 0) -> Sharing:
     room, few = demand.room, min(demand.room, _most_unpacked(demand))
     unpacked = min(rows, room) <= few
     work = _work(demand, rows, unpacked, steps)
-    count, splits_steps = _quickest(demand, rows, threads, steps, work, unpacked)
+    _, count, splits_steps = _quickest(demand, rows, threads, steps, work, unpacked)
     if unpacked:
         return Sharing(few, count, splits_steps, packs=False)
     if single := _in_single_tiles(demand, rows, count, splits_steps, steps):
@@ -182,6 +182,13 @@ def sharing(demand: Demand, rows: int, threads: int, steps: int = 0) -> Sharing:
     # gradients to sum.
     is_finer = splitting.partitions > own.partitions and demand.summed > 0
     return splitting if is_finer else own
+
+
+def seconds(demand: Demand, rows: int, threads: int, steps: int = 0) -> float:
+    """The time of one batch, shared as `sharing` shares it."""
+    unpacked = min(rows, demand.room) <= _most_unpacked(demand)
+    work = _work(demand, rows, unpacked, steps)
+    return 1e-9 * _quickest(demand, rows, threads, steps, work, unpacked)[0]
 
 
 def _tile(demand: Demand, rows: int, most: int) -> int:
@@ -221,8 +228,8 @@ def _work(demand: Demand, rows: int, unpacked: bool, steps: int) -> float:
 
 def _quickest(
     demand: Demand, rows: int, threads: int, steps: int, work: float, unpacked: bool
-) -> tuple[int, bool]:
-    """How many threads, and whether they split each product."""
+) -> tuple[float, int, bool]:
+    """The time, how many threads, and whether they split each product."""
     activation_bytes = rows * demand.units * demand.dtype.itemsize
 
     def time(count: int, splits_steps: bool, distance: float = 1) -> float:
@@ -245,8 +252,9 @@ def _quickest(
     # Where splitting packed products only just pays between neighbouring cores, it takes twice one
     # thread's time between far ones. So it must also pay at that distance.
     if splits_steps and not unpacked and time(count, splits_steps, FAR) > time(1, False):
-        return min((each for each in options if not each[1]), key=lambda option: time(*option))
-    return count, splits_steps
+        on_own_rows = (option for option in options if not option[1])
+        count, splits_steps = min(on_own_rows, key=lambda option: time(*option))
+    return time(count, splits_steps), count, splits_steps
 
 
 def _in_single_tiles(
