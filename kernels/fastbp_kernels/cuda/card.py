@@ -298,10 +298,11 @@ class Card:
         resources: list[Any] = []
 
         def allocate(size: int) -> Any:
-            # The pool must not free a block to make room, since recorded kernels may use it.
+            # The graph alone owns the blocks. The pool would free one that recorded kernels use
+            # to make room, and a pool that is dropped never frees those that it has cached.
             block = cuda.Memory(size)
             resources.append(block)
-            return cuda.MemoryPointer(block, 0)
+            return cuda.MemoryPointer(cuda.UnownedMemory(block.ptr, size, None, self.index), 0)
 
         pool, handle = cuda.MemoryPool(allocate), cuda.get_cublas_handle()
         stream = cuda.Stream(non_blocking=True)
