@@ -3,6 +3,8 @@
 import ast
 import graphlib
 import importlib.util
+import subprocess
+import sys
 from pathlib import Path
 
 import fastbp
@@ -82,3 +84,15 @@ def test_one_module_touches_cupy():
     assert {module for module, imported in edges() if imported.startswith("cupy")} == {
         "fastbp_kernels.cuda.card"
     }
+
+
+def test_the_mlp_estimators_do_not_import_babel():
+    program = """
+import pickle, sys
+from fastbp.sklearn import MLPClassifier
+assert "babel" not in sys.modules
+assert pickle.loads(b"cfastbp.sklearn\\nBlend\\n.").__module__ == "fastbp.sklearn"
+assert "babel" in sys.modules
+"""
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
