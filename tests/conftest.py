@@ -42,7 +42,7 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    items[:] = selection.select(items, everything=config.getoption("--emulate-all"))
+    selection.mark(items, everything=config.getoption("--emulate-all"))
 
 
 def _does_not_apply(test):
@@ -54,7 +54,8 @@ def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if session.config.getoption("--only-gpu-skips") and reporter:
         for report in reporter.stats.get("skipped", []):
-            if "gpu" not in getattr(report, "keywords", ()) and not _does_not_apply(report.nodeid):
+            needs_gpu = {"gpu", "not_emulated"}.intersection(getattr(report, "keywords", ()))
+            if not needs_gpu and not _does_not_apply(report.nodeid):
                 reporter.write_line(f"\nskipped, but not for want of a GPU: {report.nodeid}")
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -124,6 +125,7 @@ def cupy(request):
 @pytest.fixture
 def only_fused(monkeypatch):
     """The test fails if any call falls back on the per-layer route."""
+    pytest.importorskip("triton")
     choose = routing.fused_kernel
 
     def insist(*arguments):

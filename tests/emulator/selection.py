@@ -23,21 +23,26 @@ ALSO_FUSED = {
 """Each fused kernel takes a second or more to compile, so only these are also run on sm_90."""
 
 
-def select(items, everything):
-    """The tests to run. Of the emulated cases, those that the quick suite can spare become slow."""
-    selected, emulated = [], set()
+def mark(items, everything):
+    """Skip the cases that are not emulated. Those that the quick suite can spare become slow."""
+    emulated = set()
     for item in items:
         card = _emulated_card(item)
         if card is None or item.path.parent.name == "cuda":
-            selected.append(item)
-        elif item.originalname in TOO_LARGE:
             continue
+        if item.originalname in TOO_LARGE:
+            _skip(item, "too large to emulate")
         elif everything or (_is_routine(item, card) and (item.function, card) not in emulated):
             emulated.add((item.function, card))
-            selected.append(item)
             if card != "sm_75" or "every_route" not in item.fixturenames:
                 item.add_marker(pytest.mark.slow)
-    return selected
+        else:
+            _skip(item, "emulated only with --emulate-all")
+
+
+def _skip(item, reason):
+    item.add_marker(pytest.mark.not_emulated)
+    item.add_marker(pytest.mark.skip(reason=reason))
 
 
 def _emulated_card(item):
