@@ -1,4 +1,4 @@
-"""Probe the card, measure its ceilings, sweep the kernels' tunings, race the peers, and run tests.
+"""Probe the card, time it against its ceilings, the CPU and the peers, and run the tests.
 
 Each part has a process and a time limit of its own, and writes each result and each traceback as
 it comes. The exit status is 0 only if nothing failed. This module imports no dependency, so that
@@ -13,6 +13,8 @@ import signal
 import subprocess
 import sys
 import time
+import tomllib
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
@@ -20,8 +22,34 @@ from .records import OUT, REHEARSING, ResultRecord, folder, read_records
 
 ROOT = Path(__file__).parents[2]
 
-SHARES = {"probes": 75, "ceilings": 15, "sweep": 55, "races": 195, "cpu": 65, "tests": 60}
+SHARES = {
+    "probes": 75,
+    "ceilings": 15,
+    "auto": 60,
+    "sweep": 55,
+    "races": 150,
+    "cpu": 50,
+    "tests": 60,
+}
 """Of the time that is left. What a part does not use goes to the later ones."""
+
+NEEDS = {
+    "probes": ["cupy", "triton", "torch"],
+    "ceilings": ["cupy"],
+    "auto": ["cupy", "triton"],
+    "sweep": ["cupy", "triton"],
+    "races": ["cupy", "triton", "torch", "jax"],
+    "cpu": ["psutil", "torch", "jax"],
+    "tests": [
+        *("cupy", "triton", "hypothesis", "mpmath", "psutil", "pytest", "xdist"),
+        *("babel", "dateutil", "narwhals", "sklearn"),
+    ],
+}
+"""The modules that each part imports, besides fastbp's own dependencies."""
+
+if sys.platform == "win32":  # Triton has no wheel there, so there is no kernel to sweep.
+    del SHARES["sweep"]
+    NEEDS = {part: [name for name in NEEDS[part] if name != "triton"] for part in SHARES}
 
 MUST_FINISH = {"probes", "ceilings"}
 """The others do the most telling work first, and are expected to run out of time."""
@@ -37,10 +65,17 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=sum(SHARES.values()), help="for all parts")
     parser.add_argument("--rehearse", action="store_true", help="on an emulated card, in miniature")
     options = parser.parse_args()
+    # On Windows a pipe has a code page, which lacks some characters of the tracebacks.
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     _set_environment(options.out.resolve(), options.rehearse)
     deadline = time.monotonic() + options.seconds
 
-    for place, part in enumerate(options.parts):
+    # With no peer, say, a part still has results. Without fastbp's own dependencies, none has.
+    essential = _missing(_dependencies())
+    if missing := essential + _missing([name for part in options.parts for name in NEEDS[part]]):
+        print(f"missing packages: {', '.join(missing)}", flush=True)
+        ResultRecord("packages", "missing", ", ".join(missing), failed=True).write()
+    for place, part in enumerate([] if essential else options.parts):
         share = SHARES[part] / sum(SHARES[later] for later in options.parts[place:])
         _run(part, share * (deadline - time.monotonic()), options.rehearse)
 
@@ -48,13 +83,22 @@ def main() -> int:
     failures = [record for record in records if record.failed]
     rows = [record for record in records if not record.failed and record.summary] + failures
     lines = ["| part | what | result |", "| --- | --- | --- |"]
-    lines += [f"| {r.part} | {r.name} | {'FAILED: ' * r.failed}{r.summary:.200} |" for r in rows]
+    lines += [f"| {r.part} | {r.name} | {'FAILED: ' * r.failed}{r.summary:.300} |" for r in rows]
     if options.rehearse:
         lines.append("\nThe card was emulated, so the times mean nothing.")
     lines.append(f"\n{len(failures)} failed. The tracebacks are in errors.txt and tests.txt.")
     (folder() / "table.md").write_text("\n".join([*lines, ""]), encoding="utf-8")
     print(*lines, sep="\n")
     return 1 if failures else 0
+
+
+def _dependencies() -> list[str]:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    return [re.split(r"\W", requirement)[0] for requirement in project["dependencies"]]
+
+
+def _missing(modules: list[str]) -> list[str]:
+    return [name for name in dict.fromkeys(modules) if find_spec(name) is None]
 
 
 def _set_environment(out: Path, rehearsing: bool) -> None:
@@ -69,6 +113,7 @@ def _set_environment(out: Path, rehearsing: bool) -> None:
             REHEARSING: "yes" * rehearsing,
             "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "kernels", *given])),
             "PYTHONUNBUFFERED": "1",
+            "PYTHONIOENCODING": "utf-8",
             "PYTHONFAULTHANDLER": "1",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
@@ -83,7 +128,7 @@ def _run(part: str, seconds: float, rehearsing: bool) -> None:
         chosen = ["-m", "gpu", "-n", "auto", "--maxprocesses", "12"]
         if rehearsing:
             chosen = ["-m", "not gpu and not cuda_offline", "tests/cuda/test_host.py"]
-        command = ["pytest", "-v", "--tb=short", *chosen]
+        command = ["pytest", "-v", "--tb=short", "--continue-on-collection-errors", *chosen]
     log, start = folder() / ("tests.txt" if part == "tests" else "errors.txt"), time.monotonic()
     with log.open("a", encoding="utf-8") as output:
         status = _finish_within([sys.executable, "-m", *command], output, seconds)
@@ -109,13 +154,17 @@ def _finish_within(command: list[str], output: IO[str], seconds: float) -> int |
     try:
         return process.wait(seconds)
     except subprocess.TimeoutExpired:
-        process.send_signal(signal.SIGINT)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(GRACE_SECONDS)
+        if sys.platform != "win32":  # There, Ctrl-C would reach every process of the console.
+            process.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS)
         return None
     finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        if sys.platform == "win32":
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+        else:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def _record_tests(log: str) -> None:

@@ -6,6 +6,8 @@ import os
 from dataclasses import replace
 from typing import Any
 
+import psutil
+
 from ..contenders import ours
 from ..harness import Arena, median_seconds
 from ..report import milliseconds
@@ -29,7 +31,7 @@ def alone(workload: Workload, task: str, counts: list[int]) -> tuple[str, Any]:
 
 def main() -> None:
     os.environ.update(JAX_PLATFORMS="cpu")
-    cores = sorted(os.sched_getaffinity(0))
+    cores = sorted(psutil.Process().cpu_affinity())
     counts = [count for count in CORES if count <= len(cores)]
     workloads, tabular = [NARROW[1], NARROW[2], *STANDARD[4:]], NARROW[2]
     if is_rehearsal():
@@ -40,7 +42,7 @@ def main() -> None:
             attempt("cpu", f"{workload.name} {task}, by threads", measure)
     for count in counts[: 1 if is_rehearsal() else None]:
         # The contenders' processes inherit this, and each library sizes its pool by it.
-        os.sched_setaffinity(0, cores[:count])
+        psutil.Process().cpu_affinity(cores[:count])
         with contextlib.closing(Arena(["ours", "pytorch", "jax_jit"])) as arena:
             measure = functools.partial(race, "cpu", arena, tabular, "gradients", "fastbp numba")
             attempt("cpu", f"tabular gradients on {count} cores", measure)

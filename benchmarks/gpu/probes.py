@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any
 
 import joblib
@@ -30,6 +30,9 @@ from .setting import PRECISIONS, use_card
 TOLERANCES = {"full": 1e-5, "tf32": 0.1, "bf16": 0.3}
 KINKED = 2e-3
 """Among so many rows, rounding takes a few across ReLU's kink."""
+
+NARROW_ROUTE = "per-layer" if sys.platform == "win32" else "fused"
+"""Triton has no wheel for Windows."""
 
 TANH = replace(NARROW[2], activation="tanh")
 
@@ -75,9 +78,8 @@ def versions() -> str:
     card = fastbp.backends()["cupy"]
     if not card.usable:
         raise fastbp.BackendUnavailableError(card.reason)
-    packages = ", ".join(
-        f"{name} {version(name)}" for name in ("numpy", "numba", "triton", "torch")
-    )
+    names = filter(find_spec, ("cupy", "numpy", "numba", "triton", "torch"))
+    packages = ", ".join(f"{name} {importlib.import_module(name).__version__}" for name in names)
     return f"{card.device}, {joblib.cpu_count()} cores, {packages}"
 
 
@@ -145,14 +147,16 @@ def probes() -> dict[str, Callable[[], str]]:
     everything = small(NARROW[2], activation="gelu", dropout=0.2)
     found = {
         "versions": versions,
-        "tabular, gelu, dropout, inputs": lambda: network_agrees(everything, "fused", inputs=True),
+        "tabular, gelu, dropout, inputs": lambda: network_agrees(
+            everything, NARROW_ROUTE, inputs=True
+        ),
         "blocks and derivatives": blocks_and_derivatives,
         "shuffled training": shuffled_training,
         "float64": agrees(TANH, "per-layer", dtype="float64"),
     }
     for precision in PRECISIONS[: 1 if is_rehearsal() else None]:
         for workload in (*NARROW, STANDARD[4])[4 * is_rehearsal() :]:
-            route = "fused" if workload in NARROW else "per-layer"
+            route = NARROW_ROUTE if workload in NARROW else "per-layer"
             found[f"{workload.name} {precision}"] = agrees(workload, route, precision=precision)
     if not is_rehearsal():  # The emulator has neither PyTorch's tensors nor the real NCCL.
         found |= {"PyTorch's tensors": pytorch_tensors, "NCCL, memory": nccl_and_memory}

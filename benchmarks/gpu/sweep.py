@@ -27,9 +27,16 @@ def candidates(workload: Workload, precision: str) -> list[Tuning]:
     first = routing.tunings(job_of(workload), precision)[0]
     shapes = [(rows, warps) for rows in (16, 32, 64) for warps in (first.warps, 2 * first.warps)]
     tunings = [Tuning(first.products, *shape) for shape in shapes]
+    # A tile of 16 may leave room for a second block, and a second stage makes loads asynchronous.
+    tunings += [first._replace(tile_rows=rows, pipeline_stages=2) for rows in (16, first.tile_rows)]
     if precision == "full":
         tunings += [Tuning("ieee", 32, 4), Tuning("ieee", 16, 8)]
     return [first, tunings[-1]] if is_rehearsal() else list(dict.fromkeys([first, *tunings]))
+
+
+def label(tuning: Tuning) -> str:
+    products, tile_rows, warps, stages = tuning
+    return f"{products} {tile_rows}×{warps}" + f", {stages} stages" * (stages > 1)
 
 
 def card() -> Any:
@@ -62,7 +69,10 @@ def measure(workload: Workload, tuning: Tuning) -> tuple[str, dict[str, Any]]:
         raise AssertionError("the kernel disagrees with the reference")
     coefficients = plain_coefficients(model.engine, scale=1)
     seconds = median_seconds(lambda: float(fused.run(model.theta, rows, coefficients)[0, -1]))
-    return "", details | {"seconds": seconds}
+    return "", details | {
+        "seconds": seconds,
+        "blocks": fused.launcher.resident // card().processors,
+    }
 
 
 def summary(records: list[ResultRecord]) -> str:
@@ -70,9 +80,11 @@ def summary(records: list[ResultRecord]) -> str:
     timed = [r.details for r in records if not r.failed and "seconds" in r.details]
     chosen = {"first": timed[:1], "best": timed}
     chosen["ieee"] = [each for each in timed if each["tuning"].products == "ieee"]
+    chosen["tiles of 16"] = [each for each in timed if each["tuning"].tile_rows == 16]
+    chosen["two stages"] = [each for each in timed if each["tuning"].pipeline_stages == 2]
     best = {name: min(among, key=lambda d: d["seconds"]) for name, among in chosen.items() if among}
     return ", ".join(
-        "{} {:.3g} ms ({} {}×{})".format(name, 1e3 * each["seconds"], *each["tuning"])
+        f"{name} {1e3 * each['seconds']:.3g} ms ({label(each['tuning'])})"
         for name, each in best.items()
     )
 
@@ -97,7 +109,7 @@ def main() -> None:
     for (workload, precision), tunings in builds.items():
         records = []
         for tuning, build in tunings.items():
-            name = "{} {} {}×{}".format(workload.name, *tuning)
+            name = f"{workload.name} {label(tuning)}"
             records.append(
                 attempt("sweep", name, functools.partial(timed, workload, tuning, build))
             )

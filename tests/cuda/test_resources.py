@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import multiprocessing
+import os
 import pickle
 import weakref
 
@@ -296,6 +297,7 @@ def test_a_foreign_array_lives_until_queued_work_has_read_it():
     assert not alive()
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.usefixtures("cupy")
 def test_a_forked_child_gets_the_cpu_or_a_clear_error():

@@ -134,7 +134,7 @@ def along_members(fused: FusedKernel, stages: Stages) -> tuple[FusedKernel, Fuse
 
 def describe(fused: FusedKernel) -> str:
     binary = compiler.build(fused.kernel, fused.card.target)
-    products, tile_rows, warps = fused.tuning
+    products, tile_rows, warps, _ = fused.tuning
     return (
         f"{products} products, tiles of {tile_rows} rows on {warps} warps, "
         f"{binary.shared_bytes / 1024:.0f} KiB shared, {binary.spilled_bytes} bytes spilled"

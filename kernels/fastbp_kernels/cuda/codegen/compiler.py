@@ -64,7 +64,7 @@ def translate(kernel: Kernel, capability: int) -> Any:
     source = ASTSource(_define(kernel), dict(kernel.signature))
     options = {
         "num_warps": kernel.warps,
-        "num_stages": 1,
+        "num_stages": kernel.pipeline_stages,
         "enable_fp_fusion": True,
         # Either assembler may be chosen, so the PTX must be old enough for both.
         "ptx_version": min(ptx_get_version(ptxas.version) for ptxas in _assemblers()),

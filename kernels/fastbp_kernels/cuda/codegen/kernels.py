@@ -48,6 +48,8 @@ class Tuning(NamedTuple):
     """A key of `PRODUCTS`."""
     tile_rows: int
     warps: int
+    pipeline_stages: int = 1
+    """Triton's `num_stages`. With two, a tile is loaded while the one before it computes."""
 
 
 def generate(job: FusedJob, tuning: Tuning) -> Kernel:
@@ -80,7 +82,7 @@ def generate(job: FusedJob, tuning: Tuning) -> Kernel:
         f"tl.store(sums + {job.sums}, {' + '.join(ops.costs)})",
     ]
     signature = dict.fromkeys(POINTERS, FLOATS) | dict.fromkeys(INTEGERS, INTEGER)
-    return Kernel(tuple(signature.items()), tuple(body), tuning.warps)
+    return Kernel(tuple(signature.items()), tuple(body), tuning.warps, tuning.pipeline_stages)
 
 
 def member_strides(job: FusedJob, coefficients: int) -> dict[str, int | str]:

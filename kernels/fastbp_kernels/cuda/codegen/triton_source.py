@@ -37,6 +37,7 @@ class Kernel(NamedTuple):
     """Each parameter's name and type."""
     body: tuple[str, ...]
     warps: int
+    pipeline_stages: int = 1
 
     @property
     def source(self) -> str:
