@@ -27,11 +27,15 @@ def candidates(workload: Workload, precision: str) -> list[Tuning]:
     first = routing.tunings(job_of(workload), precision)[0]
     shapes = [(rows, warps) for rows in (16, 32, 64) for warps in (first.warps, 2 * first.warps)]
     tunings = [Tuning(first.products, *shape) for shape in shapes]
-    # A tile of 16 may leave room for a second block, and a second stage makes loads asynchronous.
-    tunings += [first._replace(tile_rows=rows, pipeline_stages=2) for rows in (16, first.tile_rows)]
     if precision == "full":
         tunings += [Tuning("ieee", 32, 4), Tuning("ieee", 16, 8)]
-    return [first, tunings[-1]] if is_rehearsal() else list(dict.fromkeys([first, *tunings]))
+    if is_rehearsal():  # The emulator lacks the asynchronous loads of a second stage.
+        return [first, tunings[-1]]
+    # A tile of 16 may leave room for a second block on each multiprocessor.
+    pipelined = [
+        first._replace(tile_rows=rows, pipeline_stages=2) for rows in (first.tile_rows, 16)
+    ]
+    return list(dict.fromkeys([first, *pipelined, *tunings]))
 
 
 def label(tuning: Tuning) -> str:
