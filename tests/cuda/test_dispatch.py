@@ -14,7 +14,7 @@ from fastbp.sklearn import MLPClassifier
 from fastbp_kernels.cpu import threads
 
 from ..conftest import SM_90
-from ..emulator.errors import Status
+from ..emulator.errors import CudaError, Status
 from ..helpers import Case, assert_close, assert_same_gradients, parameters
 
 CASE = Case(loss="cross_entropy", rows=520)
@@ -215,6 +215,17 @@ def test_a_fit_whose_card_fails_ends_on_the_cpu_which_keeps_later_calls(
     CASE.network("auto").fit(X, Y)
     assert not emulator.calls
     assert network.route(rows=len(X)).reason.startswith("on numba, since the GPU failed with")
+
+
+@pytest.mark.usefixtures("small_jobs_repay")
+def test_a_ruined_context_means_the_cpu(emulator):
+    network = CASE.network("auto")
+    network.predict(X)
+    emulator.fault = CudaError(Status.ILLEGAL_ADDRESS, "every call now fails")
+    with pytest.warns(RuntimeWarning, match="the GPU failed with CUDARuntimeError"):
+        predictions = network.predict(X)
+    emulator.fault = None
+    assert np.array_equal(predictions, CASE.network("numba").predict(X))
 
 
 @pytest.mark.usefixtures("small_jobs_repay")
