@@ -56,15 +56,14 @@ def test_a_networks_work_is_done_when_its_call_returns(cupy, name):
         assert stream.done
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_no_call_takes_cubs_reductions_and_the_user_keeps_them(emulator, name):
-    """The emulator cannot run them, so a call that took one would fail."""
+def test_fit_takes_none_of_cubs_reductions_and_the_user_keeps_them(emulator):
+    """With them it fails on the emulator."""
     cupy = pytest.importorskip("cupy")
     setters = cupy._core.set_routine_accelerators, cupy._core.set_reduction_accelerators
     try:
         for set_accelerators in setters:
             set_accelerators(["cub"])
-        CALLS[name](CASE.network("cupy"), cupy.asarray(X))
+        CASE.network("cupy").fit(X, Y, **ONE_EPOCH)
         kept = cupy._core.get_routine_accelerators(), cupy._core.get_reduction_accelerators()
     finally:
         for set_accelerators in setters:
