@@ -218,10 +218,13 @@ def test_a_fit_whose_card_fails_ends_on_the_cpu_which_keeps_later_calls(
 
 
 @pytest.mark.usefixtures("small_jobs_repay")
-def test_a_ruined_context_means_the_cpu(emulator):
+def test_a_ruined_context_means_the_cpu(emulator, monkeypatch):
+    def ruin(*_):
+        emulator.fault = CudaError(Status.ILLEGAL_ADDRESS, "every call now fails")
+
     network = CASE.network("auto")
     network.predict(X)
-    emulator.fault = CudaError(Status.ILLEGAL_ADDRESS, "every call now fails")
+    monkeypatch.setattr("fastbp_kernels.cuda.card.Card.multiply", ruin)
     with pytest.warns(RuntimeWarning, match="the GPU failed with CUDARuntimeError"):
         predictions = network.predict(X)
     emulator.fault = None
