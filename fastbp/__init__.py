@@ -3,7 +3,12 @@
 import importlib
 from types import ModuleType
 
+# NumPy would import these on first use, when a fork or Ctrl-C could leave them half made.
+import numpy.ma
+import numpy.random  # noqa: F401
+
 from fastbp_kernels.engine import Route
+from fastbp_kernels.forks import uninterrupted
 
 from . import schedules
 from ._backends import BackendInfo, BackendUnavailableError, backends
@@ -65,5 +70,6 @@ for _public in map(globals().get, __all__):
 def __getattr__(name: str) -> ModuleType:
     """Each adapter imports its own dependency, and only when it is first used."""
     if name in ("onnx", "sklearn", "torch"):
-        return importlib.import_module(f".{name}", __name__)
+        with uninterrupted():
+            return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

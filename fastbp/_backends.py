@@ -10,6 +10,7 @@ from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 import fastbp_kernels.cpu.threads  # noqa: F401  Shows the pool to threadpoolctl from the start.
 from fastbp_kernels.arrays.engine import NumpyBackend
 from fastbp_kernels.backend import ArrayBackend
+from fastbp_kernels.forks import uninterrupted
 
 from . import _arguments
 
@@ -71,7 +72,8 @@ def card_count() -> int:
             'for your driver, as in pip install ".[cuda12]" or ".[cuda13]"'
         )
     try:
-        from fastbp_kernels.cuda import card
+        with uninterrupted():
+            from fastbp_kernels.cuda import backend, card  # noqa: F401
 
         return card.card_count()
     except Exception as error:  # A broken CUDA installation fails in many ways.
@@ -103,7 +105,8 @@ def _no_card(error: Exception) -> BackendUnavailableError:
 
 def _open_numba(placement: Placement) -> ArrayBackend:
     try:
-        from fastbp_kernels.cpu.backend import CpuBackend
+        with uninterrupted():
+            from fastbp_kernels.cpu.backend import CpuBackend
     except ImportError as error:  # It names the versions that would work.
         raise BackendUnavailableError(str(error)) from error
     return CpuBackend(placement.threads, precision=placement.precision)

@@ -16,6 +16,7 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.arrays.blas import is_accelerate
 from fastbp_kernels.arrays.engine import NumpyBackend
 from fastbp_kernels.backend import ArrayBackend, card_of
+from fastbp_kernels.forks import cached_property
 from fastbp_kernels.graph import tasks
 from fastbp_kernels.graph.plan import Plan
 
@@ -143,7 +144,7 @@ class Dispatcher:
             return self._numpy, "NumPy's large products run on Apple's matrix unit"
         return self.default, reason
 
-    @functools.cached_property
+    @cached_property
     def _numpy(self) -> ArrayBackend:
         backend = NumpyBackend()
         backend.fetch = self.default.fetch

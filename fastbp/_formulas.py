@@ -1,7 +1,6 @@
 """Losses with a setting, and users' own activations and losses."""
 
 import contextlib
-import functools
 import inspect
 import pickle
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from fastbp_kernels.aliases import Array
+from fastbp_kernels.forks import cached_property
 from fastbp_kernels.formulas import Quantity, activations, losses, on_numpy, plain_data, rows
 from fastbp_kernels.formulas.derivatives import push_forward
 from fastbp_kernels.formulas.tracing import ROW_REDUCTIONS, Expression, Tracer
@@ -181,7 +181,7 @@ class Activation(Custom):
         given = None if derivative is None else _traced(derivative, 2, "derivative(xp, z, a)")
         super().__init__(name, value, traced, given)
 
-    @functools.cached_property
+    @cached_property
     def formula(self) -> activations.ActivationFormula:
         """The form that backends take."""
         value, derivative = self._value, self._derivative
@@ -222,7 +222,7 @@ class Loss(Custom):
         given = None if derivative is None else _traced(derivative, 2, "derivative(xp, a, y)")
         super().__init__(name, value, traced, given)
 
-    @functools.cached_property
+    @cached_property
     def formula(self) -> losses.TermwiseLoss:
         """The form that backends take."""
         value, derivative = self._value, self._derivative

@@ -28,7 +28,7 @@ LAYERS = [
     ["fastbp_kernels"],
     ["fastbp_kernels.graph"],
     ["fastbp_kernels.formulas"],
-    ["fastbp_kernels.aliases"],
+    ["fastbp_kernels.aliases", "fastbp_kernels.forks"],
 ]
 """A module belongs to its longest prefix here, and imports only from that or from further down."""
 

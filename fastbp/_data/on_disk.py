@@ -1,7 +1,6 @@
 """A data set of rows that may not fit in memory."""
 
 import bisect
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from fastbp_kernels.engine import Engine, Rows, spans
+from fastbp_kernels.forks import cached_property
 from fastbp_kernels.sparse import SparseRows
 
 from . import windows
@@ -69,7 +69,7 @@ class OnDisk(Dataset):
         for window in self._windows(random, list(sizes)):
             yield window.select(random.permutation(len(window.X)))
 
-    @functools.cached_property
+    @cached_property
     def _buckets(self) -> Buckets:
         bucket_bytes = self._window_bytes // BUCKETS_IN_WINDOW
         assignment = Assignment(len(self.rows.X), self._row_bytes, bucket_bytes)

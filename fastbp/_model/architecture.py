@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.backend import on_host
+from fastbp_kernels.forks import cached_property
 from fastbp_kernels.formulas import activations, losses, rows
 from fastbp_kernels.formulas.activations import ACTIVATIONS, ELEMENTWISE, IDENTITY
 from fastbp_kernels.graph.layers import Constants, LayerEntry

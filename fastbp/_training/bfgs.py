@@ -13,6 +13,7 @@ from .._model.model import InPlace
 from .._model.progress import InverseHessian, Progress
 from .line_search import Point
 from .quasi_newton import Curvature, QuasiNewton
+from .threads import scipy_blas
 
 MOST_PARAMETERS = 20_000
 """Their matrix takes 1.6 GB."""
@@ -76,8 +77,6 @@ class _DenseCurvature(Curvature):
     @np.errstate(all="ignore")
     def learn(self, progress: Progress, s: Array, y: Array, end: Point) -> tuple[Progress, InPlace]:
         """H ← (H − Hy Hyᵀ / yᵀHy + φ yᵀHy v vᵀ) / τ + s sᵀ / sᵀy, with v = s / sᵀy − Hy / yᵀHy."""
-        from scipy.linalg.blas import dspr, dspr2
-
         (Hg, g), new_g, sy = self._latest, end.gradient, s @ y
         if self._H is None:
             # The identity, in the units of the first step.
@@ -101,16 +100,14 @@ class _DenseCurvature(Curvature):
             return progress.without_curvature(), ()
         self._H, self._pairs = InverseHessian(triangle, scale / tau), (np.stack([new_Hg, new_g]),)
         return progress._replace(inverse_hessian=self._H, pairs=self._pairs), (
-            partial(dspr2, len(s), 1.0, u, s, triangle, overwrite_ap=True),
-            partial(dspr, len(s), a, Hy, triangle, overwrite_ap=True),
+            partial(scipy_blas().dspr2, len(s), 1.0, u, s, triangle, overwrite_ap=True),
+            partial(scipy_blas().dspr, len(s), a, Hy, triangle, overwrite_ap=True),
         )
 
     def _product(self, vector: Array) -> Array:
-        from scipy.linalg.blas import dspmv
-
         result, own = np.zeros_like(vector), vector[self._places]
         if self._H:
-            own = dspmv(len(own), self._H.scale, self._H.triangle, own)
+            own = scipy_blas().dspmv(len(own), self._H.scale, self._H.triangle, own)
         result[self._places] = own
         return result
 

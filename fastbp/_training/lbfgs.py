@@ -12,6 +12,7 @@ from .._model.model import InPlace
 from .._model.progress import Progress
 from .line_search import Point
 from .quasi_newton import Curvature, QuasiNewton
+from .threads import scipy_blas
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,9 @@ class _Pairs(Curvature):
             self._append(s, y)
 
     def times(self, gradient: Array) -> Array:
-        from scipy.linalg.blas import dtrsv
-
         if not self._views:
             return gradient
-        R, (S, Y) = self._R, self._rows()
+        R, (S, Y), dtrsv = self._R, self._rows(), scipy_blas().dtrsv
         alphas = dtrsv(R, S @ gradient)
         result = (gradient - alphas @ Y) * (R[-1, -1] / (Y[-1] @ Y[-1]))
         result += dtrsv(R, R.diagonal() * alphas - Y @ result, trans=1) @ S

@@ -7,6 +7,10 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from threadpoolctl import ThreadpoolController
+
+from fastbp_kernels.forks import uninterrupted
+
 T = TypeVar("T")
 
 
@@ -89,7 +93,13 @@ QUIET_BLAS = _QuietBlas()
 @functools.cache
 def _thread_pools() -> Any:
     """Finding the libraries takes milliseconds. SciPy has a BLAS of its own, to be found too."""
-    import scipy.linalg.blas  # noqa: F401
-    from threadpoolctl import ThreadpoolController
-
+    scipy_blas()
     return ThreadpoolController().select(user_api="blas")
+
+
+@functools.cache
+def scipy_blas() -> Any:
+    """`scipy.linalg.blas`, which is slow to import."""
+    with uninterrupted():
+        from scipy.linalg import blas
+    return blas

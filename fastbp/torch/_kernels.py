@@ -13,6 +13,7 @@ import torch
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.cpu.runtime import openmp, workers
 from fastbp_kernels.engine import Engine, Rows, plain_coefficients
+from fastbp_kernels.forks import cached_property
 from fastbp_kernels.formulas.losses import UPSTREAM
 from fastbp_kernels.graph.plan import Plan
 from fastbp_kernels.graph.slots import Role
@@ -125,7 +126,7 @@ class CardKernels(DeviceKernels):
             gradient, _ = self._engine.sums(flat, Rows(rows, upstream), self._coefficients, dX)
             return torch.from_dlpack(gradient), torch.from_dlpack(dX) if inputs else None
 
-    @functools.cached_property
+    @cached_property
     def _is_fused(self) -> bool:
         """Layer by layer, fastbp would do what PyTorch does, with one more forward pass."""
         with self._engine.backend.active():

@@ -70,7 +70,7 @@ class ArrayBackend(ABC):
         self, rows: Array, columns: Array, values: Array, B: Array, height: int
     ) -> Array:
         """S B, for the S of `height` rows that has these entries. Repeated ones add up."""
-        from scipy import sparse  # SciPy is slow to import.
+        from scipy import sparse  # Whoever has a sparse matrix has imported it already.
 
         return sparse.coo_array((values, (rows, columns)), shape=(height, len(B))) @ B
 

@@ -75,7 +75,7 @@ def test_joblib():
 
 
 FORK_DURING = """
-import functools, os, signal, sys, threading, time, warnings, fastbp
+import os, signal, sys, threading, time, warnings, fastbp
 warnings.simplefilter("ignore")
 reached = threading.Event()
 
@@ -109,7 +109,7 @@ MOMENTS = {
     "our own late import": in_module("fastbp_kernels.cpu.backend"),
     "the import of a dependency": in_module("joblib"),
     "the import of a part of NumPy": in_module("numpy.polynomial"),
-    "a cached property": "frame.f_back.f_code is functools.cached_property.__get__.__code__",
+    "a cached property": "frame.f_code.co_name == 'n_out'",
     "a call of LLVM": "frame.f_code.co_name == 'finalize_object'",
 }
 

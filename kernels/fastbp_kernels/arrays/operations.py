@@ -1,7 +1,6 @@
 """The graph's operations, computed on whole arrays."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import cast
 
@@ -10,6 +9,7 @@ import numpy as np
 from ..aliases import Array
 from ..backend import ArrayBackend
 from ..engine import GRADIENT_COEFFICIENTS, Rows, nan_unless_finite
+from ..forks import cached_property
 from ..formulas import Formula
 from ..formulas.tracing import Expression
 from ..graph.indexing import (

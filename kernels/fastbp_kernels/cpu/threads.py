@@ -7,6 +7,7 @@ import os
 
 import threadpoolctl
 
+from ..forks import uninterrupted
 from . import topology
 
 limit: int | None = None
@@ -29,9 +30,10 @@ def default_count(processes: int = 1) -> int:
 @functools.cache
 def cores() -> int:
     """The logical CPUs that this process may use, of every kind."""
-    import joblib  # It knows of affinity and container quotas, but is slow to import.
+    with uninterrupted():
+        import joblib  # It knows of affinity and container quotas, but is slow to import.
 
-    return int(joblib.cpu_count())
+        return int(joblib.cpu_count())
 
 
 class Controller(threadpoolctl.LibController):  # type: ignore[misc]

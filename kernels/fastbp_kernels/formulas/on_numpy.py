@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..aliases import Array, DType
+from ..forks import uninterrupted
 from .tracing import ROW_REDUCTIONS, Expression, Instruction, ancestors
 
 
-def _erf(x: Array) -> Array:
-    from scipy.special import erf  # SciPy is slow to import.
-
-    return erf(x)
+@functools.cache
+def _scipys_erf() -> Any:
+    with uninterrupted():
+        from scipy.special import erf  # SciPy is slow to import.
+    return erf
 
 
 _SPELLINGS: dict[str, Callable[..., Any]] = {
-    "erf": _erf,
+    "erf": lambda x: _scipys_erf()(x),
     "to_word": lambda x: np.asarray(x).astype(np.uint32),
     "word_add": np.add,
     "word_multiply": np.multiply,

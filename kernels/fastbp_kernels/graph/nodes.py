@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
+from ..forks import cached_property
 from ..formulas.tracing import Expression
 from .indexing import Indexing
 

@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ..aliases import Array, DType
+from ..forks import cached_property
 from ..formulas.activations import IDENTITY, ActivationFormula
 from ..formulas.losses import TermwiseLoss
 from ..formulas.rows import RowwiseLoss

@@ -11,7 +11,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from ...cache import cached
-from ...forks import compiler_lock
+from ...forks import uninterrupted
 from . import versions
 from .simd import Raw
 from .target import Target
@@ -35,18 +35,20 @@ def address(function: Compilable, target: Target) -> int:
     # `rounds` affects which kernels a planner picks, but not the code of any.
     target = target._replace(rounds=False)
     key = function, target
-    with compiler_lock:
-        if key not in _loaded:
+    if found := _loaded.get(key):
+        return found
+    with uninterrupted():
+        if key not in _loaded:  # Another thread may have come first.
             description = f"llvmlite {llvmlite.__version__} LLVM {llvm.llvm_version_info} {key}"
             with versions.blamed_for_errors():
                 code = cached(description, lambda: object_code(function, target))
                 _loaded[key] = load(code, function, target)
-        return _loaded[key]
+    return _loaded[key]
 
 
 def assembly(function: Compilable, target: Target) -> str:
     """The function's machine code, as text."""
-    with compiler_lock:
+    with uninterrupted():
         return str(_machine(target).emit_assembly(optimised(function, target)))
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from ...aliases import DType
-from ...forks import compiler_lock
+from ...forks import uninterrupted
 
 ARM = "aarch64", "arm64"
 """How the triple of a 64-bit Arm CPU starts. Apple uses the second."""
@@ -94,7 +94,7 @@ def describe(triple: str, cpu: str, features: str) -> Target:
 @functools.cache
 def host() -> Target:
     """This CPU, or the one that Numba's own settings name."""
-    with compiler_lock:
+    with uninterrupted():
         cpu, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
         # Only the setting turns the extensions off. LLVM also calls a CPU "generic" if it is too
         # new to have a name, and still knows its extensions.
