@@ -10,6 +10,7 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.backend import ArrayBackend, on_host
 from fastbp_kernels.graph.plan import Plan
+from fastbp_kernels.graph.slots import merged_ranges, outside
 
 from .parameters import NamedViews, Views, by_name
 
@@ -132,13 +133,22 @@ def annotated(gradients: Gradients, unit: float, fault: str) -> Gradients:
 
 
 def to_flat(gradients: Gradients, plan: Plan, backend: ArrayBackend) -> Array:
-    """The flat vector, on the backend. It may be the gradients' own, and is then not checked."""
+    """The flat vector, on the backend, with zeros for what is frozen.
+
+    It may be the gradients' own, and is then not checked.
+    """
     if not isinstance(gradients, Gradients):
         raise TypeError(f"gradients must be fastbp's Gradients, got a {type(gradients).__name__}")
     packing = _intact(gradients)
     if packing and packing.plan is plan and packing.backend is backend:
-        return backend.asarray(packing.flat, plan.dtype)
-    return packed(gradients, plan, backend)
+        flat = backend.asarray(packing.flat, plan.dtype)
+    else:
+        flat = packed(gradients, plan, backend)
+    if plan.frozen or plan.frozen_slots:
+        flat = flat.copy()
+        for span in outside([range(plan.size)], merged_ranges(plan.learning.values())):
+            flat[span.start : span.stop] = 0
+    return flat
 
 
 def packed(gradients: Gradients, plan: Plan, backend: ArrayBackend) -> Array:

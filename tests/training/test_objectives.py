@@ -274,3 +274,20 @@ def test_a_loss_that_is_nan_before_any_step_is_named_with_its_row(backend, optim
     ):
         with pytest.raises(FloatingPointError, match="'root' is nan at row 170, before any step"):
             call()
+
+
+@pytest.mark.parametrize("optimizer", [fastbp.LBFGS(), fastbp.BFGS(), fastbp.SGD(1, clip_norm=0.1)])
+def test_a_gradient_for_frozen_layers_plays_no_part(optimizer):
+    def trained(pull):
+        network = CASE.network("numpy", "float64")
+        network.frozen = 1
+
+        def objective():
+            gradients = network.gradients(X, Y)
+            gradients.weights[0] += pull
+            return gradients
+
+        network.minimize(objective, optimizer, steps=3)
+        return parameters(network)
+
+    assert np.array_equal(trained(5), trained(0))
