@@ -1,10 +1,13 @@
 """An architecture as plain data, which is how files hold it."""
 
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from fastbp_kernels.aliases import Array
 from fastbp_kernels.formulas import on_numpy, plain_data
 from fastbp_kernels.formulas.rows import Unreadable
 from fastbp_kernels.formulas.tracing import Expression
@@ -103,8 +106,9 @@ def architecture_from(
             return LOSSES_WITH_A_SETTING[name](setting)
         kind = RowLoss if kind is Loss and "rows" in entry else kind
         named = [f for f in formulas if isinstance(f, kind) and vars(f)["name"] == entry["custom"]]
-        for candidate in named:
-            if _is_described(candidate, entry):
+        # The very formula that was saved comes before one that only gives nearly its values.
+        for agree, candidate in itertools.product((operator.eq, _agree), named):
+            if _is_described(candidate, entry, agree):
                 return candidate
         problem = "the one given has other values" if named else "pass it in formulas=[...]"
         what = {Activation: "activation", Formula: "Formula"}.get(kind, "loss")
@@ -170,12 +174,14 @@ def _y_widths(n_out: int) -> list[int | None]:
     return [None, n_out, *range(1, 1025)]
 
 
-def _is_described(candidate: Any, entry: dict[str, Any]) -> bool:
+def _is_described(
+    candidate: Any, entry: dict[str, Any], agree: Callable[[Expression, Expression], bool]
+) -> bool:
     if "values" in entry:  # Format version 1 has only these few.
         values = np.nan_to_num(candidate._values(POINTS)).ravel()[::3]
-        return np.allclose(values, entry["values"], rtol=1e-6, atol=1e-9)
+        return are_close(values, np.array(entry["values"]))
     if "formula" in entry:
-        return _agree(candidate._value, plain_data.load(entry["formula"]))
+        return agree(candidate._value, plain_data.load(entry["formula"]))
     if not entry["rows"]:
         return True
     sizes, stored = entry["rows"][0], plain_data.load_row(entry["rows"][1])
@@ -184,14 +190,12 @@ def _is_described(candidate: Any, entry: dict[str, Any]) -> bool:
     except (IndexError, Unreadable):
         return False
     reads_the_same = traced is not None and traced.readings == stored.readings
-    return reads_the_same and _agree(traced.expression, stored.expression)
+    return reads_the_same and agree(traced.expression, stored.expression)
 
 
 @np.errstate(all="ignore")
 def _agree(first: Expression, second: Expression) -> bool:
     """Whether they give the same at every scale, and on both sides of each of their constants."""
-    if first == second:
-        return True
     constants = [i.value for e in (first, second) for i in e.instructions if i.op == "constant"]
     near = np.outer(constants, [0.5, 0.999, 1.001, 2]).ravel()
     sizes = np.concatenate([np.geomspace(1e-4, 1e6, 300), np.linspace(0.013, 9.1, 300), near])
@@ -200,5 +204,12 @@ def _agree(first: Expression, second: Expression) -> bool:
     got, wanted = (np.array(on_numpy.evaluate(e, *operands)) for e in (first, second))
     if got.shape != wanted.shape:
         return False
+    return all(map(are_close, got, wanted))
+
+
+def are_close(got: Array, wanted: Array) -> bool:
+    """Where both are finite. Values that cancel get some slack, in proportion to the usual ones."""
     both = np.isfinite(got) & np.isfinite(wanted)
-    return bool(both.any()) and np.allclose(got[both], wanted[both], rtol=1e-6, atol=1e-9)
+    sizes = abs(wanted[both & (wanted != 0)])
+    slack = 1e-9 * min(1.0, float(np.median(sizes))) if len(sizes) else 0.0
+    return bool(both.any()) and np.allclose(got[both], wanted[both], rtol=1e-6, atol=slack)

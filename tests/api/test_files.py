@@ -304,3 +304,15 @@ def test_a_file_without_the_state_of_training(tmp_path, wrap):
     loaded = fastbp.load(path, "numpy")
     assert np.array_equal(loaded.predict(X), model.predict(X))
     assert loaded.fit(X, Y, **OPTIONS) == model.fit(X, Y, restart=True, **OPTIONS)
+
+
+@pytest.mark.parametrize(("saved", "other"), [(5e-12, 1e-12), (1, 1 + 1e-9)])
+def test_load_takes_the_formula_that_was_saved_however_near_another_is(tmp_path, saved, other):
+    def scaling(factor):
+        return fastbp.Formula(lambda xp, row: [row.a[0], factor * xp.tanh(row.a[0])])
+
+    right, wrong = scaling(saved), scaling(other)
+    fastbp.Network([2, 1, right]).save(tmp_path / "network")
+    assert fastbp.load(tmp_path / "network", formulas=[wrong, right]).layers[-1] is right
+    with pytest.raises(ValueError, match="other values"):
+        fastbp.load(tmp_path / "network", formulas=[scaling(2 * saved)])
