@@ -11,7 +11,7 @@ from fastbp_kernels.aliases import Array
 from . import _arguments
 from ._backends import Placement
 from ._data.observations import ClassWeight, Given
-from ._formulas import Activation, Loss, RowLoss
+from ._formulas import Activation, Loss
 from ._model import files
 from ._model.architecture import LossLike
 from ._model.description import refuse_unlike
@@ -23,6 +23,7 @@ from ._model.placing import joined
 from ._model.snapshots import Members
 from ._network import Network, _placement
 from ._operations import Backend
+from ._row_functions import RowLoss
 from ._training.fit import fit
 from ._training.members import settings_of_each
 from ._training.optimizers import Adam, Optimizer

@@ -1,30 +1,24 @@
 """Losses with a setting, and users' own activations and losses."""
 
-import contextlib
 import inspect
-import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.forks import cached_property
-from fastbp_kernels.formulas import Quantity, activations, losses, on_numpy, plain_data, rows
+from fastbp_kernels.formulas import Quantity, activations, losses, on_numpy, plain_data
 from fastbp_kernels.formulas.derivatives import push_forward
 from fastbp_kernels.formulas.tracing import ROW_REDUCTIONS, Expression, Tracer
 
 from . import _arguments
-from ._closures import with_present_values
 
 POINTS = np.sqrt([0.013, 0.11, 0.3, 0.7, 1.7, 5.3, 11.0, 41.0]) * [[1], [-1]]
 """Where derivatives are checked. They are not round numbers, which is where kinks lie."""
 
 TARGETS = np.array([-1.2, 0, 0.4, 1, 3])[:, None, None]
-
-Sizes: TypeAlias = tuple[int | None, ...]
-"""The widths of what a function of a row reads."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +94,7 @@ class Custom:
     def __init__(
         self, name: str | None, function: object, value: Expression, derivative: Expression | None
     ) -> None:
-        self.name = _name(name, function)
+        self.name = name_of(function, name)
         self._value, self._given_derivative = value, derivative
         if not np.isfinite(self._values(POINTS)).any():
             raise ValueError(f"the value of {self!r} must be finite somewhere between -6 and 6")
@@ -239,118 +233,11 @@ class Loss(Custom):
         return _evaluate(self._derivative, x, TARGETS)
 
 
-class RowFunction:
-    """A user's function of a row. It is traced once for each size of network that uses it, and its
-    variables keep the values that they had when it was given."""
-
-    def __init__(self, value: Callable[..., Quantity], name: str | None = None) -> None:
-        _check_signature(value, 1, "value(xp, row)")
-        self.name = _name(name, value)
-        self._given = value
-        self._function: Callable[..., Quantity] | None = with_present_values(value)
-        self._traced: dict[Sizes, rows.RowFormula | None] = {}
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.name!r})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Once it has been traced it is plain data, so that even a lambda pickles."""
-        if not self._traced:
-            try:
-                pickle.dumps(self._given)
-            except (pickle.PicklingError, AttributeError):
-                # It has no name to be found by. Those who can pickle it, as joblib can, do so by
-                # value, and must take the values that were kept.
-                return self._untraced, (self._function, self.name)
-            return self._untraced, (self._given, self.name)
-        stored = {sizes: f and plain_data.dump_row(f) for sizes, f in self._traced.items()}
-        return self._restored, (self.name, stored)
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-    @classmethod
-    def _untraced(cls, function: Callable[..., Quantity], name: str) -> Self:
-        return cls(function, name=name)
-
-    @classmethod
-    def _restored(cls, name: str, stored: dict[Sizes, Any]) -> Self:
-        restored = object.__new__(cls)
-        restored.name, restored._function = name, None
-        restored._traced = {sizes: f and plain_data.load_row(f) for sizes, f in stored.items()}
-        return restored
-
-    def _formula(self, *sizes: int | None) -> rows.RowFormula | None:
-        if sizes not in self._traced:
-            if self._function is None:
-                raise ValueError(
-                    f"{self!r} was pickled for other sizes of X, y or the output: define it again"
-                )
-            self._traced[sizes] = self._trace(self._function, *sizes)
-        return self._traced[sizes]
-
-    def _trace(self, function: Callable[..., Quantity], *sizes: Any) -> rows.RowFormula | None:
-        raise NotImplementedError
-
-
-class RowLoss(RowFunction):
-    """A loss on a whole row: its inputs, targets and outputs, and the outputs' derivatives.
-
-    It is traced once for each size of network that uses it, so `len(row.a)`, loops and `sum` work.
-    Only what it reads is computed. Its variables keep the values that they have now.
-
-    Parameters
-    ----------
-    value : callable
-        `value(xp, row)` is one row's L. It may read `row.x[i]`, `row.y[j]`, `row.a[k]`,
-        `row.da[k, i]` (which is ∂a_k/∂x_i), `row.d2a[k, i, j]`, likewise `row.d3a` and `row.d4a`,
-        `row.laplacian[k]` and `row.constants[name]`. y may have any number of columns, and is left
-        out if none is read.
-    name : str, optional
-        By which a file asks for it. By default, the name of `value`.
-
-    Examples
-    --------
-    >>> poisson = RowLoss(lambda xp, row: (row.laplacian[0] - row.y[0]) ** 2)
-    """
-
-    def formula(self, n_in: int, n_out: int) -> rows.RowwiseLoss:
-        """The form that backends take, for a network of these sizes."""
-        if formula := self._formula(n_in, n_out, None):
-            return rows.RowwiseLoss(self.name, formula)
-        return rows.RowwiseLoss(self.name, None, _ForWidth(self, n_in, n_out))
-
-    def _trace(self, function: Callable[..., Quantity], *sizes: Any) -> rows.RowFormula | None:
-        """The sizes are n_in, n_out and the columns of y, or None for any columns. A result of None
-        says that the loss needs to know them."""
-        try:
-            return rows.trace_loss(function, *sizes)
-        except rows.WidthNeeded:
-            # y usually has the output's width. Tracing for that now lets a pickle that is made
-            # before any training still train.
-            n_in, n_out, _ = sizes
-            with contextlib.suppress(IndexError, ValueError):
-                self._formula(n_in, n_out, n_out)
-            return None
-
-
-@dataclass(frozen=True)
-class _ForWidth:
-    loss: RowLoss
-    n_in: int
-    n_out: int
-
-    def __call__(self, y_width: int) -> rows.RowFormula:
-        formula = self.loss._formula(self.n_in, self.n_out, y_width)
-        assert formula is not None
-        return formula
-
-
-def _name(given: str | None, function: object) -> str:
+def name_of(function: object, given: str | None) -> str:
     return str(given or getattr(function, "__name__", "custom"))
 
 
-def _check_signature(function: Callable[..., Quantity], arity: int, form: str) -> None:
+def check_signature(function: Callable[..., Quantity], arity: int, form: str) -> None:
     try:
         inspect.signature(function).bind(*range(1 + arity))
     except (TypeError, ValueError):
@@ -358,7 +245,7 @@ def _check_signature(function: Callable[..., Quantity], arity: int, form: str) -
 
 
 def _traced(function: Callable[..., Quantity], arity: int, form: str) -> Expression:
-    _check_signature(function, arity, form)
+    check_signature(function, arity, form)
     xp = Tracer(guarded=True)
     inputs = xp.inputs(arity)
     expression = xp.expression(inputs, [function(xp, *inputs)])

@@ -19,6 +19,7 @@ LAYERS = [
     ["fastbp._model"],
     ["fastbp._data", "fastbp.distributed"],
     ["fastbp._dispatch"],
+    ["fastbp._row_functions"],
     ["fastbp._backends", "fastbp._formulas", "fastbp._ranks", "fastbp.schedules"],
     ["fastbp._arguments"],
     ["fastbp"],

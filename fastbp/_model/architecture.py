@@ -17,7 +17,8 @@ from fastbp_kernels.graph.plan import Plan
 
 from .. import _arguments
 from .._data.columns import Columns, Names, names_side_by_side
-from .._formulas import Activation, CrossEntropy, Huber, Loss, Quantile, RowLoss
+from .._formulas import Activation, CrossEntropy, Huber, Loss, Quantile
+from .._row_functions import RowLoss
 from .blocks import Block, Dense, Scaled, checked_width
 from .encodings import SideBySide
 from .formula_block import Formula

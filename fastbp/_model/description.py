@@ -13,7 +13,8 @@ from fastbp_kernels.formulas.rows import Unreadable
 from fastbp_kernels.formulas.tracing import Expression
 from fastbp_kernels.graph.plan import Plan
 
-from .._formulas import POINTS, Activation, CrossEntropy, Custom, Huber, Loss, Quantile, RowLoss
+from .._formulas import POINTS, Activation, CrossEntropy, Custom, Huber, Loss, Quantile
+from .._row_functions import RowLoss
 from .architecture import Architecture, LayerLike, LossLike
 from .blocks import Block
 from .formula_block import Formula

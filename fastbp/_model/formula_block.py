@@ -7,7 +7,7 @@ from fastbp_kernels.formulas import Quantity, rows
 from fastbp_kernels.graph.layers import Layer
 from fastbp_kernels.graph.nodes import Value
 
-from .._formulas import RowFunction
+from .._row_functions import RowFunction
 from .blocks import Block, checked_width
 
 
@@ -34,6 +34,7 @@ class Formula(RowFunction, Block):
     """
 
     places = "first", "hidden", "last"
+    _size_count = 2
     # Two functions cannot be compared, so a formula equals only itself.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -78,5 +79,10 @@ class Formula(RowFunction, Block):
         assert formula is not None
         return formula
 
-    def _trace(self, function: Callable[..., Quantity], *sizes: Any) -> rows.RowFormula:
-        return rows.trace_block(function, *sizes)
+    def _shapes(self, *sizes: int | None) -> rows.Shapes:
+        """A first layer has only an n_in, and so no `row.a`."""
+        n_in, width = sizes
+        return {"x": (n_in,)} | ({} if n_in and width is None else {"a": (width,)})
+
+    def _trace(self, function: Callable[..., Quantity], *sizes: int | None) -> rows.RowFormula:
+        return rows.trace_block(function, self._shapes(*sizes))

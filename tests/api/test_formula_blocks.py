@@ -126,11 +126,9 @@ def test_a_formula_may_read_a_sparse_input(backend):
     [
         ([Formula(lambda xp, row: [row.x[0]]), 1], "as a first layer needs n_in"),
         ([Formula(lambda xp, row: [row.a[0]], 2), 1], r"no row\.a here, only row\.x"),
-        ([2, 3, Formula(lambda xp, row: [row.y[0]])], r"no row\.y here"),
         ([2, 3, Formula(lambda xp, row: [row.a[0]], 3)], "n_in=3, but X has 2"),
         ([2, 3, Formula(lambda xp, row: [row.x[0]])], r"must depend on row\.a"),
         ([2, 3, Formula(lambda xp, row: [row.a[3]])], "index 3 is out of range"),
-        ([2, 3, Formula(lambda xp, row: row.a[0])], "must give a flat list"),
         ([2, 3, Formula(lambda xp, row: [row.a[:2]])], "must give a flat list"),
         ([2, Formula(lambda xp, row: [row.a[0] * row.constants["nu"]])], "constants are none"),
         ([2, scaled(1), Formula(lambda xp, row: row.a)], "must be a first or last layer"),
@@ -139,6 +137,13 @@ def test_a_formula_may_read_a_sparse_input(backend):
 def test_a_formula_that_makes_no_sense_is_refused(layers, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Network(layers)
+
+
+def test_what_no_network_could_take_is_refused_at_once():
+    with pytest.raises(ValueError, match=r"no row\.y here"):
+        Formula(lambda xp, row: [row.y[0]])
+    with pytest.raises(TypeError, match="must give a flat list"):
+        Formula(lambda xp, row: row.a[0])
 
 
 @pytest.mark.parametrize("given", [["nu"], {"a b": 1}, {1: 1}, {"a": "1"}, {"a": [1]}, {"a": 1e40}])

@@ -42,9 +42,18 @@ PROGRAMS = {
 def times_k(a): return k * a
 for k in ks: losses.append(RowLoss(lambda xp, row: sum(times_k(a) for a in row.a)))
 """,
-    "a helper that comes later": """
-for k in ks: losses.append(RowLoss(lambda xp, row: k * first(row.a)))
-def first(numbers): return numbers[0]
+    "a class": """
+class Settings: pass
+for Settings.k in ks: losses.append(RowLoss(lambda xp, row: Settings.k * row.a[0]))
+""",
+    "a large array": """
+settings = np.zeros(3 * 10**6)
+for settings[-1] in ks: losses.append(RowLoss(lambda xp, row: settings[-1] * row.a[0]))
+""",
+    "an object of another library": """
+from collections import deque
+settings = deque([0])
+for settings[0] in ks: losses.append(RowLoss(lambda xp, row: settings[0] * row.a[0]))
 """,
     "containers": """
 settings = {"k": [np.zeros(1)]}
@@ -82,8 +91,33 @@ def test_one_that_is_made_in_a_loop_keeps_its_constants(program):
     assert [ONE.gradients([[0]], loss=loss).loss for loss in made_in_a_loop(program)] == [2, 3, 5]
 
 
+@pytest.mark.parametrize("holder", PROGRAMS)
+def test_one_that_needs_a_size_keeps_them_or_is_refused(holder):
+    losses = made_in_a_loop(PROGRAMS[holder].replace("row.a[0]", "row.a[-1]"))
+    if holder in ("a module", "a class", "a large array"):
+        with pytest.raises(ValueError, match="reads a value that has changed since it was made"):
+            ONE.gradients([[0]], loss=losses[0])
+        assert ONE.gradients([[0]], loss=losses[-1]).loss == 5
+    else:
+        assert [ONE.gradients([[0]], loss=loss).loss for loss in losses] == [2, 3, 5]
+
+
+FACTORS = np.ones(12)
+
+
+def weighted(xp, row):
+    return FACTORS @ list(row.a)
+
+
+def test_a_function_of_a_module_keeps_that_modules_values():
+    loss = RowLoss(weighted)
+    FACTORS[-1] += 1
+    network = Network.from_arrays([np.zeros((12, 1))], [np.ones(12)])
+    assert network.gradients([[0]], loss=loss).loss == FACTORS.sum() - 1
+
+
 def test_it_takes_them_to_joblibs_workers():
-    losses = made_in_a_loop(PROGRAMS["a global"])
+    losses = made_in_a_loop(PROGRAMS["a helper"])
     losses = pickle.loads(pickle.dumps(wrap_non_picklable_objects(losses, keep_wrapper=False)))
     assert [ONE.gradients([[0]], loss=loss).loss for loss in losses] == [2, 3, 5]
 

@@ -5,7 +5,7 @@ import numbers
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from . import Quantity
 from .tracing import Expression, Symbol, Tracer, ancestors
@@ -14,6 +14,9 @@ DERIVATIVES = ("da", "d2a", "d3a", "d4a")
 """The names of a row's derivatives by X, from the first order to the highest."""
 
 _LIMIT = f"derivatives go up to order {len(DERIVATIVES)}, which is row.{DERIVATIVES[-1]}"
+
+Shapes: TypeAlias = Mapping[str, tuple[int | None, ...]]
+"""Of the arrays of a row, by name. A side of None may have any length."""
 
 
 class Reading(NamedTuple):
@@ -73,7 +76,7 @@ class Unreadable(AttributeError, ValueError):
 
 
 class WidthNeeded(BaseException):
-    """The loss needs the length of `row.y`. A user's `except Exception` must not catch this."""
+    """The function needs an unknown length. A user's `except Exception` must not catch this."""
 
 
 class _RowTracer(Tracer):
@@ -97,8 +100,7 @@ class _RowTracer(Tracer):
 
 @dataclass(frozen=True)
 class RowArray:
-    """An array such as `row.da`, or one that the indices in `_chosen` select from it. Its slices
-    are lists, and a side of None is y's unknown width."""
+    """An array such as `row.da`, or one that the indices in `_chosen` select from it."""
 
     _xp: _RowTracer = field(repr=False)
     name: str
@@ -132,7 +134,7 @@ class RowArray:
         step = 1 if part.step is None else part.step
         start = 0 if part.start is None and step > 0 else part.start
         has_both_ends = all(end is not None and end >= 0 for end in (start, part.stop))
-        if self._sides[0] is None and has_both_ends:
+        if self.name == "y" and self._sides[0] is None and has_both_ends:
             return range(start, part.stop, step)
         return range(len(self))[part]
 
@@ -151,7 +153,7 @@ class RowArray:
                 f"an index of row.{self.name} must be a whole number, got a {type(i).__name__}: "
                 "to choose by a value, write xp.where(condition, a, b)"
             )
-        if self._sides[0] is None and int(i) >= 0:
+        if self._sides[len(self._chosen)] is None and int(i) >= 0:
             return int(i)
         if not -len(self) <= int(i) < len(self):
             raise OutOfRange(
@@ -175,7 +177,7 @@ class Constants:
 class Row:
     """What a user's function may read: an array for each of the `shapes`, and the constants."""
 
-    def __init__(self, xp: _RowTracer, shapes: Mapping[str, tuple[int | None, ...]]) -> None:
+    def __init__(self, xp: _RowTracer, shapes: Shapes) -> None:
         vars(self).update({name: RowArray(xp, name, shape) for name, shape in shapes.items()})
         self.constants = Constants(xp)
 
@@ -185,13 +187,23 @@ class Row:
         raise Unreadable(f"there is no row.{name} here, only row.{', row.'.join(vars(self))}")
 
 
-def trace_loss(
-    function: Callable[..., Quantity], n_in: int, n_out: int, y_width: int | None
-) -> RowFormula:
-    """With no `y_width`, a function that needs to know it raises `WidthNeeded`."""
-    xp = _RowTracer()
+def loss_shapes(n_in: int | None, n_out: int | None, y_width: int | None) -> Shapes:
     derivatives = {name: (n_out, *[n_in] * order) for order, name in enumerate(DERIVATIVES, 1)}
-    shapes = {"x": (n_in,), "y": (y_width,), "a": (n_out,), **derivatives, "laplacian": (n_out,)}
+    return {"x": (n_in,), "y": (y_width,), "a": (n_out,), **derivatives, "laplacian": (n_out,)}
+
+
+def within(formula: RowFormula, shapes: Shapes) -> RowFormula:
+    """The formula, if a row of these shapes has all that it reads. Otherwise the row raises."""
+    row = Row(_RowTracer(), shapes)
+    for table, place in formula.readings:
+        if table != "constants":
+            getattr(row, table)[place]
+    return formula
+
+
+def trace_loss(function: Callable[..., Quantity], shapes: Shapes) -> RowFormula:
+    """A function that needs a length that is unknown raises `WidthNeeded`."""
+    xp = _RowTracer()
     if not _is_number(cost := function(xp, Row(xp, shapes))):
         raise TypeError(f"a RowLoss must give one number, got a {type(cost).__name__}: add them up")
     formula = _formula(xp, [cost])
@@ -202,10 +214,8 @@ def trace_loss(
     return formula
 
 
-def trace_block(function: Callable[..., Quantity], n_in: int, width: int | None) -> RowFormula:
-    """`width` is that of the layer before the block. A first block has none."""
+def trace_block(function: Callable[..., Quantity], shapes: Shapes) -> RowFormula:
     xp = _RowTracer()
-    shapes = {"x": (n_in,)} | ({} if width is None else {"a": (width,)})
     given = function(xp, Row(xp, shapes))
     results = list(given) if isinstance(given, Iterable) else []
     if not (results and all(map(_is_number, results))):
