@@ -35,6 +35,21 @@ def test_slices_are_those_of_a_list(part):
     assert ONE.gradients([[0]], [y], loss=loss).loss == 1 + in_order(y[part])
 
 
+@pytest.mark.parametrize(
+    "arithmetic",
+    [
+        lambda row: row.x[:1] + row.a[:1],
+        lambda row: [1] + row.a[:],  # noqa: RUF005
+        lambda row: 2 * row.a[:][:1],
+        lambda row: [row.a[0] * (row.y[:1] == 0)],
+        lambda row: [row.a[0] * (row.y != 0)],
+    ],
+)
+def test_arithmetic_on_slices_is_refused(arithmetic):
+    with pytest.raises(TypeError, match="one number at a time"):
+        ONE.gradients([[0]], [1], loss=RowLoss(lambda xp, row: sum(arithmetic(row))))
+
+
 PROGRAMS = {
     "a global": "for k in ks: losses.append(RowLoss(lambda xp, row: k * row.a[0]))",
     "a closure": "losses += [RowLoss(lambda xp, row: sum(k * a for a in row.a)) for k in ks]",

@@ -98,8 +98,27 @@ class _RowTracer(Tracer):
         return functools.reduce(self.maximum, values)
 
 
-@dataclass(frozen=True)
-class RowArray:
+class _NoArithmetic:
+    """NumPy would work element by element, where Python's lists join, repeat or compare whole."""
+
+    def _refuse(self, other: object) -> NoReturn:
+        raise TypeError(
+            "a row is read one number at a time: write a loop, such as sum((a - y) ** 2 for a, y "
+            "in zip(row.a, row.y)), or to join two slices write [*row.x[:2], *row.a[:2]]"
+        )
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __eq__ = __ne__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __iadd__ = __imul__ = _refuse
+
+
+class _Slice(_NoArithmetic, list[Any]):  # type: ignore[misc]
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        return _Slice(part) if isinstance(index, slice) else part
+
+
+@dataclass(frozen=True, eq=False)
+class RowArray(_NoArithmetic):
     """An array such as `row.da`, or one that the indices in `_chosen` select from it."""
 
     _xp: _RowTracer = field(repr=False)
@@ -121,7 +140,7 @@ class RowArray:
             note = f": {_LIMIT}" if self.name == DERIVATIVES[-1] else ""
             raise OutOfRange(f"row.{self.name} takes at most {len(self._sides)} indices{note}")
         if isinstance(first, slice):
-            return [self[i, *rest] for i in self._selected(first)]
+            return _Slice(self[i, *rest] for i in self._selected(first))
         chosen = (*self._chosen, self._checked(first))
         if len(chosen) == len(self._sides):
             ordered = (chosen[0], *sorted(chosen[1:]))  # Derivatives commute.
@@ -137,15 +156,6 @@ class RowArray:
         if self.name == "y" and self._sides[0] is None and has_both_ends:
             return range(start, part.stop, step)
         return range(len(self))[part]
-
-    def _refuse_arithmetic(self, other: object) -> NoReturn:
-        raise TypeError(
-            f"row.{self.name} is read one number at a time: write a loop, such as "
-            "sum((a - y) ** 2 for a, y in zip(row.a, row.y))"
-        )
-
-    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = _refuse_arithmetic
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse_arithmetic
 
     def _checked(self, i: object) -> int:
         if not isinstance(i, numbers.Integral):
