@@ -20,6 +20,7 @@ class Moments(NamedTuple):
     """The standard deviation, or 1 for a constant column."""
     rounding: Array
     """The most that float32 changes a value of a column that varies."""
+    varies: Array
 
 
 def column_moments(argument: str, data: object) -> Moments:
@@ -45,7 +46,7 @@ def column_moments(argument: str, data: object) -> Moments:
     # Rounding would give a constant column a tiny spread, and a mean that is not quite its value.
     varies = (least < most) & (squares > 0)
     spread = np.where(varies, np.sqrt(squares / count), 1)
-    return Moments(np.where(varies, mean, least), spread, np.where(varies, rounding, 0))
+    return Moments(np.where(varies, mean, least), spread, np.where(varies, rounding, 0), varies)
 
 
 @np.errstate(all="ignore")

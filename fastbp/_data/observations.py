@@ -233,6 +233,26 @@ def _check_range(plan: Plan, rows: Rows) -> None:
         _inputs.largest_within(
             "y", _known_targets(rows), most, f"{expected} for the {loss.name} loss"
         )
+    last: Any = plan.entries[-1].block
+    if getattr(last, "constant", ()) and not isinstance(loss, RowwiseLoss):
+        _refuse_varying(rows, last.constant, np.array(last.mean, plan.dtype))
+
+
+@np.errstate(over="ignore")
+def _refuse_varying(rows: Rows, constant: tuple[int, ...], means: Array) -> None:
+    """Raise if y varies in a column for which a last `Scaled` can give only one value."""
+    columns = [column for column in constant if column < rows.y.shape[1]]
+    for first_row, piece in pieces(rows.y):
+        y = on_host(piece)[:, columns]
+        differs = (y.astype(means.dtype) != means[columns]) & np.isfinite(y)
+        if rows.mask is not None:
+            differs &= on_host(rows.mask[first_row : first_row + len(y)])[:, columns] != 0
+        for row, place in np.argwhere(differs)[:1]:
+            raise ValueError(
+                f"y has {y[row, place]} at row {first_row + row}, column {columns[place]}, but the "
+                f"last Scaled was made from data that has only {means[columns[place]]} there, and "
+                "predicts that: make it from data in which the column varies"
+            )
 
 
 def _known_targets(rows: Rows) -> Array:

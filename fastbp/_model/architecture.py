@@ -295,7 +295,9 @@ def _check_place(entry: LayerLike, index: int, place: str) -> None:
         )
 
 
-def _single(entry: object) -> int | Block:
+def _single(entry: object, is_first: bool) -> int | Block:
+    if is_first and isinstance(entry, Scaled):
+        return entry._as_first()
     if isinstance(entry, list | tuple):
         raise TypeError(f"only layers[0] may be a list, and with no list in it, got {entry!r}")
     if isinstance(entry, type) and issubclass(entry, Block):
@@ -304,7 +306,7 @@ def _single(entry: object) -> int | Block:
 
 
 def _parts(entries: Sequence[object]) -> tuple[int | Block, ...]:
-    parts = tuple(map(_single, entries))
+    parts = tuple(_single(entry, is_first=True) for entry in entries)
     if not parts:
         raise ValueError("layers[0] must have at least one block or width, got an empty list")
     for part in parts:
@@ -316,7 +318,9 @@ def _entries(layers: Iterable[LayerLike]) -> tuple[LayerLike, ...]:
     if not isinstance(layers, Iterable):
         raise TypeError(f"layers must be a list of widths, got {layers!r}")
     entries = tuple(
-        _parts(entry) if isinstance(entry, list | tuple) and index == 0 else _single(entry)
+        _parts(entry)
+        if isinstance(entry, list | tuple) and index == 0
+        else _single(entry, not index)
         for index, entry in enumerate(layers)
     )
     if len(entries) < 2:

@@ -28,6 +28,9 @@ MAX_WIDTH = 1 << 24
 MOST_ROUNDING = 0.01
 """The share of a column's spread that a network's dtype may blur."""
 
+LEAST_LOG_VARIANCE = -87.0
+"""That of a constant column. Its exponential is about the least normal number in float32."""
+
 
 def checked_width(argument: str, given: object) -> int:
     if (width := _arguments.whole(argument, given, least=1)) > MAX_WIDTH:
@@ -134,21 +137,25 @@ class Scaled(Block):
         Each column's mean and standard deviation. A constant column has spread 1.
     names : tuple or None
         Of a data frame's columns. The network matches later frames by them.
+    constant : tuple of int
+        The columns that do not vary. As a last layer, it always gives their one value.
     """
 
     mean: tuple[float, ...]
     spread: tuple[float, ...]
     names: Names
+    constant: tuple[int, ...] = ()
     _blurred: ClassVar[tuple[int, ...]] = ()
     """The columns whose values float32 cannot tell apart."""
     places = "first", "last"
 
     def __init__(self, data: ArrayLike) -> None:
-        mean, spread, rounding = column_moments("Scaled's data", data)
+        mean, spread, rounding, varies = column_moments("Scaled's data", data)
         self.__dict__.update(
             mean=tuple(mean.tolist()),
             spread=tuple(spread.tolist()),
             names=names_of(data),
+            constant=tuple(np.flatnonzero(~varies).tolist()),
             _blurred=tuple(np.flatnonzero(rounding > MOST_ROUNDING * spread).tolist()),
         )
 
@@ -165,7 +172,11 @@ class Scaled(Block):
         spread = layer.parameter("spread", width, self.spread, Role.FIXED)
         if layer.is_first:
             return layer.apply(lambda xp, x, mean, spread: (x - mean) / spread, A, mean, spread)
-        return layer.scale_output(layer.linear(A, width), mean, spread)
+        varies = None
+        if self.constant:
+            ones = np.isin(np.arange(width), self.constant, invert=True)
+            varies = layer.parameter("varies", width, ones, Role.FIXED)
+        return layer.scale_output(layer.linear(A, width), mean, spread, varies)
 
     def _fill(self, random: np.random.Generator, mean: Array) -> None:
         """Give a new network the means, if its dtype can hold the data."""
@@ -181,9 +192,25 @@ class Scaled(Block):
 
     def _with_log_variances(self) -> Self:
         """For the gaussian loss: a second output for each column, about the log of its variance."""
-        both, logs = copy.copy(self), (2 * math.log(spread) for spread in self.spread)
-        both.__dict__.update(mean=(*self.mean, *logs), spread=self.spread + (1.0,) * self._n_in)
-        return both
+        width, logs = self._n_in, [2 * math.log(spread) for spread in self.spread]
+        for column in self.constant:
+            logs[column] = LEAST_LOG_VARIANCE
+        return self._with(
+            mean=(*self.mean, *logs),
+            spread=self.spread + (1.0,) * width,
+            constant=(*self.constant, *(width + column for column in self.constant)),
+        )
+
+    def _as_first(self) -> Self:
+        """A constant column of X needs no care, so a first layer does not record them."""
+        return self._with(constant=()) if self.constant else self
+
+    def _with(self, **fields: object) -> Self:
+        vars(changed := copy.copy(self)).update(fields)
+        return changed
+
+    def _fields(self) -> dict[str, Any]:
+        return {name: value for name, value in super()._fields().items() if value != ()}
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
@@ -191,7 +218,6 @@ class Scaled(Block):
         mean, spread = zip(
             *((float(m), _arguments.positive("spread", s)) for m, s in pairs), strict=True
         )
-        block.__dict__.update(
-            mean=mean, spread=spread, names=fields["names"] and tuple(fields["names"])
-        )
-        return block
+        names = fields["names"] and tuple(fields["names"])
+        constant = tuple(range(len(mean))[column] for column in fields.get("constant", ()))
+        return block._with(mean=mean, spread=spread, names=names, constant=constant)

@@ -19,9 +19,9 @@ class Trace:
     Attributes
     ----------
     Z : list of arrays
-        The layer's A_prev Wᵀ + b. For a block it is the block's output.
+        The layer's A_prev Wᵀ + b. For any block but a last `Scaled`, it is the block's output.
     A : list of arrays
-        Its activation, f(Z).
+        Its activation, f(Z). For a last `Scaled` it is Z in y's units.
     D : list of arrays, or None if there was no y
         A row is ∂L/∂Z for that row's own loss, with no 1/m.
     """

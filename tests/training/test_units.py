@@ -101,7 +101,32 @@ def test_the_loss_and_the_last_delta_are_of_the_standardised_targets(backend):
     net = Network([3, 16, Scaled(y)], "tanh", seed=0, backend=backend, dtype="float64")
     errors = (host(net.predict(X)) - y) / y.std(axis=0)
     assert_close(net.gradients(X, y).loss, (errors**2).sum(axis=1).mean() / 2, 1e-10)
-    assert_close(net.trace(X, y).D[-1], errors / y.std(axis=0), 1e-10)
+    assert_close(net.trace(X, y).D[-1], errors, 1e-10)
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "gaussian", SQUARES], ids=str)
+def test_a_trace_satisfies_the_textbooks_equations(loss):
+    y = np.column_stack([Y * [1e-3, 1e5] + 7, np.ones(len(Y))])
+    net = Network([3, 16, Scaled(y)], "tanh", loss, seed=0, dtype="float64")
+    trace, gradients = net.trace(X, y), net.gradients(X, y)
+    assert_close(trace.Z[1], trace.A[0] @ net.weights[1].T + net.biases[1], 1e-12)
+    assert_close(trace.D[1].T @ trace.A[0] / len(X), gradients.weights[1], 1e-12)
+    assert_close(trace.A[1], net.predict(X), 1e-12)
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "gaussian"])
+def test_a_constant_column_comes_back_as_that_constant(backend, loss, tmp_path):
+    y = np.column_stack([Y[:, 0], np.full(len(Y), 3e-12)])
+    net = Network([3, 8, Scaled(y)], "tanh", loss, seed=0, backend=backend)
+    net.fit(X, y, epochs=30, optimizer=fastbp.Adam(0.03))
+    net.save(tmp_path / "net")
+    for each in (net, fastbp.load(tmp_path / "net"), fastbp.Ensemble(net, 1)):
+        assert (host(each.predict(X))[:, 1] == np.float32(3e-12)).all()
+    assert not host(net.gradients(X, y).weights[1])[1].any()
+    y[7, 1] = 4e-12
+    with pytest.raises(ValueError, match="4e-12 at row 7, column 1, but the last Scaled"):
+        net.fit(X, y)
+    assert np.isfinite(net.gradients(X, y, mask=y != 4e-12).loss)
 
 
 @pytest.mark.parametrize("spread", SPREADS)

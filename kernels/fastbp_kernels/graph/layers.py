@@ -74,7 +74,7 @@ class ForwardPass:
         self.X = A = self.graph.value(Read("X"), n_in)
         self.scaling: Scaling | None = None
         self.Zs: list[Value] = []
-        """For each entry, the input of its activation, or its output if it has no activation."""
+        """For each entry, the input of its activation or its scaling, or else its output."""
         self.As: list[Value] = []
         for place, entry in enumerate(entries):
             layer = Layer(self, place, entry)
@@ -145,10 +145,16 @@ class Layer:
             Z = self._product(A, width, uniform(SIREN_FREQUENCY / A.width), uniform(math.pi))
         return Z if self._is_output else self.activate(Z)
 
-    def scale_output(self, Z: Value, mean: Value, spread: Value) -> Value:
-        """Z × spread + mean. A built-in loss then compares Z with the standardised targets."""
-        self._network.scaling = Scaling(Z, mean, spread)
-        return self.apply(lambda xp, z, mean, spread: z * spread + mean, Z, mean, spread)
+    def scale_output(self, Z: Value, mean: Value, spread: Value, varies: Value | None) -> Value:
+        """Z × spread + mean. A built-in loss then compares Z with the standardised targets.
+
+        In a column where `varies` is 0, the output is just the mean.
+        """
+        kept = Z if varies is None else self.apply(lambda xp, z, varies: z * varies, Z, varies)
+        self._network.scaling = Scaling(kept, mean, spread)
+        A = self.apply(lambda xp, z, mean, spread: z * spread + mean, kept, mean, spread)
+        self.activated[A] = Z
+        return A
 
     def activate(self, Z: Value) -> Value:
         """f(Z), and then any dropout."""

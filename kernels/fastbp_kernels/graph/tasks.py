@@ -50,12 +50,6 @@ def trace(plan: Plan, observed: Observed | None) -> Graph:
         seeds, _ = _head(network, plan, observed)
         adjoints = backpropagate(network.graph, list(network.graph.nodes), seeds)
         groups["D"] = list(map(adjoints.of, groups["Z"]))
-        if network.scaling and plan.loss.standardises:
-            # The loss goes round the scaling, so the last D comes from that of the Z before it.
-            Z, _, spread = network.scaling
-            (groups["D"][-1],) = network.graph.apply(
-                lambda xp, d, spread: (d / spread,), adjoints.of(Z), spread
-            )
     results = {f"{name}{i}": v for name, values in groups.items() for i, v in enumerate(values)}
     return network.graph.finish(results)
 
