@@ -231,11 +231,13 @@ class BaseMLP(Fitted):
         batching = Batching(count, size, rows.weights, self._random_state)
         constants = self._constant_terms(rows.y)
         validation_loss = validation and self._validation_loss(loss, *validation)
-        best = validation and _adapting.flat_parameters(network).copy()
+        # As in scikit-learn, a warm start that never beats the best score keeps its last weights.
+        best: Array = None
         self._start_records(validates=validation is not None)
 
         def after_epoch(history: History) -> bool:
             """scikit-learn's records, its changes of rate, and its rule for stopping."""
+            nonlocal best
             offset = batch_mean(constants, rows.weights, batching.order, size)
             self.loss_ = history.loss[-1] + offset
             self.loss_curve_.append(self.loss_)
@@ -244,7 +246,7 @@ class BaseMLP(Fitted):
             if validation:
                 self.validation_loss_curve_.append(validation_loss())
             if self._record(validation) and validation:
-                best[:] = _adapting.flat_parameters(network)
+                best = _adapting.parameters_of(network)
             if self._rate_rule == "invscaling":
                 self._rate = self.learning_rate_init / (self.t_ + 1) ** self.power_t
             return bool(self._stalled > self.n_iter_no_change and self._gives_up())
@@ -262,7 +264,7 @@ class BaseMLP(Fitted):
             callback=after_epoch,
             callback_may_edit_rows=False,
         )
-        if validation:
+        if best is not None:
             _adapting.set_flat_parameters(network, best)
         if not (history.stopped_early or incremental):
             message = (

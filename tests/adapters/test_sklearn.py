@@ -245,3 +245,17 @@ def test_it_warns_if_it_has_not_converged(solver):
     with pytest.warns(ConvergenceWarning) as caught:
         MLPClassifier(solver=solver, max_iter=2).fit(X, LABELS)
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_warm_start_with_early_stopping_gives_scikit_learns_model(seed):
+    rows = np.random.default_rng(0).normal(size=(150, 4))
+    options = {"early_stopping": True, "warm_start": True, "n_iter_no_change": 2}
+    wanted, got = (
+        library.MLPClassifier((8,), learning_rate_init=0.01, random_state=seed, **options)
+        for library in (theirs, ours)
+    )
+    for _ in range(3):
+        for model in (wanted, got):
+            model.fit(rows, rows[:, 0] > 0)
+        assert_close(got.coefs_[0], wanted.coefs_[0], 1e-8)
