@@ -1,9 +1,12 @@
 """The bar that shows how far training has come."""
 
+import importlib.util
 import sys
 import time
 from collections.abc import Sequence
 from typing import Any
+
+from fastbp_kernels.forks import uninterrupted
 
 from .runs import Run
 
@@ -29,11 +32,7 @@ class ProgressBar:
         counts = [len(r.history.loss) if r.is_running or len(runs) == 1 else epochs for r in runs]
         done = sum(counts) // len(runs)
         if self._tqdm is None:
-            from tqdm.auto import tqdm
-
-            # With `disable=None`, tqdm shows itself only on a terminal or in a notebook.
-            initial, disable = max(0, done - 1), False if self._shown else None
-            self._tqdm = tqdm(total=epochs, initial=initial, unit="epoch", disable=disable)
+            self._tqdm = _bar(epochs, max(0, done - 1), self._shown)
         if not self._tqdm.disable:
             sound = [run.history for run in runs if not run.history.diverged]
             latest = {
@@ -48,3 +47,14 @@ class ProgressBar:
     def close(self) -> None:
         if self._tqdm is not None:
             self._tqdm.close()
+
+
+def _bar(total: int, initial: int, shown: bool | None) -> Any:
+    with uninterrupted():
+        if importlib.util.find_spec("ipywidgets"):
+            from tqdm.auto import tqdm
+        else:  # In a notebook, `tqdm.auto` would warn of their absence.
+            from tqdm import tqdm
+    # With `disable=None`, a text bar shows itself only on a terminal.
+    disable = False if shown or "ipykernel" in sys.modules else None
+    return tqdm(total=total, initial=initial, unit="epoch", disable=disable)

@@ -1,4 +1,6 @@
 import copy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -153,3 +155,19 @@ def test_a_large_network_trains_as_the_reference_does_over_several_calls():
             network.fit(X * np.nan, y, **options)
     reference.fit(X, y, **options | {"epochs": 3})
     assert_close(parameters(network), parameters(reference), 1e-6)
+
+
+NOTEBOOK = """
+import sys, types, fastbp
+from fastbp._training import progress_bar
+kernel = types.SimpleNamespace(config={"IPKernelApp": {}})
+sys.modules["IPython"] = types.SimpleNamespace(get_ipython=lambda: kernel)
+sys.modules["ipykernel"], sys.modules["ipywidgets"], progress_bar.QUIET_SECONDS = kernel, None, 0
+fastbp.Network([1, 1], backend="numpy").fit([[1]], [1], epochs=3)
+"""
+
+
+def test_a_notebook_without_widgets_gets_a_text_bar_and_no_warning():
+    result = subprocess.run([sys.executable, "-c", NOTEBOOK], capture_output=True, text=True)
+    assert "3/3" in result.stderr
+    assert "Warning" not in result.stderr
