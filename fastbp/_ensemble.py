@@ -28,7 +28,7 @@ from ._training.fit import fit
 from ._training.members import settings_of_each
 from ._training.optimizers import Adam, Optimizer
 from ._training.quasi_newton import QuasiNewton
-from ._training.settings import FitSettings
+from ._training.settings import BATCH_SIZE, FitSettings
 
 
 class Ensemble:
@@ -78,7 +78,7 @@ class Ensemble:
         rows: Iterable[ArrayLike | None] | None = None,
         validation_rows: Iterable[ArrayLike | None] | None = None,
         epochs: int = 20,
-        batch_size: int | None = 256,
+        batch_size: int | None = BATCH_SIZE,
         optimizer: Optimizer | QuasiNewton | Sequence[Optimizer | QuasiNewton] = Adam(),  # noqa: B008
         loss: LossLike | None = None,
         l2: float | Sequence[float] = 0.0,

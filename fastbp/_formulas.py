@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -29,16 +29,19 @@ class Huber:
     ----------
     delta : float, default=1
         The error at which one gives way to the other.
+    standardised : bool, default True
+        Behind a last `Scaled(y)`, whether `delta` and the loss are in spreads or in y's own units.
     """
 
     delta: float = 1.0
+    standardised: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "delta", _arguments.positive("delta", self.delta))
 
     @property
     def formula(self) -> losses.TermwiseLoss:
-        return losses.huber(self.delta)
+        return losses.huber(self.delta, bool(self.standardised))
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ from ._training.fit import fit, minimize
 from ._training.lbfgs import LBFGS
 from ._training.optimizers import Adam, Optimizer
 from ._training.quasi_newton import QuasiNewton
-from ._training.settings import FitSettings, check_optimizer_and_callback
+from ._training.settings import BATCH_SIZE, FitSettings, check_optimizer_and_callback
 from ._training.steps import step
 
 _TAKES_MEAN = {"mean": True, "sum": False}
@@ -558,7 +558,7 @@ class Network:
         y: ArrayLike | None = None,
         *,
         epochs: int = 20,
-        batch_size: int | None = 256,
+        batch_size: int | None = BATCH_SIZE,
         optimizer: Optimizer | QuasiNewton = Adam(),  # noqa: B008
         loss: LossLike | None = None,
         l2: float = 0.0,
@@ -589,7 +589,7 @@ class Network:
         epochs : int, default 20
             Passes over the rows.
         batch_size : int or None, default 256
-            None takes one step an epoch.
+            None takes one step an epoch. A line search takes no batches.
         optimizer : SGD, Adam, AdamW, LBFGS or BFGS, default Adam()
         loss, l2, sample_weight, class_weight, mask
             As for `gradients`.
@@ -602,10 +602,11 @@ class Network:
             (X, y, sample_weight, mask). Its loss is recorded after each epoch.
         metric : {"accuracy", "r2"} or callable, optional
             A score such as ``f(y, predictions)``, for which higher is better. It is recorded after
-            each epoch, on `validation` if that is given, and otherwise on the training rows.
+            each epoch, on `validation` if that is given, and otherwise on the training rows. With
+            one output, the predictions have y's shape.
         patience : int, optional
-            Stop after so many epochs with no better `metric`, or with none no better loss, and
-            restore the best weights.
+            Stop after so many epochs with no better `metric`, and restore the best weights. The
+            loss decides if there is no metric, or a tie.
         average : float, default 0
             A decay such as 0.999. The network then holds a moving average of every step's weights,
             which is what is validated.
@@ -616,8 +617,8 @@ class Network:
         checkpoint : str or path-like, optional
             Saved after each epoch. The same call resumes from it, and another is refused.
         resume : bool, default False
-            Resume from `checkpoint` even if it cannot tell whether this is the same run: with
-            chunks that change in each pass, or a network with no seed that has been changed.
+            Resume from `checkpoint` even if it cannot tell whether this is the same run, as with
+            rows that change in each epoch. The error says when this is needed.
         restart : bool, default False
             Forget the optimizer's state and the schedule's clock first.
         comm : mpi4py communicator, optional

@@ -116,7 +116,8 @@ class MpiRanks(Ranks):
         if sizes is None:  # A communicator of one rank.
             return engine.train(trainings, rows)
         (training,) = trainings
-        vectors, (table,) = training.in_place().working, training.table
+        # The first rank's rates count, since a user's schedule may give each rank its own.
+        vectors, (table,) = training.in_place().working, self.share(training.table)
         table[:, FIRST] = sizes[:, : self.rank].sum(axis=1)
         edges = pairwise([0, *np.cumsum(sizes[:, self.rank]).tolist()])
         table, spare = engine.xp.asarray(table), engine.xp.zeros_like(vectors.theta)

@@ -1,8 +1,8 @@
 """Learning rates that change. Pass one, or any such function, as an optimizer's `learning_rate`.
 
 A schedule takes the number of epochs that it has run for on this network, with the fraction of the
-current one, and gives the rate for the next step. One that is new to the network starts at 0, and
-one that gives the same rates as an earlier one carries on.
+current one, and gives the rate for the next step. One that is new to the network starts at 0. Pass
+the same schedule again, and it carries on where it stopped.
 """
 
 import math
@@ -112,3 +112,11 @@ class WarmUp:
         return min(1, epoch / self.epochs) * (
             self.rate(epoch) if callable(self.rate) else self.rate
         )
+
+
+def built_in_value(rate: object) -> str | None:
+    """As text, if it is a number, or is made only of numbers and of this module's classes."""
+    if type(rate) not in (Cosine, Exponential, Step, WarmUp):
+        return None if callable(rate) else repr(float(rate))  # type: ignore[arg-type]
+    fields = list(map(built_in_value, vars(rate).values()))
+    return None if None in fields else f"{type(rate).__name__}({', '.join(map(str, fields))})"

@@ -133,6 +133,30 @@ def equality(folder):
     assert_identical((history, parameters(ours)))
 
 
+def users_functions(folder):
+    """What any rank's metric or callback decides or edits holds for all."""
+    ours, scores = network(), iter([1, 2, 3] if IS_LAST else [3, 2, 1])
+    history = ours.fit(X, Y, epochs=3, patience=1, metric=lambda y, A: next(scores), comm=COMM)
+    assert (history.metric, history.best_epoch) == ([3, 2], 0)
+
+    def prune(history):
+        ours.weights[0][0], ours.frozen = 0, ["weights.0"]
+
+    rate = fastbp.SGD(lambda epoch: 0.1 + (0.05 < epoch < 0.1) * COMM.rank)
+    options = {"epochs": 2, "batch_size": 32, "optimizer": rate, "comm": COMM}
+    ours.fit(X, Y, callback=prune if IS_LAST else None, **options)
+    assert (ours.frozen, ours.weights[0][0].any()) == (["weights.0"], False)
+    assert_identical(parameters(ours))
+    with pytest.raises(ValueError, match="differently on different ranks"):
+        ours.fit(X, Y, callback=lambda history: ours.biases[1].fill(COMM.rank), comm=COMM)
+    with pytest.raises(ValueError, match="the same settings"):
+        ours.fit(X, Y, optimizer=fastbp.Adam(0.1 + COMM.rank), comm=COMM)
+
+    ours, options = network(), {"optimizer": fastbp.SGD(0), "epochs": 1, "validation": 0.2}
+    first, second = (ours.fit(X, Y, comm=COMM, **options).validation_loss for _ in range(2))
+    assert first == second
+
+
 def emulated_cards(folder):
     with emulated_gpu() as gpu:
         ours = check_against_one_process("cupy")

@@ -67,6 +67,11 @@ class Buckets:
         self._slab_bytes = slab_bytes
         self._sources = rows.arrays
 
+    def replace(self, rows: Rows, keeps_X: bool) -> None:
+        """Read these rows from now on, and drop the copies of those before them."""
+        self._rows = rows
+        self._sources[keeps_X:] = rows.arrays[keeps_X:]
+
     def prepare(self) -> None:
         """Copy each array that cannot be read quickly by scattered rows, unless that is done."""
         for i, array in enumerate(self._sources):

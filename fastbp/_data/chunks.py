@@ -1,19 +1,19 @@
 """A data set that the user gives as an iterable of chunks."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from fastbp_kernels.aliases import DType
 from fastbp_kernels.engine import Engine, Rows
 from fastbp_kernels.graph.layers import WIDE
 from fastbp_kernels.sparse import SparseRows
 
 from . import windows
 from .datasets import Dataset, Part
-from .fingerprints import PassDigest
+from .digests import PassDigest
 from .observations import Observations, refuse_bad_rows, total_weight
 
 
@@ -36,8 +36,9 @@ class Chunks(Dataset):
         self.source, self._read, self._engine_for = source, read, engine_for
         self._is_rereadable = is_rereadable
         self._exact_mean_weight: float | None = None
-        self._digest_dtype: DType | None = None
-        self.digests: list[PassDigest] = []
+        self.passes_to_digest = 0
+        """For a checkpoint. Two digests show whether the rows vary."""
+        self._digests: set[tuple[int, int]] = set()
 
     def parts(self, seeds: Sequence[int], batch_size: int) -> Iterator[Part]:
         chunks = self.checked_chunks()
@@ -62,9 +63,32 @@ class Chunks(Dataset):
         if weight == 0:
             raise ValueError("sample_weight must have a positive sum to take a mean, got all zeros")
 
-    def digest_passes(self, dtype: DType) -> None:
-        """Take digests of the next two whole passes, which show whether the rows vary."""
-        self._digest_dtype = dtype
+    def reread(self) -> None:
+        self._exact_mean_weight = None
+
+    def digest_a_pass(self) -> None:
+        self.passes_to_digest += 1
+        deque(self.checked_chunks(), maxlen=0)
+
+    def record(self) -> dict[str, int] | None:
+        """The digests so far, or None if the rows vary. The order counts if a list keeps it."""
+        if not self._digests:
+            return {}
+        (rows, order), *others = self._digests
+        if any(other != rows for other, _ in others):
+            return None
+        keeps_order = isinstance(self.source, Sequence) and not others
+        return {"rows": rows} | ({"order": order} if keeps_order else {})
+
+    def matches(self, stored: dict[str, int]) -> bool:
+        """Whether these are the rows of an earlier `record`."""
+        # A second pass shows whether a difference means anything.
+        for _ in range(0 if not stored else 1 if isinstance(self.source, Iterator) else 2):
+            self.digest_a_pass()
+            own = self.record()
+            if own and all(own.get(name, digest) == digest for name, digest in stored.items()):
+                return True
+        return not stored
 
     def checked_rows(self, part: Part | None = None) -> Rows:
         assert part is not None
@@ -74,8 +98,6 @@ class Chunks(Dataset):
     def checked_chunks(self) -> Iterator[Rows]:
         """One pass over them. All have their weights in the first one's unit."""
         first, digest = None, None
-        if self._digest_dtype is not None and len(self.digests) < 2:
-            digest = PassDigest(self._digest_dtype)
         for chunk in self.source:
             if not isinstance(chunk, tuple | list) or not 1 <= len(chunk) <= 4:
                 raise TypeError(
@@ -93,11 +115,13 @@ class Chunks(Dataset):
                 )
             if (ratio := observations.weight_unit / first.weight_unit) != 1:
                 rows = rows._replace(weights=np.asarray(rows.weights, np.float64) * ratio)
-            if digest:
+            if self.passes_to_digest:
+                digest = digest or PassDigest(self._engine_for(rows).plan.row_dtype)
                 digest.add(rows)
             yield rows
         if digest:
-            self.digests.append(digest)
+            self.passes_to_digest -= 1
+            self._digests.add((digest.of_rows, digest.of_order))
 
     def _windows(self, first: Rows, chunks: Iterator[Rows], batch_size: int) -> Iterator[Rows]:
         engine = self.engine

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import Engine, Rows, spans
 
+from .._ranks import ALONE, Ranks
 from .observations import Observations, refuse_bad_rows
 
 PIECE_ELEMENTS = 1 << 20
@@ -38,6 +39,10 @@ class Dataset(ABC):
     """Which of the rows belong to the data set, if not all do."""
     is_resident = False
     """Whether an epoch is one part, which any number of epochs and threads can read at once."""
+    ranks: Ranks = ALONE
+    """The processes that each have some of the rows."""
+    _observe: Callable[[], Observations]
+    """It gives the observations again, as the user's arrays now have them."""
 
     @property
     def count(self) -> int | None:
@@ -79,8 +84,11 @@ class Dataset(ABC):
         for span in spans(max(1, len(indices)), self.piece_rows):
             yield self.rows.select(indices[span])
 
-    def refresh(self) -> None:  # noqa: B027
-        """Copy the user's arrays again, if the data set has a copy of them."""
+    def reread(self) -> None:
+        """Bring all that was checked, summed or copied up to date with the user's arrays."""
+        before, self.observations = self.given, self._observe()
+        if (wanted := _shapes(before)) != (found := _shapes(self.given)):
+            raise ValueError(f"a callback must leave the arrays' shapes {wanted}, got {found}")
 
     def checked_rows(self, part: Part | None = None) -> Rows:
         """The rows that may be why the part's cost is not finite. Raises if they are bad input."""
@@ -97,12 +105,14 @@ class Resident(Dataset):
         self,
         engine: Engine,
         observations: Observations,
+        observe: Callable[[], Observations] | None = None,
         gathers: bool = False,
         next_order: Callable[[], Array] | None = None,
     ) -> None:
         """`gathers` is as for `Engine.stage`. `next_order` may give each epoch's order of rows."""
         self.engine, self.observations = engine, observations
         self._gathers, self._next_order = gathers, next_order
+        self._observe = observe or (lambda: observations)
         observations.positive_weight  # noqa: B018 (It raises if the rows weigh nothing.)
         self.rows = engine.stage(self.given, gathers=gathers) if len(self.given.X) else self.given
 
@@ -112,9 +122,12 @@ class Resident(Dataset):
             indices = self.engine.backend.module_of(self.rows.X).asarray(self._next_order())
         yield Part(self.rows, self.mean_weight, indices, seeds)
 
-    def refresh(self) -> None:
-        if self.rows is not self.given:
-            self.rows = self.engine.stage(self.given, gathers=self._gathers, earlier=self.rows)
+    def reread(self) -> None:
+        copies = None if self.rows is self.given else self.rows
+        super().reread()
+        self.rows = self.given
+        if len(self.given.X):
+            self.rows = self.engine.stage(self.given, gathers=self._gathers, earlier=copies)
 
 
 class Subset(Dataset):
@@ -122,17 +135,21 @@ class Subset(Dataset):
 
     is_resident = True
 
-    def __init__(self, whole: Resident, observations: Observations) -> None:
-        """`observations` are the whole's, but with indices and maybe other weights."""
-        self.engine, self.observations, self._whole = whole.engine, observations, whole
-        xp, weights = self.engine.backend.module_of(whole.rows.X), observations.rows.weights
-        self.indices = xp.asarray(observations.indices)
-        self._own_weights = None if weights is whole.given.weights else xp.asarray(weights)
-
-    @property
-    def rows(self) -> Rows:  # type: ignore[override]
-        rows = self._whole.rows
-        return rows if self._own_weights is None else rows._replace(weights=self._own_weights)
+    def __init__(self, whole: Dataset, observe: Callable[[], Observations]) -> None:
+        """`observe` gives the whole's observations, but with indices and maybe other weights."""
+        self.engine, self._whole, self._observe = whole.engine, whole, observe
+        self.reread()
+        self.indices = self._module.asarray(self.observations.indices)
 
     def parts(self, seeds: Sequence[int], batch_size: int) -> Iterator[Part]:
         yield Part(self.rows, self.mean_weight, self.indices, seeds)
+
+    def reread(self) -> None:
+        self.observations, self.rows = self._observe(), self._whole.rows
+        self._module = self.engine.backend.module_of(self.rows.X)
+        if (weights := self.given.weights) is not self._whole.given.weights:
+            self.rows = self.rows._replace(weights=self._module.asarray(weights))
+
+
+def _shapes(rows: Rows) -> list[tuple[int, ...]]:
+    return [array.shape for array in rows.arrays]

@@ -44,6 +44,8 @@ class Observations(NamedTuple):
     """On the host, those of the rows that count, if not all do."""
     y_is_vector: bool = False
     """Whether the user gave y with one axis. Here it has two."""
+    is_read_only: bool = False
+    """Whether no callback can edit X."""
 
     @property
     def positive_weight(self) -> float:
@@ -124,7 +126,7 @@ def split(plan: Plan, rows: Rows, indices: Array, share: float, seed: int) -> tu
     is_given, is_held = np.zeros((2, count), bool)
     is_given[indices] = True
     classes = [np.flatnonzero(is_given)]
-    if plan.loss.takes_labels or (plan.loss is LOSSES["logistic"] and plan.n_out == 1):
+    if has_classes(plan) and len(indices):
         labels = class_labels(plan, np.asarray(on_host(rows.y)))[classes[0], 0]
         # NumPy sorts small integers in linear time.
         labels = labels.astype(np.min_scalar_type(plan.n_out))
@@ -137,6 +139,10 @@ def split(plan: Plan, rows: Rows, indices: Array, share: float, seed: int) -> tu
             is_held[random.choice(members, held, replace=False, shuffle=False)] = True
     goes = is_held[indices]  # A row that is repeated stays on one side.
     return indices[~goes], indices[goes]
+
+
+def has_classes(plan: Plan) -> bool:
+    return plan.loss.takes_labels or (plan.loss is LOSSES["logistic"] and plan.n_out == 1)
 
 
 def class_labels(plan: Plan, values: Array) -> Array:
@@ -267,10 +273,8 @@ def _known_targets(rows: Rows) -> Array:
 
 
 def _class_count(plan: Plan) -> int:
-    if plan.loss is LOSSES["logistic"] and plan.n_out == 1:
-        return 2
-    if plan.loss.takes_labels:
-        return plan.n_out
+    if has_classes(plan):
+        return plan.n_out if plan.loss.takes_labels else 2
     raise ValueError(
         "class_weight needs the cross_entropy loss, or the logistic loss with one output, got "
         f"{plan.loss.name} with {plan.n_out}"

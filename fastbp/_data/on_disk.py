@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -33,8 +33,15 @@ def fits_in_window(engine: Engine, rows: Rows) -> bool:
     return size <= windows.WINDOW_BYTES or isinstance(rows.X, SparseRows)
 
 
-def loaded(rows: Rows) -> Rows:
-    return rows.map(lambda array: np.array(array) if is_stored(array) else array)
+def loaded(observations: Observations) -> Observations:
+    rows = observations.rows.map(lambda array: np.array(array) if is_stored(array) else array)
+    return observations._replace(rows=rows)
+
+
+def is_read_only(array: object) -> bool:
+    """Whether it is on disk and was opened only for reading, as NumPy, h5py or Zarr say it."""
+    mode = getattr(getattr(array, "file", array), "mode", None)
+    return (isinstance(mode, str) and mode == "r") or getattr(array, "read_only", None) is True
 
 
 class OnDisk(Dataset):
@@ -43,8 +50,10 @@ class OnDisk(Dataset):
     A shuffled epoch takes the buckets in random order, a few to a window, and shuffles each window.
     """
 
-    def __init__(self, engine: Engine, observations: Observations) -> None:
-        self.engine, self.observations = engine, observations
+    def __init__(
+        self, engine: Engine, observations: Observations, observe: Callable[[], Observations]
+    ) -> None:
+        self.engine, self.observations, self._observe = engine, observations, observe
         self.rows = observations.rows.map(engine.backend.to_host)
         self._row_bytes = windows.bytes_in_row(self.rows, engine.plan.row_dtype)
         size = len(self.rows.X) * self._row_bytes
@@ -68,6 +77,11 @@ class OnDisk(Dataset):
         random = np.random.default_rng(seed)
         for window in self._windows(random, list(sizes)):
             yield window.select(random.permutation(len(window.X)))
+
+    def reread(self) -> None:
+        super().reread()
+        self.rows = self.given.map(self.engine.backend.to_host)
+        self._buckets.replace(self.rows, keeps_X=self.observations.is_read_only)
 
     @cached_property
     def _buckets(self) -> Buckets:

@@ -7,7 +7,6 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import row_count, spans
 
-from .._ranks import Ranks
 from .datasets import Dataset, Part
 from .windows import window_rows
 
@@ -18,10 +17,10 @@ STEPS_IN_PART = 1024
 class Shard(Dataset):
     """Each step takes the same share of every rank's rows, so that all run out together."""
 
-    def __init__(self, own: Dataset, ranks: Ranks) -> None:
-        self._own, self._rank = own, ranks.rank
-        self.engine, self.observations, self.rows = own.engine, own.observations, own.rows
-        self.indices = own.indices
+    def __init__(self, own: Dataset) -> None:
+        self._own, self.engine, self.indices = own, own.engine, own.indices
+        self.ranks = ranks = own.ranks
+        self.reread()
         self._counts = np.array(ranks.gather(row_count(own.rows, own.indices)))
         self._columns = max(ranks.gather(sum(array.shape[1] for array in own.given.arrays)))
 
@@ -35,12 +34,11 @@ class Shard(Dataset):
             """For each of these steps, how many rows each rank has used before it."""
             return np.floor(np.outer(step / steps, self._counts) + 0.5).astype(np.int64)
 
-        edges = used_before(np.array([0, *(group.stop for group in groups)]))[:, self._rank]
+        edges = used_before(np.array([0, *(group.stop for group in groups)]))[:, self.ranks.rank]
         own_rows = self._own.in_order(seeds[0] if seeds else None, np.diff(edges).tolist())
         for group, rows in zip(groups, own_rows, strict=True):
             sizes = np.diff(used_before(np.arange(group.start, group.stop + 1)), axis=0)
             yield Part(rows, self.mean_weight, sizes=sizes)
 
-    def refresh(self) -> None:
-        self._own.refresh()
-        self.rows = self._own.rows
+    def reread(self) -> None:
+        self.observations, self.rows = self._own.observations, self._own.rows

@@ -126,8 +126,8 @@ class Architecture:
             _arguments.one_of("each name in frozen", name, self.plan.learning)
         return tuple(name for name in self.plan.learning if name in names) or 0
 
-    def frozen_names(self, frozen: Frozen) -> list[str]:
-        learning = self.plan_with(frozen).learning
+    def frozen_names(self, frozen: object) -> list[str]:
+        learning = self.plan_with(self.checked_frozen(frozen)).learning
         return [name for name in self.plan.learning if name not in learning]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """An architecture as plain data, which is how files hold it."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -13,13 +14,18 @@ from fastbp_kernels.formulas.rows import Unreadable
 from fastbp_kernels.formulas.tracing import Expression
 from fastbp_kernels.graph.plan import Plan
 
-from .._formulas import POINTS, Activation, CrossEntropy, Custom, Huber, Loss, Quantile
+from .._formulas import Activation, CrossEntropy, Custom, Huber, Loss, Quantile
 from .._row_functions import RowLoss
 from .architecture import Architecture, LayerLike, LossLike
 from .blocks import Block
 from .formula_block import Formula
 
-LOSSES_WITH_A_SETTING = {"cross_entropy": CrossEntropy, "huber": Huber, "quantile": Quantile}
+LOSSES_WITH_A_SETTING: dict[str, Callable[[float], LossLike]] = {
+    "cross_entropy": CrossEntropy,
+    "huber": Huber,
+    "unstandardised_huber": functools.partial(Huber, standardised=False),
+    "quantile": Quantile,
+}
 
 
 class Refusal(ValueError):
@@ -90,7 +96,7 @@ def describe_formula(given: object, architecture: Architecture) -> object:
     if isinstance(given, CrossEntropy):
         return {"cross_entropy": given.smoothing}
     if isinstance(given, Huber):
-        return {"huber": given.delta}
+        return {"huber" if given.standardised else "unstandardised_huber": given.delta}
     return {"quantile": given.level} if isinstance(given, Quantile) else given
 
 
@@ -178,11 +184,9 @@ def _y_widths(n_out: int) -> list[int | None]:
 def _is_described(
     candidate: Any, entry: dict[str, Any], agree: Callable[[Expression, Expression], bool]
 ) -> bool:
-    if "values" in entry:  # Format version 1 has only these few.
-        values = np.nan_to_num(candidate._values(POINTS)).ravel()[::3]
-        return are_close(values, np.array(entry["values"]))
     if "formula" in entry:
-        return agree(candidate._value, plain_data.load(entry["formula"]))
+        stored = entry["formula"] and plain_data.load(entry["formula"])
+        return bool(stored) and agree(candidate._value, stored)
     if not entry["rows"]:
         return True
     sizes, stored = entry["rows"][0], plain_data.load_row(entry["rows"][1])

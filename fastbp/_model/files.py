@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,21 +14,19 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.graph.plan import Plan
 
 from .architecture import Architecture
-from .description import Refusal, architecture_from, custom_formulas, describe, refuse_unlike
-from .migrations import from_version_2
-from .progress import Progress
+from .description import Refusal, architecture_from, describe, refuse_unlike
+from .migrations import VERSION, Documents, Tensors, upgrade_description
 from .saving import open_for_reading, write_atomically
-from .snapshots import Members, RunRecord, Snapshot, refuse_inconsistent, reordered
+from .snapshots import Members, Snapshot
+from .stored import decoded, encoded
 
-FORMAT, VERSION = "fastbp", 3
+FORMAT = "fastbp"
 HEADER_CHARACTERS = 1 << 20
 """Longer documents go in a tensor, since safetensors limits the size of its header."""
 
 TENSOR_TYPES = {"float32": "F32", "float64": "F64"}
 
 PathLike: TypeAlias = str | os.PathLike[str]
-Documents: TypeAlias = dict[str, Any]
-Tensors: TypeAlias = dict[str, Array]
 
 
 def parameter_tensors(plan: Plan, theta: Array) -> Tensors:
@@ -49,10 +47,10 @@ def write(path: PathLike, stored: Snapshot | Members, *, tidy: bool = True) -> N
     for prefix, snapshot in by_prefix.items():
         if snapshot is first or snapshot.architecture is not first.architecture:
             documents[f"{prefix}architecture"] = describe(snapshot.architecture)
-        if not np.isfinite(snapshot.theta).all():
-            raise ValueError(f"the parameters must be finite to be saved: {path} is as it was")
-        for everyones, own in zip((documents, tensors), _encoded(snapshot), strict=True):
-            everyones.update({prefix + name: value for name, value in own.items()})
+        theta, own_documents, own_tensors = encoded(snapshot)
+        own_tensors |= parameter_tensors(snapshot.architecture.plan, theta)
+        documents |= {prefix + name: document for name, document in own_documents.items()}
+        tensors |= {prefix + name: tensor for name, tensor in own_tensors.items()}
     metadata = {name: json.dumps(document) for name, document in documents.items()}
     if sum(map(len, metadata.values())) > HEADER_CHARACTERS:
         tensors["documents"], metadata = np.frombuffer(json.dumps(metadata).encode(), np.uint8), {}
@@ -60,15 +58,12 @@ def write(path: PathLike, stored: Snapshot | Members, *, tidy: bool = True) -> N
     write_atomically(Path(path), safetensors.numpy.save(tensors, metadata), tidy=tidy)
 
 
-def read(
-    path: PathLike, formulas: Iterable[object] = (), like: Architecture | None = None
-) -> Snapshot | Members:
-    """With `like`, a file of one network must have that architecture."""
+def read(path: PathLike, formulas: Iterable[object] = ()) -> Snapshot | Members:
     # This gives Python's own errors, which name the path, and on Windows it keeps writers out.
     opened = open_for_reading(Path(path))
     try:
         with opened, safetensors.safe_open(os.fspath(path), "numpy") as file:
-            return _contents(file, list(formulas), like)
+            return _contents(file, list(formulas))
     except Refusal as refusal:
         raise ValueError(f"{path} {refusal}") from None
     except safetensors.SafetensorError as error:
@@ -82,19 +77,6 @@ def read(
         ValueError,
     ) as error:
         raise ValueError(f"{path} is inconsistent: {error!r}") from None
-
-
-def _encoded(snapshot: Snapshot) -> tuple[Documents, Tensors]:
-    architecture, theta, progress, run = reordered(snapshot, snapshot.architecture.plan.by_rows)
-    training, tensors = progress.stored()
-    documents = {"training": training}
-    tensors |= parameter_tensors(architecture.plan, theta)
-    if run:
-        documents["run"] = dict(run.record)
-        tensors |= {"history.loss": run.loss, "history.validation_loss": run.validation_loss}
-        tensors |= {"history.metric": run.metric} if len(run.metric) else {}
-        tensors |= {} if run.best is None else {"best": run.best}
-    return documents, tensors
 
 
 class _Entry:
@@ -114,7 +96,7 @@ class _Entry:
         return self._file.get_tensor(self._prefix + name)
 
 
-def _contents(file: Any, formulas: list[object], like: Architecture | None) -> Snapshot | Members:
+def _contents(file: Any, formulas: list[object]) -> Snapshot | Members:
     metadata, names = file.metadata() or {}, set(file.keys())
     if metadata.get("format") != FORMAT:
         raise Refusal("is a safetensors file, but not one that fastbp saved")
@@ -125,15 +107,10 @@ def _contents(file: Any, formulas: list[object], like: Architecture | None) -> S
     if "documents" in names:
         metadata |= json.loads(file.get_tensor("documents").tobytes())
         names.remove("documents")
-    if like:
-        formulas = custom_formulas(like)
     if "ensemble" not in metadata:
         entry = _Entry(file, "")
         entry.names, entry.texts = names, metadata
-        architecture = _architecture(entry, formulas)
-        if like and describe(architecture) != describe(like):
-            raise Refusal(f"is of another architecture, {describe(architecture)}")
-        return _snapshot(entry, architecture, version)
+        return _snapshot(entry, _architecture(entry, formulas, version), version)
 
     diverged = [bool(flag) for flag in json.loads(metadata["ensemble"])["diverged"]]
     entries = {str(i): _Entry(file, f"members.{i}.") for i in range(len(diverged))}
@@ -143,36 +120,29 @@ def _contents(file: Any, formulas: list[object], like: Architecture | None) -> S
     for key in (key for key in metadata if key.startswith("members.")):
         _, number, name = key.split(".", 2)
         entries[number].texts[name] = metadata[key]
-    snapshots: list[Snapshot] = []
-    for entry in entries.values():
-        has_own = "architecture" in entry.texts
-        architecture = _architecture(entry, formulas) if has_own else snapshots[0].architecture
+    first, snapshots = _architecture(entries["0"], formulas, version), []
+    for number, entry in entries.items():
+        has_own = number != "0" and "architecture" in entry.texts
+        architecture = _architecture(entry, formulas, version) if has_own else first
         snapshots.append(_snapshot(entry, architecture, version))
     refuse_unlike([snapshot.architecture for snapshot in snapshots])
     return Members(snapshots, diverged)
 
 
-def _architecture(entry: _Entry, formulas: list[object]) -> Architecture:
-    document = json.loads(entry.texts["architecture"])
+def _architecture(entry: _Entry, formulas: list[object], version: int) -> Architecture:
+    upgrade_description(version, document := json.loads(entry.texts["architecture"]), formulas)
     return architecture_from(document, formulas, lambda plan: _check_tensors(entry, plan))
 
 
 def _snapshot(entry: _Entry, architecture: Architecture, version: int) -> Snapshot:
-    plan, training = architecture.plan, json.loads(entry.texts["training"])
-    _check_tensors(entry, plan)
+    _check_tensors(entry, plan := architecture.plan)
     theta = np.empty(plan.size, plan.dtype)
     for name, view in parameter_tensors(plan, theta).items():
         view[...] = entry.tensor(name)
+    names = entry.texts.keys() & {"training", "run", "history"}
+    documents = {name: json.loads(entry.texts[name]) for name in names}
     tensors = {name: entry.tensor(name) for name in entry.names - set(plan.slots)}
-    if version == 1:
-        progress = Progress.from_version_1(training, tensors.get("optimizer"))
-    else:
-        progress = Progress.restored(training, tensors)
-    snapshot = Snapshot(architecture, theta, progress, _run(entry.texts, tensors))
-    refuse_inconsistent(snapshot)
-    if version < 3:
-        snapshot = from_version_2(snapshot)
-    return reordered(snapshot, plan.as_laid_out)
+    return decoded(version, architecture, theta, documents, tensors)
 
 
 def _check_tensors(entry: _Entry, plan: Plan) -> None:
@@ -203,25 +173,3 @@ def _check_tensors(entry: _Entry, plan: Plan) -> None:
     for name in sorted(entry.names | set(required)):
         if not (name in entry.names and name in allowed and fits(name)):
             raise Refusal(f"is inconsistent: its tensor {name!r} is missing or does not fit")
-
-
-def _run(metadata: Mapping[str, str], tensors: Tensors) -> RunRecord | None:
-    if "run" in metadata:
-        losses = tensors["history.loss"], tensors["history.validation_loss"]
-        return RunRecord(
-            *losses,
-            tensors.get("history.metric", np.empty(0)),
-            tensors.get("best"),
-            dict(json.loads(metadata["run"])),
-        )
-    if "history" not in metadata:
-        return None
-    # Version 1 kept the losses as text, and no record of the data or the settings.
-    history = json.loads(metadata["history"])
-    return RunRecord(
-        loss=np.array(history["loss"], np.float64),
-        validation_loss=np.array(history["validation_loss"], np.float64),
-        metric=np.empty(0),
-        best=tensors.get("best"),
-        record={"best_epoch": history["best_epoch"]},
-    )

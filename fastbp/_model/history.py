@@ -72,13 +72,14 @@ class History:
 
     def _judge(self, epoch: int, patience: int) -> None:
         """Apply `patience` to the next epoch."""
-        watched, best = self.validation_loss or self.loss, self.best_epoch
-        watched, sign = (self.metric, -1) if self.metric else (watched, 1)
-        if (
-            best is None
-            or sign * watched[epoch] < sign * watched[best]
-            or math.isnan(watched[best])
-        ):
+        losses, best = self.validation_loss or self.loss, self.best_epoch
+
+        def rank(i: int) -> tuple[float, float]:
+            """Lower is better. The loss decides between epochs with the same metric."""
+            score = self.metric[i] if self.metric else 0
+            return (math.inf if math.isnan(score) else -score), losses[i]
+
+        if best is None or rank(epoch) < rank(best) or math.isnan(losses[best]):
             self.best_epoch = best = epoch
         if epoch - best >= patience:
             self.stopped_early, self.reason = True, "patience"

@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -211,4 +211,6 @@ class Model:
         self.dispatcher = dispatcher
         self.engines, self._placed = EngineChoice({}, backend), placement
         self._working_copy = None
+        self.last_update: Any = None
+        """What `Network.step` has worked out for its last optimizer."""
         self.plan = self.architecture.plan_with(progress.frozen)

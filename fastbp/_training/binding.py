@@ -1,6 +1,7 @@
 """The arrays of one call of `fit`: matched, checked and staged once, for all of its networks."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,43 +20,18 @@ from .._data.lazy import is_mapped, is_stored
 from .._data.observations import (
     Given,
     Observations,
+    has_classes,
     observe,
     refuse_bad_rows,
     row_indices,
     selected,
     split,
 )
-from .._data.on_disk import OnDisk, fits_in_window, loaded
+from .._data.on_disk import OnDisk, fits_in_window, is_read_only, loaded
 from .._data.shards import Shard
 from .._model.engines import EngineChoice
 from .._ranks import Ranks
 from .settings import FitSettings
-
-
-class _ArrayReader:
-    """Matches frames' columns by name, and checks arrays. It learns the names as they come."""
-
-    def __init__(
-        self, plan: Plan, choice: EngineChoice, columns: Columns, class_weight: Any, ranks: Ranks
-    ) -> None:
-        self.plan, self.backend, self.columns = choice.engine(plan).plan, choice.backend, columns
-        self._class_weight, self._ranks = class_weight, ranks
-
-    def read(self, given: Given, *, weighs_classes: bool = True) -> Observations:
-        mask = self.columns.matched_mask(given.mask, given.y)
-        X, y = self.columns.matched(given.X, given.y)
-        class_weight = self._class_weight if weighs_classes else None
-        with naming_errors_in(X, y):
-            observations = observe(
-                self.plan, self.backend, X, y, given.sample_weight, class_weight, self._ranks, mask
-            )
-        axes = len(y.shape) if hasattr(y, "shape") else np.ndim(y)
-        return observations._replace(y_is_vector=axes == 1)
-
-    def read_chunk(self, *arrays: Any) -> Observations:
-        chunk = Given(*arrays)
-        self.columns = self.columns.learned(chunk.X, chunk.y)
-        return self.read(chunk)
 
 
 class Binding:
@@ -104,7 +80,8 @@ class Binding:
             indices = row_indices("rows", on_host(settings.rows), count)
         if share:
             # With no seed the split is still the same in every call, or held-out rows would leak.
-            indices, held = split(self._reader.plan, whole.given, indices, share, seed or 0)
+            seed = self._ranks.share(seed or 0)
+            indices, held = split(self._plan, self._with_own_classes(whole), indices, share, seed)
             held_out = self._subset(whole, f"validation={share}", held)
             # Training does not read these rows, so it would change the network before they fail.
             try:
@@ -116,81 +93,150 @@ class Binding:
             self._ranks.wait()
         return self._shared_out(self._subset(whole, "rows", indices)), held_out
 
-    def refresh(self) -> None:
-        """Bring any copies up to date with the user's arrays, which a callback may have edited."""
+    def reread(self) -> None:
+        """Check and copy the user's arrays again, since a callback may have edited them."""
         for data in self._made.values():
-            data.refresh()
+            data.reread()
 
     def _all_rows(self) -> Dataset:
         if "all" in self._made:
             return self._made["all"]
         first, plan, choice, X = self._settings[0], self._plan, self._choice, self._given.X
+        read = functools.partial(self._reader.read, self._given)
         data: Dataset
         if self.has_chunks:
             is_rereadable = first.epochs > 1 or isinstance(X, Sequence)
             data = Chunks(X, self._reader.read_chunk, choice.for_plan(plan), is_rereadable)
         else:
-            observations = self._reader.read(self._given)
-            engine, total = choice.engine(plan, observations.rows), observations.total
-            is_stored_rows = is_on_disk(observations.rows.arrays)
-            if is_stored_rows and not fits_in_window(engine, observations.rows):
-                data = OnDisk(engine, observations)
+            observations = read()
+            engine, rows = choice.engine(plan, observations.rows), observations.rows
+            is_stored_rows = is_on_disk(rows.arrays)
+            if is_stored_rows and not fits_in_window(engine, rows):
+                data = OnDisk(engine, observations, read)
             else:
                 if is_stored_rows:
-                    observations = observations._replace(rows=loaded(observations.rows))
-                gathers = any(s.shuffles(total) for s in self._settings) or bool(first.next_order)
-                data = Resident(engine, observations, gathers, first.next_order)
-        self._made["all"] = data
-        return data
+                    observations = loaded(observations)
+                    read = functools.partial(self._reader.read, self._given, fetch=loaded)
+                gathers = any(s.shuffles(observations.total) for s in self._settings)
+                gathers |= bool(first.next_order)
+                data = Resident(engine, observations, read, gathers, first.next_order)
+        return self._keep("all", data)
 
-    def _indexable_rows(self) -> Resident:
+    def _indexable_rows(self) -> Dataset:
         """All the rows, where any of them is quick to reach."""
-        if "indexable" not in self._made:
-            observations = self._reader.read(self._given)
-            if self._balances:  # That call has checked `class_weight`.
-                observations = self._reader.read(self._given, weighs_classes=False)
-            rows = observations.rows.map(
-                lambda a: temporary.mapped_copy(a) if is_stored(a) and not is_mapped(a) else a
-            )
-            engine = self._choice.engine(self._plan, rows)
-            self._made["indexable"] = Resident(engine, observations._replace(rows=rows), True)
-        data = self._made["indexable"]
-        assert isinstance(data, Resident)
-        return data
+        if "indexable" in self._made:
+            return self._made["indexable"]
+        read = functools.partial(self._reader.read, self._given)
+        if self._balances:
+            read()  # It checks `class_weight`.
+        read = functools.partial(read, weighs_classes=not self._balances, fetch=_mapped)
+        observations = read()
+        engine = self._choice.engine(self._plan, observations.rows)
+        return self._keep("indexable", Resident(engine, observations, read, gathers=True))
 
     @property
     def _balances(self) -> bool:
         """Whether classes are balanced, which is done among each network's own rows."""
         return isinstance(self._settings[0].class_weight, str)
 
-    def _shared_out(self, data: Dataset) -> Dataset:
-        return data if self._ranks.size == 1 else Shard(data, self._ranks)
+    def _with_own_classes(self, whole: Dataset) -> Array:
+        """The rows as the network's own loss reads them, so that no `loss=` moves the share."""
+        rows = whole.given
+        if self._reader.plan.loss is self._plan.loss or not has_classes(self._plan):
+            return rows
+        try:
+            if len(rows.X):
+                observe(self._plan, self._choice.backend, rows.X, rows.y, mask=rows.mask)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                "a classifier's share for validation is taken from each class, so y must suit its "
+                f"own loss, or else validation must be (X, y): {error}"
+            ) from None
+        return rows
 
-    def _subset(self, whole: Resident, argument: str, indices: Array) -> Subset:
+    def _shared_out(self, data: Dataset) -> Dataset:
+        return data if self._ranks.size == 1 else self._keep(len(self._made), Shard(data))
+
+    def _subset(self, whole: Dataset, argument: str, indices: Array) -> Dataset:
         plan, backend = self._reader.plan, self._choice.backend
-        own = selected(plan, backend, whole.observations, indices, self._balances, self._ranks)
-        if not own.total:
-            raise ValueError(f"{argument} must pick at least one row, got none")
-        if own.total_weight == 0:
-            raise ValueError(f"{argument} must pick some weight, got only rows that weigh 0")
-        return Subset(whole, own)
+        balances, ranks = self._balances, self._ranks
+
+        def read() -> Observations:
+            own = selected(plan, backend, whole.observations, indices, balances, ranks)
+            if not own.total:
+                raise ValueError(f"{argument} must pick at least one row, got none")
+            if own.total_weight == 0:
+                raise ValueError(f"{argument} must pick some weight, got only rows that weigh 0")
+            return own
+
+        return self._keep(len(self._made), Subset(whole, read))
 
     def _validation(self, arrays: Sequence[Any]) -> Dataset:
-        if (key := tuple(map(id, arrays))) not in self._made:
-            reader = self._reader
-            try:
-                # With chunks, the names of columns may first come with these rows.
-                held_out = (
-                    reader.read_chunk(*arrays) if self.has_chunks else reader.read(Given(*arrays))
-                )
-                with reader.columns.naming_errors():
-                    refuse_bad_rows(reader.plan, held_out.rows)
-                self._ranks.wait()
-                self._made[key] = Resident(self._choice.engine(self._plan, held_out.rows), held_out)
-            except (TypeError, ValueError) as error:
-                error.args = (f"in validation, {error}",)
-                raise
-        return self._made[key]
+        if (key := tuple(map(id, arrays))) in self._made:
+            return self._made[key]
+        # With chunks, the names of columns may first come with these rows.
+        read = functools.partial(self._reader.read_validation, arrays, self.has_chunks)
+        held_out = read()
+        return self._keep(
+            key, Resident(self._choice.engine(self._plan, held_out.rows), held_out, read)
+        )
+
+    def _keep(self, key: object, data: Dataset) -> Dataset:
+        self._made[key], data.ranks = data, self._ranks
+        return data
+
+
+class _ArrayReader:
+    """Matches frames' columns by name, and checks arrays. It learns the names as they come."""
+
+    def __init__(
+        self, plan: Plan, choice: EngineChoice, columns: Columns, class_weight: Any, ranks: Ranks
+    ) -> None:
+        self.plan, self.backend, self.columns = choice.engine(plan).plan, choice.backend, columns
+        self._class_weight, self._ranks = class_weight, ranks
+
+    def read(
+        self,
+        given: Given,
+        weighs_classes: bool = True,
+        fetch: Callable[[Observations], Observations] | None = None,
+    ) -> Observations:
+        """`fetch` makes any copies that are needed."""
+        mask = self.columns.matched_mask(given.mask, given.y)
+        X, y = self.columns.matched(given.X, given.y)
+        class_weight = self._class_weight if weighs_classes else None
+        with naming_errors_in(X, y):
+            observations = observe(
+                self.plan, self.backend, X, y, given.sample_weight, class_weight, self._ranks, mask
+            )
+        axes = len(y.shape) if hasattr(y, "shape") else np.ndim(y)
+        observations = observations._replace(y_is_vector=axes == 1, is_read_only=is_read_only(X))
+        return fetch(observations) if fetch else observations
+
+    def read_chunk(self, *arrays: Any) -> Observations:
+        chunk = Given(*arrays)
+        self.columns = self.columns.learned(chunk.X, chunk.y)
+        return self.read(chunk)
+
+    def read_validation(self, arrays: Sequence[Any], learns_names: bool) -> Observations:
+        try:
+            held_out = self.read_chunk(*arrays) if learns_names else self.read(Given(*arrays))
+            held_out.positive_weight  # noqa: B018 (It raises if the rows weigh nothing.)
+            with self.columns.naming_errors():
+                refuse_bad_rows(self.plan, held_out.rows)
+            self._ranks.wait()
+        except (TypeError, ValueError) as error:
+            error.args = (f"in validation, {error}",)
+            raise
+        return held_out
+
+
+def _mapped(observations: Observations) -> Observations:
+    """With a temporary copy of each array on disk whose rows are slow to pick."""
+    rows = observations.rows.map(
+        lambda a: temporary.mapped_copy(a) if is_stored(a) and not is_mapped(a) else a
+    )
+    return observations._replace(rows=rows)
 
 
 def _is_whole(X: Any, plan: Plan) -> bool:

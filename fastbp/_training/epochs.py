@@ -1,5 +1,6 @@
 """Epochs of SGD or Adam over a data set."""
 
+import functools
 import math
 import threading
 from collections.abc import Hashable, Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from fastbp_kernels.aliases import Array
-from fastbp_kernels.engine import Engine, EpochResults, Training, Validation, row_count, spans
+from fastbp_kernels.engine import KEY, Engine, EpochResults, Training, Validation, row_count, spans
 from fastbp_kernels.formulas.dropout import KEYS
 
 from .._data.datasets import Dataset, Part
@@ -16,20 +17,19 @@ from .._model.diagnosis import divergence
 from .._model.engines import EngineChoice
 from .._model.model import Model
 from .._model.units import gradient_unit
-from .._ranks import Ranks
-from .clocks import Timer, note_changes
 from .objectives import MeanCost
 from .optimizers import Optimizer
+from .rates import note_changed_rates, refuse_only_zeros
 from .settings import FitSettings
 from .trainers import Outcome, Trainer
 from .updates import Update, stages_for
 
 KEPT_PARAMETERS = 1 << 22
-"""With `patience` or a metric, the most that the epochs of one turn leave copies of."""
+"""With `patience` or a metric, the most that epochs which run together leave copies of."""
 
 
 class Epochs(Trainer):
-    """In one turn it takes as many epochs as the engine can run with no Python between them."""
+    """At a time it takes as many epochs as the engine can run with no Python between them."""
 
     def __init__(
         self,
@@ -38,15 +38,15 @@ class Epochs(Trainer):
         choice: EngineChoice,
         data: Dataset,
         validation: MeanCost | None,
-        ranks: Ranks,
     ) -> None:
         assert isinstance(settings.optimizer, Optimizer)
         self.model, self.settings, self.optimizer = model, settings, settings.optimizer
-        self.choice, self.data, self.validation, self.ranks = choice, data, validation, ranks
+        self.choice, self.data, self.validation = choice, data, validation
         self.batch_size = settings.batch_size_for(data.count)
         # The number of chunks is unknown, so with them a schedule moves only between epochs.
         self.steps_in_epoch = data.count and -(-data.count // self.batch_size)
-        self.unit = gradient_unit(choice.engine(model.plan).plan)
+        unit = gradient_unit(choice.engine(model.plan).plan)
+        self.update = Update(self.optimizer, choice.backend, unit, settings.l2, settings.average)
         self._has_stepped = self._has_diverged = False
 
     @classmethod
@@ -59,7 +59,7 @@ class Epochs(Trainer):
             trainings = [each.training(part) for each, part in zip(passes, parts, strict=True)]
             first, rows = group[0], parts[0].rows
             engine = first.choice.engine(first.model.plan, rows)
-            results = first.ranks.train(engine, trainings, rows, parts[0].sizes)
+            results = first.data.ranks.train(engine, trainings, rows, parts[0].sizes)
             for each, result in zip(passes, results, strict=True):
                 each.add(result)
             if not any(each.is_finite for each in passes):
@@ -67,17 +67,16 @@ class Epochs(Trainer):
         return [trainer._conclude(each) for trainer, each in zip(group, passes, strict=True)]
 
     def check(self, epochs: int) -> None:
-        timer = Timer(self.optimizer.learning_rate, self.model.progress.clocks)
-        timer.refuse_standstill(epochs, self.steps_in_epoch)
+        refuse_only_zeros(self.model, self.optimizer.learning_rate, epochs, self.steps_in_epoch)
 
     def after_callback(self) -> None:
-        note_changes(self.model, self.optimizer.learning_rate)
+        note_changed_rates(self.model, self.optimizer.learning_rate)
 
     def grouping(self) -> tuple[Hashable, int]:
         if not self.data.is_resident:
             return super().grouping()
         rows, engine = self.data.rows, self._resident_engine()
-        stages, _ = stages_for(self.model, self.optimizer, self.unit, self.settings.l2)
+        stages, _ = stages_for(self.model, self.optimizer, self.update.unit, self.settings.l2)
         key = engine.plan, stages, self.data.count, self.data.indices is None, *map(id, rows)
         return key, engine.networks_at_once(rows, self.batch_size, stages)
 
@@ -101,7 +100,7 @@ class Epochs(Trainer):
     def _conclude(self, done: "_Pass") -> Outcome:
         """Commit the epochs if they are finite."""
         if done.is_finite:
-            done.update.commit(done.epochs, done.stream)
+            self.update.commit(self.model, done.epochs, done.stream)
             self._has_stepped = True
             costs, validation_sums, thetas = done.results
             scale = self.validation.scale if self.validation else 0
@@ -111,7 +110,8 @@ class Epochs(Trainer):
             self._has_diverged = True
             return Outcome()
         suspects = self.data.checked_rows(done.last_part)
-        self.ranks.wait()  # Another rank may have found bad input, which is the better explanation.
+        # Another rank may have found bad input, which is the better explanation.
+        self.data.ranks.wait()
         engine = self.choice.changed(dropout=()).engine(self.model.plan, suspects)
         advice = divergence(self.model, engine, None if self._has_stepped else suspects)
         return Outcome(reason="diverged", advice=advice)
@@ -125,10 +125,7 @@ class _Pass:
     def __init__(self, trainer: Epochs, epochs: int) -> None:
         model, settings = trainer.model, trainer.settings
         self._trainer, self.epochs = trainer, epochs
-        backend = trainer.choice.backend
-        self.update = Update(
-            model, trainer.optimizer, backend, trainer.unit, settings.l2, settings.average
-        )
+        self._start = trainer.update.begin(model)
         self.results = EpochResults([0.0] * epochs, [], [])
         self.rows_in_epoch = self._steps = 0
 
@@ -138,11 +135,11 @@ class _Pass:
         self.stream = None
         shuffles = settings.shuffles(trainer.data.count)
         if shuffles or settings.dropout:
-            random = self.update.copy.random
+            random = trainer.update.copy.random
             random.bit_generator.state = model.progress.stream
             for _ in range(epochs):
                 if shuffles:
-                    self._seeds.append(int(random.integers(2**62)) + trainer.ranks.rank)
+                    self._seeds.append(int(random.integers(2**62)) + trainer.data.ranks.rank)
                 if settings.dropout:
                     self._keys.append(int(random.integers(KEYS)))
             self.stream = random.bit_generator.state
@@ -170,20 +167,11 @@ class _Pass:
 
     def training(self, part: Part) -> Training:
         """What the engine is to do with the next part."""
-        trainer, update, counts = self._trainer, self.update, self._batch_counts(part)
-        places = self._steps + np.arange(len(counts))
-        coefficients = {
-            # Dividing by the batch's own weight would make a rare heavy row count for too little.
-            "scale": 1 / (counts * part.mean_weight),
-            "loss_scale": 1 / part.mean_weight,
-            "key": np.add.outer(self._keys, places) % KEYS if self._keys else 0,
-            "l2": trainer.settings.l2,
-            "penalty_scale": counts,
-        }
-        table = update.table(
-            counts, self.epochs, trainer.steps_in_epoch, part.mean_weight, coefficients
-        )
-        start = update.copy.vectors if self._steps else update.start
+        trainer, update, counts = self._trainer, self._trainer.update, self._batch_counts(part)
+        table = update.table(counts, self.epochs, trainer.steps_in_epoch, part.mean_weight)
+        if self._keys:
+            table[:, :, KEY] = np.add.outer(self._keys, self._steps + np.arange(len(counts))) % KEYS
+        start = update.copy.vectors if self._steps else self._start
         self.last_part = part
         self._steps += len(counts)
         self.rows_in_epoch += int(counts.sum())
@@ -213,5 +201,10 @@ class _Pass:
         """How many rows each of the part's batches has, on all ranks together."""
         if part.sizes is not None:
             return part.sizes.sum(axis=1, dtype=np.float64)
-        batch_size, count = self._trainer.batch_size, row_count(part.rows, part.indices)
-        return np.minimum(batch_size, np.arange(count, 0, -batch_size, dtype=np.float64))
+        return _batch_counts(row_count(part.rows, part.indices), self._trainer.batch_size)
+
+
+@functools.lru_cache(maxsize=64)
+def _batch_counts(rows: int, batch_size: int) -> Array:
+    """The same array each time, by which an `Update` knows that an epoch is like the last."""
+    return np.minimum(batch_size, np.arange(rows, 0, -batch_size, dtype=np.float64))

@@ -17,10 +17,12 @@ from .._model.model import Model
 from .._model.placing import dispatched_fit
 from .._ranks import ALONE, Ranks
 from .binding import Binding
+from .callbacks import Callbacks
 from .checkpoints import Checkpoint
 from .epochs import Epochs
-from .identity import Identities
-from .loop import Loop
+from .identity import Identity, KnownDigests
+from .loop import loop, train_alone
+from .members import train_members
 from .metrics import Metric
 from .objectives import MeanCost, UsersCost
 from .optimizers import Optimizer
@@ -74,7 +76,8 @@ def _fit_on(
     is_ensemble: bool,
 ) -> None:
     common, row_ranks = settings[0], ALONE if is_ensemble else ranks
-    ranks.insist_on("settings", [each.common_to_ranks() for each in settings])
+    if ranks.size > 1:
+        ranks.insist_on("settings", [each.common_to_ranks() for each in settings])
     threads, divided = backend.divided(len(models[ranks.rank :: ranks.size]))
     choice = models[0].engines.on(backend).with_loss(models[0].plan, common.loss)
 
@@ -87,37 +90,52 @@ def _fit_on(
         binding.datasets(own, model.progress.seed)
         for binding, own, model in zip(bound, settings, models, strict=True)
     ]
+    if not any(each.takes_steps for each in settings):
+        common.refuse_batches(max(training.count or 0 for training, _ in datasets))
     # Networks take turns on rows that come a window at a time, and then each has every thread.
     if all(training.is_resident for training, _ in datasets):
         choice = choice.on(divided)
     else:
         threads = 1
+    if ranks.size > 1:
+        for model, first in zip(models, ranks.share([m.snapshot() for m in models]), strict=True):
+            if ranks.rank:
+                model.restore(first)
     runs = [
-        _run(*each, choice, row_ranks)
+        _run(*each, choice)
         for each in zip(models, settings, bound, datasets, histories, strict=True)
     ]
 
-    checkpoint, has_checkpoint = None, ranks.share(common.checkpoint is not None)
-    if has_checkpoint or (is_ensemble and ranks.size > 1):
-        identities = Identities(models, settings, datasets, row_ranks)
-        if is_ensemble:
-            identities.insist_on_one_run(ranks)
-        if common.checkpoint is not None and ranks.rank == 0:
-            checkpoint = Checkpoint(common.checkpoint, runs, identities.each, common, is_ensemble)
-
     def call_back() -> object:
-        assert common.callback
-        answer = common.callback(list(histories) if is_ensemble else histories[0])
-        for binding in bindings.values() if common.callback_may_edit_rows else ():
-            binding.refresh()
-        return answer
+        return common.callback and common.callback(list(histories) if is_ensemble else histories[0])
 
-    callback = call_back if common.callback else None
-    loop = Loop(runs, callback, checkpoint, common.progress_bar, ranks, is_ensemble, threads)
+    def reread_rows() -> None:
+        for binding in bindings.values():
+            binding.reread()
+
+    callbacks = checkpoint = None
+    has_checkpoint = ranks.share(common.checkpoint is not None)
+    if callable(common.metric) or any(ranks.gather(common.callback is not None)):
+        reread = reread_rows if common.callback_may_edit_rows else None
+        callbacks = Callbacks(runs, call_back, ranks, reread, has_checkpoint or ranks.size > 1)
+    if has_checkpoint or (is_ensemble and ranks.size > 1):
+        known: KnownDigests = {}
+        identities = [
+            Identity(*each, known) for each in zip(models, settings, datasets, strict=True)
+        ]
+        if is_ensemble:
+            rows = [identity.digests for identity in identities]
+            ranks.insist_on("rows, since an ensemble shares out its members", rows)
+        if has_checkpoint:
+            checkpoint = Checkpoint(runs, identities, callbacks, common, ranks, is_ensemble)
+
+    train = functools.partial(train_alone, runs[0])
+    if is_ensemble:
+        train = functools.partial(train_members, runs, threads, ranks)
     uses_blas = backend.threads and not all(each.takes_steps for each in settings)
     try:
         with QUIET_BLAS if uses_blas else contextlib.nullcontext():
-            loop.run()
+            loop(runs, train, callbacks, checkpoint, ranks.rank == 0 and common.progress_bar)
     except ElementError as error:
         bound[0].columns.add_name(error)
         raise
@@ -140,9 +158,9 @@ def minimize(
     else:
         trainer = Steps(model, optimizer, objective)
     run = Run(model, trainer, steps, restart, history=history)
-    call_back = functools.partial(callback, history) if callback else None
+    callbacks = Callbacks([run], functools.partial(callback, history), ALONE) if callback else None
     with QUIET_BLAS if model.backend.threads else contextlib.nullcontext():
-        Loop([run], call_back, progress_bar=progress_bar).run()
+        loop([run], functools.partial(train_alone, run), callbacks, progress_bar=progress_bar)
     return history
 
 
@@ -153,21 +171,18 @@ def _run(
     datasets: tuple[Dataset, Dataset | None],
     history: History,
     choice: EngineChoice,
-    ranks: Ranks,
 ) -> Run:
     (data, held_out), validation = datasets, None
     if held_out:
-        validation = MeanCost(model, choice.changed(forward_only=True), held_out, ranks=ranks)
+        validation = MeanCost(model, choice.changed(forward_only=True), held_out)
     trainer: Trainer
     if isinstance(optimizer := settings.optimizer, QuasiNewton):
-        trainer = Iterations(model, optimizer, MeanCost(model, choice, data, settings.l2, ranks))
+        trainer = Iterations(model, optimizer, MeanCost(model, choice, data, settings.l2))
     else:
         choice = choice.changed(dropout=settings.dropout) if settings.dropout else choice
-        trainer = Epochs(model, settings, choice, data, validation, ranks)
+        trainer = Epochs(model, settings, choice, data, validation)
     metric = None
     if settings.metric is not None:
-        metric = Metric(
-            settings.metric, model.plan, choice.changed(dropout=()), held_out or data, ranks
-        )
+        metric = Metric(settings.metric, model.plan, choice.changed(dropout=()), held_out or data)
     epochs, restart, patience = settings.epochs, settings.restart, settings.patience
     return Run(model, trainer, epochs, restart, patience, validation, metric, binding, history)

@@ -18,14 +18,23 @@ from .quasi_newton import QuasiNewton
 from .settings import check_optimizer_and_callback, dropout_rates
 from .updates import stages_for
 
+KEYWORDS = {
+    "gradients": {"loss", "inputs", "l2"},
+    "predict": set(),
+    "fit": {"loss", "optimizer", "batch_size", "l2", "dropout"},
+}
+"""For each task, those that decide what it runs."""
+
 
 def route(model: Model, task: str, rows: int, **settings: Any) -> Route:
+    _check_keywords(task, settings)
     with _call(model, task, rows, **settings) as (engine, task, stages, inputs, choice):
         name, reason = engine.route(task, stages=stages, inputs=inputs)
     return Route(name, f"on {engine.backend.name}, since {choice}; {reason}" if choice else reason)
 
 
 def source(model: Model, task: str, rows: int, step: int | None, **settings: Any) -> str:
+    _check_keywords(task, settings)
     with _call(model, task, rows, **settings) as (engine, task, stages, inputs, _):
         code, plan = engine.source(task, stages, inputs, rows, step), engine.plan
     if step is not None:
@@ -35,6 +44,11 @@ def source(model: Model, task: str, rows: int, step: int | None, **settings: Any
     else:
         graph = tasks.gradient(plan, tasks.usual_rows(plan), inputs)
     return f"# The graph\n{describe(graph)}\n\n# On {engine.backend.name}\n{code}"
+
+
+def _check_keywords(task: str, settings: dict[str, Any]) -> None:
+    for name in settings.keys() - _arguments.choice("task", task, KEYWORDS):
+        raise TypeError(f"{name} has no effect on what {task} runs: leave it out")
 
 
 @contextmanager
@@ -51,7 +65,7 @@ def _call(
     dropout: Any = 0.0,
 ) -> Iterator[tuple[Engine, str, Stages, bool, str]]:
     """The engine, its task, the update's stages, `inputs`, and why the backend was chosen."""
-    trains = _arguments.one_of("task", task, ("gradients", "predict", "fit")) == "fit"
+    trains = task == "fit"
     check_optimizer_and_callback(optimizer, None)
     takes_steps = trains and isinstance(optimizer, Optimizer)
     size = CallSize(model.plan, task, rows, batch_size if takes_steps else None)
@@ -65,4 +79,4 @@ def _call(
             stages, _ = stages_for(model, optimizer, gradient_unit(engine.plan), l2)
             yield engine, task, stages, False, reason
         else:
-            yield engine, "gradients" if trains else task, (), bool(inputs) and not trains, reason
+            yield engine, "gradients" if trains else task, (), bool(inputs), reason

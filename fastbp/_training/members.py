@@ -1,11 +1,42 @@
-"""The keywords of `Ensemble.fit` that may differ from member to member."""
+"""An ensemble's members: their own settings, and how threads and ranks share them out."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from fastbp_kernels.engine import spans
+
+from .._ranks import Ranks
+from .loop import train_together
+from .runs import Run
 from .settings import FitSettings
+from .threads import for_each
+
+
+def train_members(runs: Sequence[Run], threads: int, ranks: Ranks, seconds: float) -> None:
+    """Advance this rank's share of the runs, and then take the others from their ranks."""
+    own = [i for i in range(ranks.rank, len(runs), ranks.size) if runs[i].is_running]
+    lengths, groups = [len(run.history.loss) for run in runs], _groups([runs[i] for i in own])
+    threads = min(threads, len(groups))
+    for_each(
+        lambda group, abandoned: train_together(group, seconds * threads / len(groups), abandoned),
+        groups,
+        threads,
+    )
+    if ranks.size > 1:
+        news = ranks.gather({i: runs[i].state(since=lengths[i]) for i in own})
+        for states in news[: ranks.rank] + news[ranks.rank + 1 :]:
+            for i, state in states.items():
+                runs[i].adopt(state)
+
+
+def _groups(runs: list[Run]) -> list[list[Run]]:
+    """Of runs that an engine trains in the same calls."""
+    alike: dict[tuple[Hashable, int], list[Run]] = {}
+    for run in runs:
+        alike.setdefault(run.trainer.grouping(), []).append(run)
+    return [group[span] for (_, most), group in alike.items() for span in spans(len(group), most)]
 
 
 def settings_of_each(count: int, settings: FitSettings, hidden_layers: int) -> list[FitSettings]:

@@ -13,7 +13,6 @@ from .._model.engines import EngineChoice
 from .._model.gradients import Gradients, to_flat
 from .._model.model import Model
 from .._model.units import gradient_unit
-from .._ranks import ALONE, Ranks
 
 
 class Objective(ABC):
@@ -32,17 +31,15 @@ class Objective(ABC):
 class MeanCost(Objective):
     """J over a data set that is not streamed, with the rows of every rank."""
 
-    def __init__(
-        self, model: Model, choice: EngineChoice, data: Dataset, l2: float = 0, ranks: Ranks = ALONE
-    ) -> None:
+    def __init__(self, model: Model, choice: EngineChoice, data: Dataset, l2: float = 0) -> None:
         assert data.count is not None
-        self._model = model
-        self._choice = choice
-        self._data = data
-        self._l2 = l2
-        self._ranks = ranks
-        self.count, self.scale = data.count, 1 / data.total_weight
+        self._model, self._choice, self._data = model, choice, data
+        self._l2, self._ranks, self.count = l2, data.ranks, data.count
         self.unit = gradient_unit(choice.engine(model.plan).plan)
+
+    @property
+    def scale(self) -> float:
+        return 1 / self._data.total_weight
 
     @property
     def is_one_piece(self) -> bool:

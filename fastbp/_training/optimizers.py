@@ -11,7 +11,7 @@ from fastbp_kernels.engine import Stages
 from fastbp_kernels.formulas.updates import ADAM, CLIP, DECAY, DESCENT, MOMENTUM, PENALTY, RESCALE
 
 from .. import _arguments
-from ..schedules import Schedule
+from ..schedules import Schedule, built_in_value
 
 _KINDS = {DESCENT: "descent", MOMENTUM: "momentum", ADAM: "adam"}
 
@@ -64,6 +64,15 @@ class Optimizer:
     def kind(self) -> str:
         """Optimizers of one kind carry on from each other's state."""
         return _KINDS[self._rule()[-1]]
+
+    @property
+    def is_predictable(self) -> bool:
+        """Whether a step's coefficients can be computed long before it, as no user's code runs."""
+        return built_in_value(self.learning_rate) is not None
+
+    def is_same_as(self, other: "Optimizer") -> bool:
+        """A function of the user's may define equality in any way, so it is not asked."""
+        return other is self or (other.is_predictable and other == self)
 
     def coefficients(self, steps: Batches, dtype: DType, unit: float) -> dict[str, Array]:
         """The numbers that the stages read in these steps, by name."""

@@ -59,7 +59,6 @@ class QuasiNewton(ABC):
 class Iterations(Trainer):
     def __init__(self, model: Model, method: QuasiNewton, objective: Objective) -> None:
         self._model, self._method, self._objective = model, method, objective
-        self._evaluations = 0
         self._point: Point | None = None
         """At the network's own parameters."""
         self._curvature = method._curvature(model.plan, model.progress.without_state())
@@ -74,7 +73,7 @@ class Iterations(Trainer):
 
     def _iterate(self) -> Outcome:
         model, method = self._model, self._method
-        if self._evaluations >= (method.max_evaluations or math.inf):
+        if self.evaluations >= (method.max_evaluations or math.inf):
             return Outcome(reason="evaluations")
         start = self._point or self._current()
         if not math.isfinite(start.cost):
@@ -124,6 +123,7 @@ class Iterations(Trainer):
             theta = (start.theta + length * direction).astype(dtype, copy=False)
             if not np.isfinite(theta).all():
                 return Point(theta, math.inf, np.zeros_like(direction))
+            self.evaluations += 1
             return self._evaluated(theta, *self._objective.at(theta))
 
         first = 1 / max(self._objective.unit, math.sqrt(direction @ direction)) if is_first else 1.0
@@ -132,7 +132,6 @@ class Iterations(Trainer):
         return None if end is None or (end.theta == start.theta).all() else end
 
     def _evaluated(self, theta: Array, gradient: Array, cost: float) -> Point:
-        self._evaluations += 1
         if math.isfinite(cost) and np.isfinite(gradient).all():
             gradient, cost = gradient.astype(np.float64), float(cost)
         else:

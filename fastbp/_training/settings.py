@@ -9,11 +9,17 @@ from fastbp_kernels.aliases import Array
 
 from .. import _arguments
 from .._data.observations import ClassWeight
+from .._model.clocks import coarse_digest
 from .._model.files import PathLike
-from .clocks import fingerprint
-from .lbfgs import LBFGS
 from .optimizers import Optimizer
 from .quasi_newton import QuasiNewton
+
+
+class _Default(int):
+    """A number that the caller has not given."""
+
+
+BATCH_SIZE = _Default(256)
 
 
 class FitSettings(NamedTuple):
@@ -74,6 +80,8 @@ class FitSettings(NamedTuple):
     def checked(self, hidden_layers: int) -> Self:
         """With plain numbers, and with `dropout` as `dropout_rates` gives it."""
         batch_size, patience, validation = self.batch_size, self.patience, self.validation
+        if batch_size is BATCH_SIZE and not self.takes_steps:
+            batch_size = None
         checked = self._replace(
             epochs=_arguments.whole("epochs", self.epochs, 0),
             batch_size=None
@@ -128,8 +136,8 @@ class FitSettings(NamedTuple):
             "a share for validation": bool(self.validation_share),
             "rows": self.rows is not None,
             "validation_rows": self.validation_rows is not None,
-            "batch_size=None": self.batch_size is None,
             type(self.optimizer).__name__: not self.takes_steps,
+            "batch_size=None": self.batch_size is None,
             "sample_weight": sample_weight is not None,
             "mask": mask is not None,
             "class_weight='balanced'": isinstance(self.class_weight, str),
@@ -138,36 +146,37 @@ class FitSettings(NamedTuple):
         for name in (name for name, used in needs_all_rows.items() if used):
             raise ValueError(f"{name} needs arrays X and y, got chunks")
 
+    def refuse_batches(self, count: int) -> None:
+        """For a line search on so many rows."""
+        if self.batch_size_for(count) < count:
+            raise ValueError(
+                f"batch_size={self.batch_size} would have no effect, since "
+                f"{type(self.optimizer).__name__} takes all {count} rows at once: leave it out"
+            )
+
     def common_to_ranks(self) -> dict[str, Any]:
-        """What decides when ranks talk. If it differed, some would wait for ever."""
-        return {
+        """If these differed, ranks would drift apart, or some would wait for ever."""
+        return self.deciding_the_result() | {
             "epochs": self.epochs,
-            "batch_size": self.batch_size,
             "patience": self.patience,
-            "l2": self.l2,
             "loss": getattr(self.loss, "name", self.loss),
-            "dropout": self.dropout,
-            "average": self.average,
-            "metric": self.metric_name,
             "restart": bool(self.restart),
             "validation": self.validation_share or self.validation is not None,
             "class_weight": self.class_weight is not None,
-            "line search": None if self.takes_steps else self.optimizer,
         }
 
-    def deciding_the_steps(self) -> dict[str, Any]:
-        """As plain data, what must be the same for a checkpoint to be resumed."""
+    def deciding_the_result(self) -> dict[str, Any]:
+        """As plain data, those that must be the same for a checkpoint to be resumed."""
         optimizer = self.optimizer
         record: dict[str, Any] = {"optimizer": type(optimizer).__name__, "l2": self.l2}
         record["metric"] = self.metric_name
-        if isinstance(optimizer, QuasiNewton):
-            memory = {"memory": int(optimizer.memory)} if isinstance(optimizer, LBFGS) else {}
-            return record | memory | {"tolerance": float(optimizer.tolerance)}
         for name in (field.name for field in fields(optimizer)):
             if callable(value := getattr(optimizer, name)):
-                record[name] = f"the schedule {fingerprint(value)}"
+                record[name] = f"the schedule {coarse_digest(value)}"
             else:
                 record[name] = None if value is None else float(value)
+        if not self.takes_steps:
+            return record
         return record | {
             "batch_size": self.batch_size,
             "average": self.average or None,
@@ -189,6 +198,10 @@ def dropout_rates(given: float | Sequence[float], hidden: int) -> tuple[float, .
     """One for each hidden layer, or none if all are zero."""
     if not isinstance(given, Iterable):
         rate = _arguments.non_negative("dropout", given, below=1)
+        if rate and not hidden:
+            raise ValueError(
+                f"dropout={rate} would have no effect: no hidden layer has an activation"
+            )
         return (rate,) * hidden if rate else ()
     rates = tuple(_arguments.non_negative("dropout", rate, below=1) for rate in given)
     if len(rates) != hidden:

@@ -13,29 +13,33 @@ from .._model.diagnosis import before_any_step, divergence
 from .._model.gradients import Gradients, packed, to_flat
 from .._model.model import Model
 from .._model.units import gradient_unit
-from .clocks import Timer, note_changes
 from .objectives import UsersCost
 from .optimizers import Optimizer
+from .rates import note_changed_rates, refuse_ended, refuse_only_zeros
 from .trainers import Outcome, Trainer
 from .updates import Update
 
 ONE_BATCH = np.ones(1)
 
 
-def step(model: Model, gradients: Gradients, optimizer: Optimizer) -> None:
+def step(model: Model, gradients: Gradients, optimizer: Optimizer, is_alone: bool = True) -> None:
+    """A step that `is_alone` is a whole call, and so is refused if its schedule has ended."""
     backend, plan, engine = model.backend, model.plan, model.engine
     with backend.active():
-        gradient = to_flat(gradients, plan, backend)
-        update = Update(model, optimizer, backend, gradients._unit or gradient_unit(plan))
+        gradient, update = to_flat(gradients, plan, backend), model.last_update
+        unit = gradients._unit or gradient_unit(plan)
+        if not (update and update.unit == unit and optimizer.is_same_as(update.optimizer)):
+            update = model.last_update = Update(optimizer, backend, unit)
+        start = update.begin(model)
+        if is_alone and callable(optimizer.learning_rate):
+            refuse_ended(optimizer.learning_rate, update.schedule_epochs)
         # With no rows, the coefficients of the gradient's pass go unread.
-        coefficients = backend.xp.asarray(update.table(ONE_BATCH, 1, 1, 1, {})[0, 0])
-        if any(GRADIENT in stage.writes for stage in update.stages):
+        coefficients = backend.xp.asarray(update.table(ONE_BATCH, 1, 1, 1)[0, 0])
+        if GRADIENT in update.stages[0].writes:  # Any such stage comes first.
             gradient = gradient.copy()
-        cost = engine.update(
-            update.stages, gradient, update.start, update.copy.vectors, coefficients
-        )
+        cost = engine.update(update.stages, gradient, start, update.copy.vectors, coefficients)
         if math.isfinite(cost):
-            update.commit(epochs=1)
+            update.commit(model, epochs=1)
             return
         packed(gradients, plan, backend)  # It names any array that is not finite.
         raise FloatingPointError(divergence(model, engine, rows=None))
@@ -51,16 +55,15 @@ class Steps(Trainer):
         return [trainer._step() for trainer in group]
 
     def check(self, epochs: int) -> None:
-        timer = Timer(self._optimizer.learning_rate, self._model.progress.clocks)
-        timer.refuse_standstill(epochs, steps_in_epoch=1)
+        refuse_only_zeros(self._model, self._optimizer.learning_rate, epochs, steps_in_epoch=1)
 
     def after_callback(self) -> None:
-        note_changes(self._model, self._optimizer.learning_rate)
+        note_changed_rates(self._model, self._optimizer.learning_rate)
 
     def _step(self) -> Outcome:
         gradients = self._objective.gradients()
         if math.isfinite(gradients.loss):
-            step(self._model, gradients, self._optimizer)
+            step(self._model, gradients, self._optimizer, is_alone=False)
             self._taken += 1
             return Outcome([float(gradients.loss)])
         fault = self._objective.fault()

@@ -9,7 +9,7 @@ from fastbp_kernels.aliases import Array
 
 
 class Outcome(NamedTuple):
-    """Of one turn of a trainer. Its epochs have been committed to the network."""
+    """Of one call of `Trainer.take`. Its epochs have been committed to the network."""
 
     losses: Sequence[float] = ()
     """One for each epoch."""
@@ -24,6 +24,9 @@ class Outcome(NamedTuple):
 
 
 class Trainer(ABC):
+    evaluations = 1
+    """Of the cost, as `max_evaluations` counts them: the first, and each trial of a line search."""
+
     @classmethod
     @abstractmethod
     def take(cls, group: Sequence[Self], most: int, abandoned: threading.Event) -> list[Outcome]:

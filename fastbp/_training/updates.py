@@ -11,14 +11,18 @@ import numpy as np
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.backend import ArrayBackend, on_host
-from fastbp_kernels.engine import Stages, coefficient_names
+from fastbp_kernels.engine import Stages, Vectors, coefficient_names
 from fastbp_kernels.formulas.updates import averaging, state_vectors
 from fastbp_kernels.graph.slots import merged_ranges
 
+from .._model.clocks import with_own_clock_last
 from .._model.model import Model
-from .._model.progress import Average
-from .clocks import Timer
+from .._model.progress import Average, Progress
 from .optimizers import Batches, Optimizer
+from .rates import rates_of_steps
+
+STEPS_AHEAD = 256
+"""When short epochs come one at a time, the coefficients of so many steps are computed together."""
 
 
 def stages_for(
@@ -44,101 +48,157 @@ def stages_for(
 
 
 class Update:
-    """Steps from `start` into the working copy. `unit` is that of `gradient_unit`."""
+    """An optimizer's work on one network: `begin`, a `table` for each run of steps, and `commit`.
+
+    What it works out holds for as long as nothing else changes the network's progress.
+    """
+
+    stages: Stages
+    _before: Progress
+    """What the steps go on from, with this optimizer's kind of state and its clock last."""
+    _state_vectors: int
+    _counts: Array
+    _mean_weight: float
+    _ahead: Array
+    """The coefficients of epochs to come, whose batches have these counts and this mean weight."""
 
     def __init__(
         self,
-        model: Model,
         optimizer: Optimizer,
         backend: ArrayBackend,
         unit: float,
         l2: float = 0,
         average: float = 0,
     ) -> None:
-        self._model, self._optimizer, self._unit, self._decay = model, optimizer, unit, average
-        before = model.progress
-        # The state that another kind of optimizer has left is of no use to this one.
-        self._before = before if before.kind == optimizer.kind else before.without_state()
-        self._timer = Timer(optimizer.learning_rate, before.clocks)
-        self._steps = 0
-        self.stages, self._missed = stages_for(model, optimizer, unit, l2)
-        if average:
-            self.stages += (averaging(self.stages, frozenset(model.plan.learning)),)
-        self._averaged_before = self._before.average.steps if self._before.average else 0
-        self.copy = model.working_copy(backend, state_vectors(self.stages))
-        if average:
-            self.start = self.copy.start(
-                self._unaveraged(), self._before.state, average=model.theta
+        """`unit` is that of `gradient_unit`."""
+        self.optimizer, self.unit, self._backend = optimizer, unit, backend
+        self._l2, self._decay, self._is_predictable = l2, average, optimizer.is_predictable
+        self._committed: Progress | None = None
+
+    def begin(self, model: Model) -> Vectors:
+        """What the first step reads. The steps write to `self.copy`."""
+        is_unchanged, self._committed = model.progress is self._committed, None
+        if not is_unchanged:
+            self._work_out(model)
+        elif callable(rate := self.optimizer.learning_rate) and not self._is_predictable:
+            self._before = self._before._replace(
+                clocks=with_own_clock_last(self._before.clocks, rate)
             )
-        else:
-            self.start = self.copy.start(model.theta, self._before.state)
+        self._steps, self.copy = 0, model.working_copy(self._backend, self._state_vectors)
+        if self._decay:
+            return self.copy.start(self._unaveraged(model), self._before.state, average=model.theta)
+        return self.copy.start(model.theta, self._before.state)
+
+    @property
+    def schedule_epochs(self) -> int:
+        """How long a schedule has run for, once the update has begun."""
+        return self._before.clocks[-1].epochs if callable(self.optimizer.learning_rate) else 0
 
     def table(
-        self,
-        counts: Array,
-        epochs: int,
-        steps_in_epoch: int | None,
-        mean_weight: float,
-        others: Mapping[str, Array],
+        self, counts: Array, epochs: int, steps_in_epoch: int | None, mean_weight: float
     ) -> Array:
         """The coefficients of the next steps: for each epoch, a row for each batch of `counts`.
 
-        With no `steps_in_epoch`, the length of an epoch is unknown. `others` are the coefficients
-        that do not come from the optimizer.
+        With no `steps_in_epoch`, the length of an epoch is unknown.
         """
-        places = self._steps + np.arange(len(counts))
-        batches = Batches(
-            numbers=self._before.steps + 1 + places + len(counts) * np.arange(epochs)[:, None],
-            places=places,
-            rates=self._timer.rates(epochs, places, steps_in_epoch),
-            counts=counts,
-            mean_weight=mean_weight,
-        )
-        dtype, names = self._model.plan.dtype, coefficient_names(self.stages)
-        named = {**others, **self._optimizer.coefficients(batches, dtype, self._unit)}
-        for i, missed in enumerate(self._missed):
-            own = batches._replace(numbers=batches.numbers - missed)
-            coefficients = self._optimizer.coefficients(own, dtype, self._unit)
-            named |= {f"{name}_{i}": value for name, value in coefficients.items()}
-        if decay := self._decay:
-            # As in Adam, this corrects for the steps before the first, which have no weights.
-            averaged = batches.numbers - self._before.steps + self._averaged_before
-            named["average_share"] = (1 - decay) / (1 - np.power(decay, averaged))
-        table = np.empty((epochs, len(counts), len(names)), dtype)
-        for i, name in enumerate(names):
-            table[:, :, i] = named.get(name, 0)
+        is_repeated = counts is self._counts and mean_weight == self._mean_weight
+        if not is_repeated or len(self._ahead) < epochs:
+            looks_ahead = is_repeated and self._is_predictable and len(counts) == steps_in_epoch
+            most = max(epochs, looks_ahead * STEPS_AHEAD // len(counts))
+            self._counts, self._mean_weight = counts, mean_weight
+            self._ahead = self._coefficients(most, steps_in_epoch)
+        table, self._ahead = self._ahead[:epochs], self._ahead[epochs:]
         self._steps += epochs * len(counts)
         return table
 
-    def commit(self, epochs: int, stream: Mapping[str, Any] | None = None) -> None:
+    def commit(self, model: Model, epochs: int, stream: Mapping[str, Any] | None = None) -> None:
         """`stream` is the random generator's state after these epochs, if they drew from it."""
-        before, model, missed = self._before, self._model, dict(self._before.missed_steps)
-        if before.frozen and self._optimizer.kind == "adam":
-            for name in model.architecture.plan.learning.keys() - model.plan.learning.keys():
-                missed[name] = missed.get(name, 0) + self._steps
-        average = None
+        before, average = self._before, None
+        missed, clocks = before.missed_steps, before.clocks
+        if self._missing:
+            more = {name: missed.get(name, 0) + self._steps for name in self._missing}
+            missed = dict(sorted({**missed, **more}.items()))
+        if callable(self.optimizer.learning_rate):
+            clocks = *clocks[:-1], clocks[-1]._replace(epochs=clocks[-1].epochs + epochs)
         if self._decay:
             theta, state = self.copy.vectors
             vectors = np.stack([on_host(state[-1]), on_host(theta)])
-            average = Average(vectors, self._averaged_before + self._steps)
+            average = Average(vectors, self._averaged_steps + self._steps)
         progress = before._replace(
             average=average,
             stream=stream or before.stream,
             epochs=before.epochs + epochs,
-            kind=self._optimizer.kind,
             steps=before.steps + self._steps,
-            missed_steps=dict(sorted(missed.items())),
-            clocks=self._timer.clocks_after(epochs),
+            missed_steps=missed,
+            clocks=clocks,
         )
         model.commit_copy(self.copy, progress)
+        self._before = self._committed = model.progress
 
-    def _unaveraged(self) -> Array:
-        """The optimizer's own parameters, but for any that have been edited or frozen since."""
-        model = self._model
+    @property
+    def _averaged_steps(self) -> int:
+        return self._before.average.steps if self._before.average else 0
+
+    def _work_out(self, model: Model) -> None:
+        optimizer, before, learning = self.optimizer, model.progress, model.plan.learning
+        if before.kind != optimizer.kind:  # Another kind's state is of no use to this one.
+            before = before.without_state()._replace(kind=optimizer.kind)
+        if callable(rate := optimizer.learning_rate):
+            before = before._replace(clocks=with_own_clock_last(before.clocks, rate))
+        self._before, self._dtype = before, model.plan.dtype
+        self.stages, self._missed = stages_for(model, optimizer, self.unit, self._l2)
+        if self._decay:
+            self.stages += (averaging(self.stages, frozenset(learning)),)
+        self._state_vectors = state_vectors(self.stages)
+        # These are the parameters that will miss Adam's steps.
+        frozen = model.architecture.frozen_names(before.frozen) if before.frozen else []
+        self._missing = frozen if optimizer.kind == "adam" else []
+        self._counts, self._mean_weight, self._ahead = None, 0.0, np.empty(0)
+
+    def _coefficients(self, epochs: int, steps_in_epoch: int | None) -> Array:
+        optimizer, counts, mean_weight = self.optimizer, self._counts, self._mean_weight
+        places = np.arange(self._steps, self._steps + len(counts))
+        first = self._before.steps + 1
+        numbers = places + np.arange(first, first + epochs * len(counts), len(counts))[:, None]
+        rates = rates_of_steps(
+            optimizer.learning_rate, self.schedule_epochs, epochs, places, steps_in_epoch
+        )
+        batches = Batches(numbers, places, rates, counts, mean_weight)
+        named = {
+            # Dividing by the batch's own weight would make a rare heavy row count for too little.
+            "scale": 1 / (counts * mean_weight),
+            "loss_scale": 1 / mean_weight,
+            "l2": self._l2,
+            "penalty_scale": counts,
+        } | optimizer.coefficients(batches, self._dtype, self.unit)
+        for i, missed in enumerate(self._missed):
+            own = batches._replace(numbers=numbers - missed)
+            coefficients = optimizer.coefficients(own, self._dtype, self.unit)
+            named |= {f"{name}_{i}": value for name, value in coefficients.items()}
+        if decay := self._decay:
+            # As in Adam, this corrects for the steps before the first, which have no weights.
+            averaged = numbers - self._before.steps + self._averaged_steps
+            named["average_share"] = (1 - decay) / (1 - np.power(decay, averaged))
+        names = coefficient_names(self.stages)
+        table = np.zeros((epochs, len(counts), len(names)), self._dtype)
+        for i, name in enumerate(names):
+            if name in named:
+                table[:, :, i] = named[name]
+        return table
+
+    def _unaveraged(self, model: Model) -> Array:
+        """The parameters that the optimizer steps from, while the network holds their average."""
         if self._before.average is None:
             return model.theta
         (average, own), theta = self._before.average.vectors, on_host(model.theta).copy()
         for span in merged_ranges(model.plan.learning.values()):
             part = slice(span.start, span.stop)
-            np.copyto(theta[part], own[part], where=theta[part] == average[part])
+            if not np.array_equal(theta[part], average[part]):
+                raise ValueError(
+                    "the weights have been edited since an epoch with average=. That could be "
+                    "meant for the average alone, or for the weights that the optimizer steps "
+                    "from, which are ahead of it: pass restart=True to train on from the edited "
+                    "average, or leave out average="
+                )
+            theta[part] = own[part]
         return theta

@@ -141,6 +141,10 @@ class Solver(Optimizer):
     given: Optimizer | None
     """The user's own, whose rule takes the place of scikit-learn's."""
 
+    @property
+    def is_predictable(self) -> bool:
+        return False
+
     def _rule(self) -> Stages:
         if self.given:
             return self.given._rule()

@@ -26,7 +26,7 @@ from .sparse import SparseRows
 GRADIENT_COEFFICIENTS = ("scale", "loss_scale", "key", "first")
 """What multiplies the gradient, which is 1/m for a mean; what multiplies the sum of losses; and
 for dropout, the step's key and the first row's place in its batch."""
-FIRST = GRADIENT_COEFFICIENTS.index("first")
+KEY, FIRST = map(GRADIENT_COEFFICIENTS.index, ("key", "first"))
 
 CONVERTED_ELEMENTS = 1 << 21
 """How much of an X that a backend cannot read as it lies is converted at a time."""

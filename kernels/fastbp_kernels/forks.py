@@ -29,7 +29,7 @@ if hasattr(os, "register_at_fork"):
 def uninterrupted() -> Iterator[None]:
     """A fork and Ctrl-C both wait for the end of this block. One thread is in it at a time."""
     with _lock, ExitStack() as stack:
-        handler, presses = signal.getsignal(signal.SIGINT), []
+        handler, presses = signal.getsignal(signal.SIGINT), list[Any]()
         if threading.current_thread() is threading.main_thread() and callable(handler):
             stack.callback(lambda: presses and handler(*presses[0]))
             stack.callback(signal.signal, signal.SIGINT, handler)

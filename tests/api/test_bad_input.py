@@ -192,3 +192,17 @@ def test_a_generator_function_is_named():
 
     with pytest.raises(TypeError, match="got a function: call it"):
         fastbp.Network([2, 1]).fit(chunks)
+
+
+def test_a_keyword_that_can_have_no_effect_is_refused():
+    network, rows = fastbp.Network([2, 1]), np.ones((300, 2))
+    for call in (
+        lambda: network.fit(rows, rows[:, 0], dropout=0.1),
+        lambda: network.fit(rows, rows[:, 0], batch_size=256, optimizer=fastbp.LBFGS()),
+        lambda: network.route("predict", loss="huber"),
+        lambda: network.source("fit", inputs=True),
+    ):
+        with pytest.raises((TypeError, ValueError), match="no effect"):
+            call()
+    for options in ({}, {"batch_size": None}, {"batch_size": 300}):
+        assert network.fit(rows, rows[:, 0], optimizer=fastbp.BFGS(), **options).reason

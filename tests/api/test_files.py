@@ -112,7 +112,7 @@ def architecture(**changes):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"version": "4"}, {}, "has format version 4, and this fastbp reads up to 3: upgrade"),
+        ({"version": "5"}, {}, "has format version 5, and this fastbp reads up to 4: upgrade"),
         (architecture(layers=[40_000, 40_000, 3]), {}, "inconsistent: its tensor"),
         (architecture(dtype="float64"), {}, "inconsistent: its tensor"),
         (architecture(loss="__import__('os')"), {}, "inconsistent.*loss must be one of"),
@@ -220,7 +220,8 @@ def test_a_checkpoint_resumes_the_same_call(backend, tmp_path, crash_after):
     for network in (resumed, CASE.network(backend)):
         assert network.fit(X, Y, **options) == wanted
         assert np.array_equal(parameters(network), parameters(unbroken))
-    assert seen == list(range(crash_after + 1, len(wanted.loss) + 1))
+    # An epoch whose callback has failed is not saved, so it is taken again.
+    assert seen == list(range(crash_after, len(wanted.loss) + 1))
 
 
 def test_a_checkpoint_never_replaces_something_else(path):

@@ -109,7 +109,8 @@ def test_sorted_rows_train_as_they_do_in_memory(store, monkeypatch):
 
 def dataset(rows, labels):
     model = fastbp.Network([rows.shape[1], 1], backend="numba")._model
-    return on_disk.OnDisk(model.engine, observe(model.plan, model.backend, rows, labels))
+    observations = observe(model.plan, model.backend, rows, labels)
+    return on_disk.OnDisk(model.engine, observations, lambda: observations)
 
 
 def test_the_last_batch_of_an_epoch_is_not_from_one_end_of_the_file():

@@ -69,12 +69,18 @@ def test_patience_keeps_the_best_average_in_an_ensemble_too():
     assert_close(parameters(ensemble.members[1]), wanted, 1e-5)
 
 
-def test_what_is_edited_or_frozen_between_calls_is_what_training_uses():
-    network = CASE.network("numba")
+def test_what_is_frozen_is_what_training_uses_and_an_edit_of_the_rest_is_refused():
+    network, options = CASE.network("numba"), {"epochs": 1, "average": 0.9}
     network.fit(X, Y, epochs=2, average=0.9, **IN_ORDER)
-    network.frozen, network.weights[1], network.biases[1] = 1, np.ones((3, 9)), np.zeros(3)
+    network.frozen, network.weights[0] = 1, np.ones((9, 5))
+    network.fit(X, Y, **options)
+    assert (network.weights[0] == 1).all()
+
+    network.weights[1] *= 0.999
     wanted, before = network.gradients(X, Y).loss, parameters(network)
-    history = network.fit(X, Y, epochs=1, average=0.9, optimizer=fastbp.Adam(0))
+    with pytest.raises(ValueError, match=r"edited since an epoch with average=.*restart=True"):
+        network.fit(X, Y, **options)
+    history = network.fit(X, Y, optimizer=fastbp.Adam(0), restart=True, **options)
     assert_close(history.loss, [wanted], 1e-6)
     assert np.array_equal(parameters(network), before)
 

@@ -1,5 +1,6 @@
 """What one call of training leaves for the next: the optimizer's state, and schedules' clocks."""
 
+import functools
 import pickle
 import pickletools
 
@@ -23,10 +24,15 @@ def untrained_copy(network):
     return copy
 
 
+def in_order(optimizer):
+    steps = isinstance(optimizer, fastbp.Optimizer)
+    return IN_ORDER | {"optimizer": optimizer} | ({} if steps else {"batch_size": None})
+
+
 def check_starts_afresh(network, optimizer, **options):
     fresh = untrained_copy(network)
-    network.fit(X, Y, optimizer=optimizer, **IN_ORDER | options)
-    fresh.fit(X, Y, optimizer=optimizer, **IN_ORDER)
+    network.fit(X, Y, **in_order(optimizer) | options)
+    fresh.fit(X, Y, **in_order(optimizer))
     assert np.array_equal(parameters(network), parameters(fresh))
 
 
@@ -50,16 +56,17 @@ def test_an_equal_schedule_carries_on_through_a_file_and_past_another(tmp_path):
 
 
 def dropping_after(last):
-    """Between epochs 19 and 30, its fingerprint does not depend on `last`."""
+    """Between epochs 19 and 30, its coarse digest does not depend on `last`."""
     return lambda epoch: 0.1 if epoch < last else 0.01
 
 
 @pytest.mark.parametrize("reopened", [False, True])
-def test_a_schedule_is_known_by_every_rate_that_it_gave(reopened):
+def test_a_schedule_that_is_nearly_an_earlier_one_is_refused(reopened):
     network = CASE.network("numpy")
     network.fit(X, Y, optimizer=fastbp.SGD(dropping_after(20)), **IN_ORDER | {"epochs": 21})
     network = pickle.loads(pickle.dumps(network)) if reopened else network
-    check_starts_afresh(network, fastbp.SGD(dropping_after(20.7)))
+    with pytest.raises(ValueError, match=r"nearly the same rates.*21 epochs.*restart=True"):
+        network.fit(X, Y, optimizer=fastbp.SGD(dropping_after(20.7)))
     fresh = untrained_copy(network)
     network.fit(X, Y, optimizer=fastbp.SGD(dropping_after(20)), **IN_ORDER)
     fresh.fit(X, Y, optimizer=fastbp.SGD(0.01), **IN_ORDER)
@@ -93,6 +100,39 @@ def test_a_new_schedule_for_each_step_is_not_replayed():
             network.gradients(X, Y), fastbp.SGD(lambda epoch: note(epoch) or 0.1 / (1 + epoch))
         )
     assert len(calls) < 300 * 30
+
+
+def test_built_in_schedules_are_told_apart_by_value():
+    network = CASE.network("numpy")
+    network.fit(X, Y, optimizer=fastbp.SGD(WarmUp(0.1, 0.21)), **IN_ORDER)
+    check_starts_afresh(pickle.loads(pickle.dumps(network)), fastbp.SGD(WarmUp(0.1, 0.24)))
+
+
+@pytest.mark.parametrize("is_method", [True, False])
+def test_the_work_of_a_step_does_not_grow_with_the_steps_before_it(is_method):
+    class Agent:
+        calls = 0
+
+        def rate(self, epoch):
+            self.calls += 1
+            return 0.1 / (1 + epoch)
+
+    network, agent, calls = CASE.network("numpy"), Agent(), []
+    for _ in range(40):
+        schedule = agent.rate if is_method else functools.partial(Agent.rate, agent)
+        agent.calls = 0
+        network.step(network.gradients(X, Y), fastbp.SGD(schedule))
+        calls.append(agent.calls)
+    assert calls[-1] == calls[1] < (30 if is_method else 1000)
+
+
+def test_step_refuses_a_schedule_that_has_ended_and_not_one_that_pauses():
+    network = CASE.network("numpy")
+    for schedule in (WarmUp(0.1, 2), lambda epoch: 0.1 * (epoch % 2), Cosine(0.1, 3)):
+        for _ in range(3):
+            network.step(network.gradients(X, Y), fastbp.Adam(schedule))
+    with pytest.raises(ValueError, match="a rate of 0 from its epoch 3 on"):
+        network.step(network.gradients(X, Y), fastbp.Adam(schedule))
 
 
 def test_a_schedule_gives_the_same_bits_however_the_epochs_are_taken(backend):
@@ -138,7 +178,7 @@ def test_state_does_not_outlive_another_kind_of_optimizer(optimizer):
     for other in (kind for kind in KINDS if kind is not optimizer):
         network = CASE.network("numpy")
         for each in (optimizer, other):
-            network.fit(X, Y, optimizer=each, **IN_ORDER)
+            network.fit(X, Y, **in_order(each))
         check_starts_afresh(network, optimizer)
 
 
@@ -161,13 +201,14 @@ def test_an_old_pickle_with_an_overflowed_state_keeps_its_weights():
     check_starts_afresh(network, fastbp.Adam())
 
 
-def test_parameters_that_are_not_finite_are_not_saved_or_loaded(tmp_path):
+@pytest.mark.parametrize("part", ["parameters", "optimizer's state"])
+def test_what_would_not_open_is_not_saved(tmp_path, part):
     network = CASE.network("numpy")
-    network.weights[0][0, 0] = np.nan
-    with pytest.raises(ValueError, match="must be finite to be saved"):
-        network.save(tmp_path / "network")
-    with pytest.raises(ValueError, match="parameters must be finite"):
-        pickle.loads(pickle.dumps(network))
+    network.fit(X, Y, epochs=1)
+    (network.weights[0] if part == "parameters" else network._model.progress.state)[0, 0] = np.nan
+    for save in (lambda: network.save(tmp_path / "network"), lambda: pickle.dumps(network)):
+        with pytest.raises(ValueError, match=f"{part} must be finite to be saved"):
+            save()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A checkpoint gives the unbroken run's result, or is refused."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -49,7 +50,7 @@ def run(seed=0, **options):
         ({"optimizer": fastbp.Adam(0.06)}, "its learning_rate is 0.05, not 0.06"),
         ({"optimizer": fastbp.Adam(lambda epoch: 0.05)}, "its learning_rate is"),
         ({"optimizer": fastbp.Adam(0.05, clip_norm=1)}, "its clip_norm is"),
-        ({"optimizer": fastbp.LBFGS()}, "its optimizer is Adam, not LBFGS"),
+        ({"optimizer": fastbp.LBFGS(), "batch_size": None}, "its optimizer is Adam, not LBFGS"),
         ({"epochs": 5}, "it has 6 epochs"),
         ({"patience": 9}, "it had no patience"),
     ],
@@ -164,14 +165,64 @@ def test_a_schedule_that_differs_at_any_step_is_refused(path):
     assert run(checkpoint=path, **dropping_after(3, 6)) == run(**dropping_after(3, 6))
 
 
-def test_a_run_resumes_after_its_callback_has_lowered_the_rate(path):
-    def program(epochs):
-        rate = [0.05]
-        optimizer = fastbp.Adam(lambda epoch: rate[0])
-        options = {"optimizer": optimizer, "epochs": epochs, "checkpoint": path}
-        return run(callback=lambda history: rate.insert(0, rate[0] / 2), **OPTIONS | options)[0]
+def test_a_rate_that_a_callback_has_lowered_must_be_given_again(path):
+    def program(epochs, first_rate=0.05, **options):
+        rate = [first_rate]
+        options |= {"optimizer": fastbp.Adam(lambda epoch: rate[0]), "epochs": epochs}
+        return run(callback=lambda history: rate.insert(0, rate[0] / 2), **OPTIONS | options)
 
-    assert program(3).loss == program(6).loss[:3]
+    program(3, checkpoint=path)
+    with pytest.raises(ValueError, match=r"its schedule was changed while it ran.*resume=True"):
+        program(6, checkpoint=path)
+    assert program(6, 0.05 / 8, checkpoint=path) == program(6)
+
+
+def test_another_metric_is_refused_and_the_network_is_left_as_it_was(path):
+    def options(error, epochs):
+        metric = {"metric": lambda y, A: -error(abs(y - A)), "patience": 9, "epochs": epochs}
+        return OPTIONS | metric
+
+    run(checkpoint=path, **options(np.max, 3))
+    network = CASE.network("numpy")
+    with pytest.raises(ValueError, match="its metric gave"):
+        network.fit(checkpoint=path, **options(np.mean, 6))
+    assert pickle.dumps(network) == pickle.dumps(CASE.network("numpy"))
+    assert run(checkpoint=path, **options(np.max, 6)) == run(**options(np.max, 6))
+
+
+def test_max_evaluations_counts_those_of_the_whole_run(path):
+    options = OPTIONS | {"optimizer": fastbp.LBFGS(max_evaluations=9), "batch_size": None}
+    for epochs in (2, 50, 50):
+        resumed = run(checkpoint=path, **options | {"epochs": epochs})
+    assert resumed == run(callback=lambda history: None, **options | {"epochs": 50})
+    assert resumed[0].reason == "evaluations"
+    with pytest.raises(ValueError, match="its max_evaluations is 9"):
+        run(checkpoint=path, **options | {"optimizer": fastbp.LBFGS()})
+
+
+def test_the_same_weights_with_another_state_are_another_start(path):
+    (network := CASE.network("numpy")).fit(**OPTIONS)
+    network.to("numpy").fit(checkpoint=path, **OPTIONS)
+    with pytest.raises(ValueError, match="it started from another state of training"):
+        network.fit(checkpoint=path, restart=True, **OPTIONS)
+
+
+def test_rows_that_a_callback_has_edited_resume_only_when_asked(path):
+    def program(**options):
+        rows = X.copy()
+        return run(callback=lambda history: rows.fill(1), **OPTIONS | {"X": rows} | options)
+
+    program(checkpoint=path, epochs=2)
+    with pytest.raises(ValueError, match=r"rows cannot be recognised.*resume=True"):
+        program(checkpoint=path)
+    assert len(program(checkpoint=path, resume=True)[0].loss) == 6
+
+
+def test_the_same_network_resumes_after_a_failure_in_its_first_epoch(path):
+    network = CASE.network("numpy")
+    with pytest.raises(ZeroDivisionError):
+        network.fit(checkpoint=path, callback=lambda history: 1 / 0, **OPTIONS)
+    assert (network.fit(checkpoint=path, **OPTIONS), parameters(network).tolist()) == run(**OPTIONS)
 
 
 @pytest.mark.parametrize("seed", [0, None])
@@ -197,6 +248,11 @@ def test_the_runs_own_network_goes_on_until_it_is_changed(path):
         network.frozen = 1
 
     network.fit(patience=2, callback=freeze, **options)
+    with pytest.raises(
+        ValueError, match="a callback has edited its network, and this call has none"
+    ):
+        network.fit(patience=4, **options)
+    options["callback"] = lambda history: None
     fastbp.load(path, "numpy").fit(patience=4, **options)
     assert len(network.fit(**options).loss) == 40
     network.fit(X, -Y, epochs=1)
@@ -216,6 +272,7 @@ def test_an_unseeded_ensemble_resumes(path):
 @pytest.mark.parametrize("restart", [False, True])
 def test_an_extended_run_equals_the_unbroken_one(path, optimizer, restart):
     options = OPTIONS | {"optimizer": optimizer, "restart": restart}
+    options["batch_size"] = 8 if isinstance(optimizer, fastbp.Adam) else None
     for epochs in (2, 4, 6):
         extended = run(checkpoint=path, **options | {"epochs": epochs})
     assert extended == run(**options)

@@ -68,9 +68,10 @@ def test_members_train_as_they_would_alone(backend, class_weight, callback):
     for _ in range(2):  # The second call carries on.
         histories = ensemble.fit(
             X, Y, rows=ROWS, validation_rows=FOLDS, sample_weight=WEIGHTS, callback=callback,
-            **common, **OWN,
+            **common | {"batch_size": 16}, **OWN,
         )  # fmt: skip
         for i, (rows, held, alone) in enumerate(zip(ROWS, FOLDS, originals, strict=True)):
+            common["batch_size"] = None if i == 3 else 16  # L-BFGS takes no batches.
             wanted = alone.fit(
                 X[rows], Y[rows], sample_weight=WEIGHTS[rows],
                 validation=(X[held], Y[held], WEIGHTS[held]),

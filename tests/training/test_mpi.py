@@ -39,7 +39,13 @@ def launch(ranks, scenario, folder):
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize(
     "scenario",
-    ["equality", "errors", pytest.param("emulated_cards", marks=pytest.mark.slow), "ensemble"],
+    [
+        "equality",
+        "errors",
+        "users_functions",
+        "ensemble",
+        pytest.param("emulated_cards", marks=pytest.mark.slow),
+    ],
 )
 def test_a_job(tmp_path, ranks, scenario):
     result = launch(ranks, scenario, tmp_path)

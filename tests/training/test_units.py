@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-import safetensors
-import safetensors.numpy
 
 import fastbp
 from fastbp import Network, RowLoss, Scaled
@@ -141,20 +139,3 @@ def test_float32_refuses_a_loss_of_ones_own_whose_squares_vanish():
     with pytest.raises(ValueError, match=r"spread is .*e-2.*float64"):
         fit(network(1e-20, loss=SQUARES), 1e-20 * Y)
     assert_same_but_for_units(fit, 2.0**-70, loss=SQUARES, dtype="float64")
-
-
-def test_a_checkpoint_of_version_2_goes_on_in_standardised_units(tmp_path):
-    y, path = 1000 * Y[:, 0], tmp_path / "checkpoint"
-    options = {"validation": (X, y), "patience": 3, "checkpoint": path}
-    first = Network([3, 16, Scaled(y)], seed=0).fit(X, y, epochs=4, **options)
-    with safetensors.safe_open(path, "numpy") as file:
-        metadata = file.metadata() | {"version": "2"}
-    tensors = safetensors.numpy.load_file(path)
-    for name in ("history.loss", "history.validation_loss", "optimizer"):
-        tensors[name] = tensors[name] * float(y.var())
-    safetensors.numpy.save_file(tensors, path, metadata)
-
-    before, net = fastbp.load(path).weights[0], Network([3, 16, Scaled(y)], seed=0)
-    history = net.fit(X, y, epochs=5, **options)
-    assert_close(history.validation_loss[:4], first.validation_loss, 1e-6)
-    assert_close(abs(net.weights[0] - before).max(), 1e-3, 1e-3)  # Adam's first step is its rate.

@@ -5,6 +5,8 @@ import pytest
 from sklearn.metrics import accuracy_score, r2_score
 
 import fastbp
+from fastbp._training import metrics
+from fastbp_kernels.engine import Engine
 
 from ..helpers import Case, assert_close, parameters
 
@@ -41,7 +43,8 @@ def test_a_share_trains_as_the_same_split_by_hand_does(backend, optimizer):
     case = Case((5, 9, 4), loss="cross_entropy", rows=60)
     (X, y), weights = case.data(), case.sample_weight()
     kept = trained_rows(y, 0.25)
-    options = {"epochs": 3, "batch_size": 16, "optimizer": optimizer, "class_weight": "balanced"}
+    options = {"epochs": 3, "optimizer": optimizer, "class_weight": "balanced"}
+    options["batch_size"] = 16 if isinstance(optimizer, fastbp.Adam) else None
     by_hand, network = (case.network(backend, "float64") for _ in range(2))
     ensemble, held_out = fastbp.Ensemble([network]), (X[~kept], y[~kept], weights[~kept])
     wanted = by_hand.fit(
@@ -76,8 +79,8 @@ def test_a_bad_row_that_is_held_out_is_named():
 
 
 def mean_error(y, predictions):
-    assert y.shape == predictions.shape[:1]
-    return -abs(y - predictions[:, 0]).mean()
+    assert y.shape == predictions.shape
+    return -abs(y - predictions).mean()
 
 
 METRICS = {
@@ -97,7 +100,7 @@ METRICS = {
         lambda y, A, weights: accuracy_score(y > 0.5, A > 0.5, sample_weight=weights),
     ),
     "r2": (Case(), "r2", lambda y, A, weights: r2_score(y, A, sample_weight=weights)),
-    "function": (Case((5, 9, 1)), mean_error, lambda y, A, weights: mean_error(y, A)),
+    "function": (Case((5, 9, 1)), mean_error, lambda y, A, weights: mean_error(y, A[:, 0])),
 }
 
 
@@ -130,16 +133,47 @@ def test_r2_leaves_out_unknown_targets():
 
 def test_patience_watches_the_metric_through_a_checkpoint(tmp_path):
     X, y = Case().data()
-    scores = iter([0.1, 0.5, 0.5, 0.2, 0.4, 0.9])
+    scores = iter([0.1, 0.5, 0.45, 0.2, 0.4, 0.9])
     options = {"metric": lambda y, A: next(scores), "patience": 3, "checkpoint": tmp_path / "run"}
     Case().network("numba").fit(X, y, epochs=3, **options)
     network, twin = Case().network("numba"), Case().network("numba")
-    history = network.fit(X, y, epochs=9, **options)
-    assert (history.metric, history.best_epoch) == ([0.1, 0.5, 0.5, 0.2, 0.4], 1)
+    history = network.fit(X, y, epochs=9, resume=True, **options)
+    assert (history.metric, history.best_epoch) == ([0.1, 0.5, 0.45, 0.2, 0.4], 1)
     twin.fit(X, y, epochs=2)
     assert np.array_equal(parameters(network), parameters(twin))
     with pytest.raises(ValueError, match="its metric is <lambda>, not r2"):
         Case().network("numba").fit(X, y, **options | {"metric": "r2"})
+
+
+def test_the_loss_breaks_a_tie_in_the_metric():
+    X, y = Case().data()
+    options = {"validation": (X, y), "patience": 2, "epochs": 9}
+    history = Case().network("numba").fit(X, y, metric=lambda y, A: 0.5, **options)
+    assert (history.best_epoch, history.reason) == (8, "epochs")
+
+
+@pytest.mark.parametrize("name", ["labels", "r2"])
+def test_a_built_in_metric_holds_a_piece_of_the_predictions_at_a_time(monkeypatch, name):
+    (case, metric, oracle), held = METRICS[name], []
+    (X, y), weights, network = case.data(), case.sample_weight(), case.network("numpy")
+    predict = Engine.predict
+    monkeypatch.setattr(metrics, "SCORED_ELEMENTS", 15)
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "predict", lambda *given: held.append(given[-1]) or predict(*given))
+        history = network.fit(X, y, epochs=1, sample_weight=weights, metric=metric)
+    assert max(map(len, held)) == 5
+    assert_close(history.metric, [oracle(y, network.predict(X), weights)], 1e-6)
+
+
+def test_a_share_is_the_same_rows_under_any_loss():
+    y = np.arange(40) % 4
+    own = fastbp.RowLoss(lambda xp, row: (row.a[0] - row.y[0]) ** 2)
+    network = fastbp.Network([40, 4], loss="cross_entropy", seed=0)
+    before = network.weights[0].copy()
+    network.fit(np.eye(40), y, validation=0.25, loss=own, **STILL)
+    assert np.array_equal((network.weights[0] != before).any(axis=0), trained_rows(y, 0.25))
+    with pytest.raises(ValueError, match="taken from each class, so y must suit its own loss"):
+        network.fit(np.eye(40), y / 7, validation=0.25, loss=own)
 
 
 def test_metrics_that_make_no_sense():

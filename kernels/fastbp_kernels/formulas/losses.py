@@ -79,13 +79,13 @@ def quantile(level: float) -> TermwiseLoss:
 
 
 @functools.lru_cache
-def huber(delta: float) -> TermwiseLoss:
+def huber(delta: float, standardises: bool) -> TermwiseLoss:
     def terms(xp: Namespace, a: Quantity, y: Quantity) -> tuple[Quantity, Quantity]:
         error = a - y
         derivative = xp.minimum(xp.maximum(error, -delta), delta)
         return derivative * (error - 0.5 * derivative), derivative
 
-    return TermwiseLoss("huber", terms)
+    return TermwiseLoss("huber", terms, standardises=standardises)
 
 
 LOSSES = {
@@ -93,7 +93,7 @@ LOSSES = {
     for loss in (
         TermwiseLoss("squared_error", squared_error),
         TermwiseLoss("absolute_error", functools.partial(pinball, 1, 1)),
-        huber(1.0),
+        huber(1.0, True),
         quantile(0.5),
         TermwiseLoss("gaussian", gaussian, IDENTITY, parts=2),
         TermwiseLoss("poisson", poisson, EXP, largest_target=math.inf),

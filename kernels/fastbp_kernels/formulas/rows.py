@@ -111,7 +111,7 @@ class _NoArithmetic:
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __iadd__ = __imul__ = _refuse
 
 
-class _Slice(_NoArithmetic, list[Any]):  # type: ignore[misc]
+class _Slice(_NoArithmetic, list[Any]):
     def __getitem__(self, index: Any) -> Any:
         part = super().__getitem__(index)
         return _Slice(part) if isinstance(index, slice) else part

@@ -15,25 +15,8 @@ from fastbp_kernels.sparse import SparseRows
 from .inputs import SPARSE_PIECE_ROWS
 from .lazy import PIECE_ELEMENTS, Lazy
 
-SAMPLED_RANGES, ELEMENTS_IN_RANGE = 32, 1 << 13
-
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 """2⁶⁴ over the golden ratio, whose multiples are spread evenly."""
-
-
-def fingerprint(rows: Rows, dtype: DType) -> str:
-    """Of the shapes, and of evenly spaced ranges of rows. Version 2 knew some by this alone."""
-    digest = hashlib.sha256()
-    for name, array in rows._asdict().items():
-        if array is None:
-            continue
-        count, width = array.shape
-        digest.update(f"{name} {count} {width}".encode())
-        size = max(1, ELEMENTS_IN_RANGE // max(1, width))
-        starts = np.linspace(0, max(0, count - size), min(SAMPLED_RANGES, -(-count // size)))
-        for start in np.round(starts).astype(int).tolist():
-            digest.update(_values(array[start : min(count, start + size)], dtype))
-    return digest.hexdigest()[:32]
 
 
 def whole_digests(rows: Rows, dtype: DType) -> dict[str, str]:
