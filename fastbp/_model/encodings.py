@@ -137,8 +137,8 @@ class HashGrid(Block):
     coarsest, finest : int, default 16 and 1024
         The cells along each axis in the first level and in the last. They grow geometrically.
     bounds : (low, high), optional
-        Where the grid lies. Each is a number, or has one for each column, and a coordinate within
-        rounding of a bound is inside. Without them, coordinates must be from 0 to 1.
+        Where the grid lies, by default from 0 to 1. Each is a number, or has one for each column.
+        A coordinate within rounding of a bound is inside.
     """
 
     n_in: int

@@ -260,3 +260,17 @@ def test_as_a_pytorch_module(count):
     X[2, 5] = 40
     with pytest.raises(ValueError, match=r"got 40\.0 at row 2, column 5"):
         module(X)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_a_grid_with_no_bounds_takes_coordinates_within_rounding(backend, dtype):
+    net = blocks.network([HashGrid(2, 3, 2, 64, 2, 9), 5, 1], "tanh", dtype=dtype).to(backend)
+    exact = np.array([[0, 1], [1, 0], [0, 0.3], [1, 1]], dtype)
+    rounded = np.where(exact == 0, -1e-7, np.where(exact == 1, 1 + 2e-7, exact)).astype(dtype)
+    assert_close(net.predict(rounded), net.predict(exact), 1e-5)
+    assert_close(net.jacobian(rounded), net.jacobian(exact), 1e-5)
+    got, wanted = (net.gradients(X, np.ones(4)).parameters for X in (rounded, exact))
+    assert_close(got["layers.0.table"], wanted["layers.0.table"], 1e-5)
+    for outside in (-1e-6, 1 + 1e-6):
+        with pytest.raises(ValueError, match=r"from 0 to 1, got .* at row 0, column 1"):
+            net.predict([[0.5, outside]])

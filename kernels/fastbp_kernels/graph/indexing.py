@@ -132,6 +132,10 @@ class Interval(NamedTuple):
         return (xp.where(self.contains(x), unit, -1),)
 
 
+UNIT = Interval(0, 1)
+"""What a lookup takes along each axis. Its first and last cells reach out over the slack."""
+
+
 @dataclass(frozen=True)
 class Corners:
     """Some columns of X are a point, which selects its cell's corners at each level of a grid.
@@ -151,12 +155,12 @@ class Corners:
         return range(self.column, self.column + self.grid.n_in)
 
     def requirement(self, column: int) -> str:
-        low, high = self.bounds[column - self.column] if self.bounds else (0, 1)
+        low, high = self.bounds[column - self.column] if self.bounds else UNIT
         return f"hold a HashGrid's coordinates, from {low:.9g} to {high:.9g}"
 
     def extent(self, column: int) -> float:
         """The grid's length along a column of X."""
-        low, high = self.bounds[column - self.column] if self.bounds else (0, 1)
+        low, high = self.bounds[column - self.column] if self.bounds else UNIT
         return high - low
 
     def differentiated(self, *columns: int) -> Self | None:
@@ -168,7 +172,7 @@ class Corners:
     def accepts(self, xp: Namespace, x: Quantity) -> Quantity:
         """For its columns of X itself."""
         if not self.bounds:
-            return _is_in_unit_interval(x)
+            return UNIT.contains(x)
         return xp.stack([axis.contains(x[:, i]) for i, axis in enumerate(self.bounds)], axis=1)
 
     def weighted_indices(
@@ -177,9 +181,9 @@ class Corners:
         """An entry for each corner. `point` is in float64, where x times a resolution is exact."""
         xp, levels, ends_of_axes = library.xp, library.levels(self.grid), []
         for column, x, multiplier in zip(self.columns, point, levels.multipliers, strict=True):
-            is_accepted = _is_in_unit_interval(x)
+            is_accepted = UNIT.contains(x)
             position = xp.where(is_accepted, x, 0) * levels.resolutions
-            cell = xp.minimum(xp.floor(position), levels.resolutions - 1)
+            cell = xp.minimum(xp.floor(xp.where(position < 0, 0, position)), levels.resolutions - 1)
             high = xp.where(is_accepted, position - cell, math.nan)
             low, term = 1 - high, library.to_integers(cell) * multiplier
             if column in self.by:
@@ -194,10 +198,6 @@ class Corners:
             rows = xp.where(levels.hashed, mixed % 2**32 % self.grid.table_size, place)
             corners.append((levels.firsts + rows, weights))
         return corners
-
-
-def _is_in_unit_interval(x: Quantity) -> Quantity:
-    return (x >= 0) & (x <= 1)
 
 
 Indexing: TypeAlias = Nonzeros | Category | Corners

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from llvmlite import ir
 
+from ...graph.indexing import UNIT
 from ..codegen.simd import I32, I64, Cursor, Int, Pointer, Raw, Variable, Vector, splat
 from .lookups import Batch, integers, up_to
 from .microkernel import KernelFrame, Microkernel, Operand
@@ -152,7 +153,8 @@ def _column(frame: KernelFrame, points: Operand, first: Int, count: Int, axis: i
 
 
 def _checked(x: Vector, finiteness: Variable[Vector]) -> Vector:
-    is_inside = x.like(x.builder.and_(x.compare(">=", 0).raw, x.compare("<=", 1).raw))
+    above, below = x.compare(">=", -UNIT.slack), x.compare("<=", 1 + UNIT.slack)
+    is_inside = x.like(x.builder.and_(above.raw, below.raw))
     finiteness.value = x.constant(math.nan).replace(is_inside, finiteness.value)
     return x.constant(0).replace(is_inside, x)
 
@@ -164,7 +166,7 @@ def _ends(
     builder, doubles = frame.builder, frame.kind(ROWS, FLOAT64)
     cells = x.like(builder.sitofp(_words(resolution), doubles))
     position = x.like(builder.fpext(x.raw, doubles)) * cells
-    cell = builder.fptosi(position.at_most(cells - 1).raw, WORDS)
+    cell = builder.fptosi(position.at_least(0).at_most(cells - 1).raw, WORDS)
     fraction = position - x.like(builder.sitofp(cell, doubles))
     high = x.like(builder.fptrunc((cells if differentiated else fraction).raw, x.raw.type))
     low, term = -high if differentiated else x.constant(1) - high, builder.mul(cell, multiplier)
