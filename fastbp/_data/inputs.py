@@ -23,7 +23,7 @@ from .lazy import Lazy, from_store, is_stored, pieces
 from .sparse import from_sparse
 
 LARGE_FRAME = 1 << 22
-"""Elements. A larger data frame is converted piece by piece, unless NumPy can view it."""
+"""Elements. A larger frame or bfloat16 array is converted in pieces, unless NumPy can view it."""
 
 SPARSE_PIECE_ROWS = 1 << 13
 
@@ -32,7 +32,9 @@ _KINDS = {"c": "complex numbers", "M": "dates", "m": "durations"} | dict.fromkey
 
 def real_array(argument: str, value: Any, backend: ArrayBackend) -> Array:
     """`value` as an array of real numbers, maybe lazy, in its own dtype and wherever it lives."""
-    array = value if type(value) is np.ndarray else _unwrapped(argument, value, backend)
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value
+    array = _unwrapped(argument, value, backend)
     return array if array.dtype.kind in "biuf" else _made_real(argument, array, value)
 
 
@@ -40,6 +42,31 @@ def refuse_query(argument: str, value: Any) -> None:
     """Such as Polars's LazyFrame, which has no rows until it is run."""
     if hasattr(value, "collect") and not hasattr(value, "shape"):
         raise TypeError(f"{argument} must have rows, got a {type(value).__name__}: call collect()")
+
+
+def as_masked(value: Any) -> Array:
+    """As a NumPy array, which is a masked one if the container has a mask.
+
+    `numpy.asarray` would give what lies under the mask of a netCDF variable, a Dask array or a row.
+    """
+    if hasattr(value, "__dask_graph__"):
+        value = value.compute()
+    if isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value)):
+        return np.ma.stack(value)
+    return np.asanyarray(_as_float32(value) if _is_bfloat16(value) else value)
+
+
+def unmasked(argument: str, value: Any) -> Any:
+    """Refuse masked values, which scikit-learn's checks would take for data.
+
+    What had to be read for this is returned as an array, so that it is not read twice.
+    """
+    is_series_or_frame = hasattr(value, "to_numpy")
+    is_plain = type(value) is np.ndarray and value.dtype.kind != "V"
+    if value is None or is_plain or is_series_or_frame or hasattr(value, "tocsr"):
+        return value
+    array = _as_numpy(argument, value)
+    return array if hasattr(value, "shape") else value
 
 
 def _unwrapped(argument: str, value: Any, backend: ArrayBackend) -> Array:
@@ -54,14 +81,38 @@ def _unwrapped(argument: str, value: Any, backend: ArrayBackend) -> Array:
     if hasattr(value, "requires_grad"):
         value = value.detach()
     if card_of(value) is not None and not hasattr(value, "tocsr"):
-        return backend.adopt(argument, value)
+        return backend.adopt(argument, _as_float32(value) if _is_bfloat16(value) else value)
     if hasattr(value, "tocsr"):
         by_rows = from_sparse(argument, value, backend)
         return Lazy(lambda rows: np.asarray(by_rows[rows]), value.shape, by_rows.dtype)
-    in_memory = any(hasattr(value, name) for name in ("__dlpack__", "to_numpy"))
-    if not in_memory and isinstance(getattr(value, "dtype", None), np.dtype) and value.shape:
+    if _is_store(value):
+        if any(map(math.isnan, value.shape)):
+            raise ValueError(
+                f"{argument} must have a known length, got shape {value.shape}: for a Dask array, "
+                "call compute_chunk_sizes()"
+            )
         return from_store(value, read)
+    if _is_bfloat16(value) and math.prod(value.shape) > LARGE_FRAME:
+        return Lazy(lambda rows: read(value[rows]), tuple(value.shape), np.dtype(np.float32))
     return _as_numpy(argument, value)
+
+
+def _is_store(value: Any) -> bool:
+    """Whether it is an array that must be read to be seen."""
+    is_in_memory = hasattr(value, "__dlpack__") or hasattr(value, "to_numpy")
+    # xarray has no public way to say whether a variable has been loaded.
+    is_in_memory = getattr(value, "_in_memory", is_in_memory)
+    has_dtype = isinstance(getattr(value, "dtype", None), np.dtype)
+    return not is_in_memory and has_dtype and bool(value.shape)
+
+
+def _is_bfloat16(value: Any) -> bool:
+    """PyTorch and JAX each have such a dtype of their own, and NumPy has none."""
+    return str(getattr(value, "dtype", "")).endswith("bfloat16")
+
+
+def _as_float32(value: Any) -> Any:
+    return value.float() if hasattr(value, "requires_grad") else value.astype(np.float32)
 
 
 def _from_large_frame(frame: Any, read: Callable[[Any], Array]) -> Array:
@@ -79,12 +130,13 @@ def _as_numpy(argument: str, value: Any) -> Array:
         if len(types) > 1 and all(dtype.kind in "biuf" for dtype in types):
             return value.to_numpy(np.float64, na_value=np.nan)
         return value.to_numpy()
-    if np.ma.is_masked(value):
-        raise ValueError(f"{argument} has masked values: fill them or drop their rows")
     try:
-        return np.asarray(value)
+        array = as_masked(value)
     except ValueError as error:
         raise ValueError(f"{argument} must have rows of one length: {error}") from None
+    if np.ma.is_masked(array):
+        raise ValueError(f"{argument} has masked values: fill them or drop their rows")
+    return np.asarray(array)
 
 
 def _made_real(argument: str, array: Array, original: Any) -> Array:

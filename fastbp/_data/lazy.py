@@ -73,7 +73,8 @@ def from_store(store: Any, convert: Callable[[Any], Array]) -> Array:
     return Lazy(
         lambda rows: convert(store[rows]),
         tuple(store.shape),
-        store.dtype,
+        # A packed netCDF variable declares the integers that it stores, and gives floats.
+        convert(store[:0]).dtype,
         on_disk=True,
         stored_together=chunks[0] if chunks and isinstance(chunks[0], int) else 1,
     )

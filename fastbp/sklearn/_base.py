@@ -18,6 +18,7 @@ from fastbp_kernels.formulas.losses import LOSSES, TermwiseLoss
 from fastbp_kernels.graph.slots import uniform
 
 from .. import _adapting
+from .._data.inputs import unmasked
 from .._data.observations import Given, weight_unit
 from .._model.architecture import LossLike
 from .._model.history import History
@@ -62,6 +63,7 @@ class BaseMLP(Fitted):
             raise ValueError("X_val and y_val must be given together")
         if X_val is not None and not (self.early_stopping and not self._uses_lbfgs):
             raise ValueError("X_val needs early_stopping=True, and the sgd or adam solver")
+        X_val, y_val = unmasked("X_val", X_val), unmasked("y_val", y_val)
         validation = None if X_val is None else (X_val, y_val, sample_weight_val)
         return self._guarded(lambda: self._fit(X, y, sample_weight, validation, incremental=False))
 
@@ -94,6 +96,7 @@ class BaseMLP(Fitted):
         if incremental and self.early_stopping:
             raise ValueError("partial_fit does not support early_stopping=True")
         afresh = not (hasattr(self, "coefs_") and (self.warm_start or incremental))
+        X, y = unmasked("X", X), unmasked("y", y)
         X, y = validate_data(self, X, y, reset=afresh, multi_output=True, **ACCEPTED)
         targets, n_outputs, loss = self._targets(y, afresh and not incremental, incremental)
         rows = Rows(X, targets, self._row_weights(y, _checked_weights(sample_weight, X)))
@@ -376,6 +379,7 @@ def _checked_weights(sample_weight: Any, X: Array) -> Array:
         return None
     if np.isscalar(sample_weight):
         sample_weight = np.full(X.shape[0], sample_weight)
+    sample_weight = unmasked("sample_weight", sample_weight)
     weights = check_array(
         sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
     )

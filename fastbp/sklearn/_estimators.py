@@ -16,6 +16,7 @@ from sklearn.utils.multiclass import type_of_target, unique_labels
 
 from fastbp_kernels.aliases import Array
 
+from .._data.inputs import unmasked
 from .._data.observations import by_label
 from .._formulas import CrossEntropy
 from .._model.architecture import LossLike
@@ -132,6 +133,11 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         ndarray of shape (n_samples, n_classes)
         """
         return np.log(self.predict_proba(X))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy, as in scikit-learn, except that masked values are refused."""
+        weights = unmasked("sample_weight", sample_weight)
+        return float(super().score(X, unmasked("y", y), weights))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -260,6 +266,11 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
         """
         A = self._outputs(X)
         return A[:, 0] if A.shape[1] == 1 else A
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², as in scikit-learn, except that masked values are refused."""
+        weights = unmasked("sample_weight", sample_weight)
+        return float(super().score(X, unmasked("y", y), weights))
 
     def _targets(self, y: Any, learns: bool, incremental: bool) -> tuple[Array, int, LossLike]:
         if self.loss in ("logistic", "cross_entropy") or isinstance(self.loss, CrossEntropy):

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastbp_kernels.aliases import Array
 
+from .._data.inputs import unmasked
 from .._network import Network
 from ._attributes import Attributes, Served, copying, sharing
 from ._settings import Settings
@@ -117,7 +118,9 @@ class Fitted(Settings, BaseEstimator):  # type: ignore[misc]
     ) -> Array:
         if not hasattr(self, "coefs_"):
             check_is_fitted(self, "coefs_")
-        checked = X if self._is_plain(X) else validate_data(self, X, reset=False, **ACCEPTED)
+        checked = X
+        if not self._is_plain(X):
+            checked = validate_data(self, unmasked("X", X), reset=False, **ACCEPTED)
         try:
             A = compute(self._serving(), checked)
         except ValueError:
