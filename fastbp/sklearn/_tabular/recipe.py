@@ -31,6 +31,9 @@ USUAL_ROWS = 3000
 ROWS_SEEN, FEWEST_EPOCHS, MOST_EPOCHS = 640_000, 8, 60
 """A member trains until it has seen so many rows, within these bounds on the epochs."""
 
+AVERAGED_SHARE = 1 / 30
+"""A member's weights are a moving average over about this share of its steps."""
+
 BLEND_VOTES = 16
 
 NOISE_MEMBERS = 4
@@ -173,6 +176,7 @@ class Recipe:
             self.effort**0.5 * min(MOST_EPOCHS, max(FEWEST_EPOCHS, ROWS_SEEN / count))
         )
         strength = min(1, USUAL_ROWS / count)
+        batch_size = min(max(16, count // 24), max(128, min(count // 160, 1024)))
         ensemble.fit(
             self.X,
             self.y,
@@ -180,7 +184,8 @@ class Recipe:
             validation_rows=folds,
             epochs=epochs,
             patience=max(3, epochs // 3),
-            batch_size=min(max(16, count // 24), max(128, min(count // 160, 1024))),
+            batch_size=batch_size,
+            average=max(0, 1 - batch_size / (AVERAGED_SHARE * epochs * count)),
             optimizer=[
                 AdamW(
                     WarmUp(Cosine(RATE, epochs), 1),
