@@ -110,6 +110,16 @@ def test_a_common_target_among_continuous_ones_recurs_by_chance():
     assert abs(model.predict(SHOPS) - chances).mean() < 0.07
 
 
+@pytest.mark.parametrize(("count", "step"), [(4, 1), (4, 0.1)])
+def test_error_bars_of_a_few_targets_that_no_other_row_has(count, step):
+    random = np.random.default_rng(5)
+    shops = random.integers(count, size=3000)
+    y = step * (3 * shops + random.integers(2, size=3000))
+    model = TabularRegressor(effort=0.3, random_state=0).fit(SHOPS[shops], y)
+    mean, std = model.predict(SHOPS[shops], return_std=True)
+    assert 0.8 < std.mean() / np.sqrt(np.mean((mean - y) ** 2)) < 1.4
+
+
 @pytest.mark.parametrize(
     ("offset", "scale"), [(1.7e12, 1e-3), (0, 1e-310), (0, 1e-170), (0, 4e307), (-1e300, 1e290)]
 )

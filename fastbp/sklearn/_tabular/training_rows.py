@@ -52,7 +52,7 @@ class TrainingRows(NamedTuple):
         copies = np.bincount(merged, np.minimum(weights, MOST_COPIES) if are_whole else None)
         table, y, weights = table.select(rows), y[rows], np.bincount(merged, weights)
 
-        by_chance = _recurs_by_chance(table, same_X[rows], same_y[rows], same_row[rows])
+        by_chance = _recurs_by_chance(table, y, same_X[rows], same_y[rows], same_row[rows])
         counts = np.where(by_chance, copies, 1)
         if groups is not None:
             return cls(table, y, weights, _linked(groups[rows], same_row[rows]), counts)
@@ -96,16 +96,26 @@ class TrainingRows(NamedTuple):
         return [np.flatnonzero(parts == part) for part in range(count)]
 
 
-def _recurs_by_chance(table: Table, same_X: Array, same_y: Array, same_row: Array) -> Array:
-    """Whether each row's X also comes with another y, and its y with another X.
+def _recurs_by_chance(
+    table: Table, y: Array, same_X: Array, same_y: Array, same_row: Array
+) -> Array:
+    """Whether each row's X also comes with another y, and its y could easily recur.
 
-    If X always decides y, rows recur by chance only where the columns allow few others.
+    That shows in its coming with another X, or in its X's having the next value on y's scale. If X
+    always decides y, rows recur by chance only where the columns allow few others.
     """
     _, distinct = np.unique(same_row, return_index=True)
     rows_by_X, rows_by_y = np.bincount(same_X[distinct]), np.bincount(same_y[distinct])
     if rows_by_X.max() == 1:
         return np.full(len(same_row), _has_most_combinations(table, len(distinct)))
-    return (rows_by_X[same_X] > 1) & ((rows_by_y[same_y] > 1) | (len(rows_by_X) == 1))
+    # The distinct rows are sorted by X and then by y. Halved, any two targets can be subtracted.
+    halves = y[distinct].reshape(len(distinct), -1) / 2
+    finest = abs(np.diff(np.unique(halves, axis=0), axis=0)).max(axis=1).min()
+    is_step = abs(np.diff(halves, axis=0)).max(axis=1) / 1.5 < finest
+    is_step &= np.diff(same_X[distinct]) == 0
+    has_neighbour = np.append(is_step, False) | np.append(False, is_step)
+    could_recur = (rows_by_y[same_y] > 1) | has_neighbour[same_row] | (len(rows_by_X) == 1)
+    return (rows_by_X[same_X] > 1) & could_recur
 
 
 def _has_most_combinations(table: Table, distinct_rows: int) -> bool:
