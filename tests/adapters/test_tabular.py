@@ -145,7 +145,7 @@ def test_many_categories_free_text_and_amounts():
     towns, effects = random.integers(100, size=COUNT), random.standard_normal(100)
     moods = np.where(A > 0, "good", "bad")
     X = [
-        [f"town {town}", f"visit {i} was {mood}", f"${5000 + 1000 * b:,.2f}"]
+        [f"town {town}", f"visit {i} of 1000 was {mood}", f"${5000 + 1000 * b:,.2f}"]
         for i, (town, mood, b) in enumerate(zip(towns, moods, B, strict=True))
     ]
     y = effects[towns] + 2 * (A > 0) + B
@@ -180,7 +180,9 @@ def test_labels_keep_their_types(pandas):
     assert repr(labels.tolist()) == "[['+', True]]"
     assert TabularClassifier(**QUICK).fit(A[:, None], y["is_large"]).classes_.dtype == bool
     for gapped in (gaps(y["sign"]), y["is_large"].mask(IS_MISSING)):
-        with pytest.raises(ValueError, match=f"y contains NaN in row {IS_MISSING.argmax()}"):
+        with pytest.raises(
+            ValueError, match=f"y contains NaN or a blank in row {IS_MISSING.argmax()}"
+        ):
             TabularClassifier(**QUICK).fit(A[:, None], gapped)
 
 

@@ -16,6 +16,7 @@ from ..helpers import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:fit ignores")
 
+STORED = Path(__file__).parents[1] / "stored"
 QUICK = {"effort": 0.02, "random_state": 0}
 RANDOM = np.random.default_rng(0)
 A, B = RANDOM.standard_normal((2, 300))
@@ -35,7 +36,7 @@ def records(columns):
 
 
 def test_a_pickle_holds_nothing_of_other_libraries_but_arrays():
-    rows = [row | {"note": f"seen {i} times"} for i, row in enumerate(records(COLUMNS))]
+    rows = [row | {"note": f"seen {i} times in 300"} for i, row in enumerate(records(COLUMNS))]
     model, modules = TabularRegressor(**QUICK).fit(rows, Y), set()
 
     class Recording(pickle.Unpickler):
@@ -51,7 +52,7 @@ def test_a_pickle_holds_nothing_of_other_libraries_but_arrays():
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 def test_pickles_that_hold_transformers_predict_as_they_did():
     """Commit d28b002 wrote the file, beside scikit-learn 1.7.0, with hidden layers of 6 units."""
-    stored = pickle.loads((Path(__file__).parents[1] / "stored" / "tables.pickle").read_bytes())
+    stored = pickle.loads((STORED / "tables.pickle").read_bytes())
     for each in (stored, pickle.loads(again := pickle.dumps(stored))):
         got = each["regressor"].predict(each["rows"], return_std=True)
         got = *got, *each["classifier"].predict_proba(each["rows"])
@@ -61,6 +62,31 @@ def test_pickles_that_hold_transformers_predict_as_they_did():
             assert_close(values, wanted, 1e-12)
     assert b"sklearn.preprocessing" not in again
     assert clone(stored["unfitted"]).get_params() == TabularRegressor(effort=2).get_params()
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_those_pickles_still_take_a_stray_cell_as_a_gap():
+    stored = pickle.loads((STORED / "tables.pickle").read_bytes())
+    model, rows = stored["regressor"], np.array(stored["rows"][:6], object)
+    for kind, stray in [("number", "<0.1"), ("number", "12,5"), ("date", "8 May 2020")]:
+        place, with_stray, with_gap = model.column_kinds_.index(kind), rows.copy(), rows.copy()
+        with_stray[0, place], with_gap[0, place] = stray, None
+        assert_close(model.predict(with_stray), model.predict(with_gap), 1e-12)
+        with_stray[:, place] = stray
+        with pytest.raises(ValueError, match="must hold what it did in fit"):
+            model.predict(with_stray)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_pickles_that_knew_units_and_guessed_formats_keep_their_readings():
+    """Commit 7277e80 wrote the file, with hidden layers of 4 units."""
+    stored = pickle.loads((STORED / "table_formats.pickle").read_bytes())
+    for model in (stored["model"], pickle.loads(pickle.dumps(stored["model"]))):
+        got = model.predict(stored["rows"], return_std=True)
+        assert_close(np.array(got), np.array(stored["mean and std"]), 1e-12)
+        for change in ({"price": "€3.50"}, {"power": 5}, {"count": "950"}):
+            with pytest.raises(ValueError, match=f"the column {next(iter(change))!r}"):
+                model.predict([stored["rows"][0] | change])
 
 
 @pytest.fixture
@@ -111,9 +137,22 @@ def test_onnx_gives_each_targets_probabilities(exported):
         assert_close(values, wanted, 1e-9)
 
 
-def test_onnx_refuses_dates_and_words_by_name(exported):
-    rows = [{"sold": f"{1900 + i}-01-31", "note": f"flat {i} is {i % 2}x"} for i in range(60)]
-    with pytest.raises(ValueError, match=r"'sold' \(date\), 'note' \(words\)"):
-        exported(TabularRegressor(**QUICK).fit(rows, Y[:60]))
+def test_onnx_knows_categories_with_the_spaces_and_case_that_fit_saw(exported):
+    columns = {"work": np.array([" Private", "State  gov ", "AA", "Aa", "aa"] * 60, object)}
+    model = TabularRegressor(**QUICK).fit(records(columns), A + 5 * (np.arange(300) % 5))
+    columns["work"][:2] = "Private", " PRIVATE"
+    (got,) = exported(model).run(["A"], feed(columns))
+    assert_close(got[:, 0], model.predict(records(columns)), 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:fit takes")
+def test_onnx_refuses_dates_words_and_mixed_forms_by_name(exported):
+    for kind, cells in {
+        "date": [f"{1900 + i}-01-31" for i in range(60)],
+        "words": [f"flat {i} is {i % 2}x" for i in range(60)],
+        "number": [f"{i}{'KM'[i % 2]}" for i in range(60)],
+    }.items():
+        with pytest.raises(ValueError, match=rf"got 'c' \({kind}\)"):
+            exported(TabularRegressor(**QUICK).fit(records({"c": cells}), Y[:60]))
     with pytest.raises(NotFittedError):
         exported(TabularRegressor())

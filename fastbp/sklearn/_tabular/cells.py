@@ -1,5 +1,6 @@
-"""A column of raw cells, and what all formats agree on: a cell's text, and which cells are gaps."""
+"""A column of raw cells, and what all formats agree on: a cell's text, gaps, and two readings."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
@@ -18,9 +19,6 @@ GAPS = frozenset(
     ["", "?", "-", "–", "—", ".", "na", "n/a", "nan", "-nan", "nat", "none", "null", "<na>"]
 ) | {"#na", "#n/a", "#n/a n/a", "#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"}
 """Text that stands for a missing value, in lower case. The second set is from spreadsheets."""
-
-EXACT_INTEGERS = 2**53
-"""Beyond this, a float does not keep a whole number's last digits."""
 
 
 class CellError(ValueError):
@@ -43,11 +41,9 @@ class Column(NamedTuple):
     def cells(self) -> list[Any]:
         """The values as Python objects. One that cannot be hashed, such as a list, becomes text."""
         values = self.values
-        if values.dtype.kind == "M":
-            values = values.astype("datetime64[us]")
-        elif values.dtype.kind == "m":
-            values = values.astype("timedelta64[us]")
-        return [str(cell) if cell.__hash__ is None else cell for cell in values.tolist()]
+        if values.dtype.kind in "Mm":  # Python has no dates or durations in nanoseconds.
+            values = values.astype(f"{values.dtype.kind}8[us]")
+        return [text_of(cell) if cell.__hash__ is None else cell for cell in values.tolist()]
 
     def map(self, read: Callable[[Any], T]) -> list[T]:
         """Read each distinct cell once, and add the row and the column to any `CellError`."""
@@ -64,7 +60,7 @@ class Column(NamedTuple):
 
 
 def text_of(cell: Any) -> str:
-    """The same for 3, 3.0 and " 3", and empty for None, NaN, NaT and NA."""
+    """The same for 3, 3.0 and " 3", and empty for None, NaN, NaT, NA and what is masked."""
     if isinstance(cell, str):
         return cell.strip()
     if isinstance(cell, bytes):
@@ -73,31 +69,35 @@ def text_of(cell: Any) -> str:
         return str(int(cell))
     if isinstance(cell, float | np.floating) and cell.is_integer() and not is_rounded(cell):
         return str(int(cell))
-    return "" if str(cell).lower() in GAPS else str(cell)
+    return "" if cell is np.ma.masked or str(cell).lower() in GAPS else str(cell)
 
 
 def is_rounded(cell: Any) -> bool:
     """Whether it is a float that is too large to hold every digit of a whole number."""
-    return isinstance(cell, float | np.floating) and EXACT_INTEGERS <= abs(float(cell)) < math.inf
+    return isinstance(cell, float | np.floating) and 2**53 <= abs(float(cell)) < math.inf
 
 
-def is_word(text: str) -> bool:
-    """Whether lower-case text surely holds no number and no date."""
-    if text in ("true", "false") or text.lstrip("+-") in ("inf", "infinity"):
-        return False
-    return not any(map(str.isnumeric, text))
+def best_readings(
+    column: Column,
+    cells: dict[Any, T],
+    kinds: dict[str, Kind],
+    kind: Kind | None,
+    read: Callable[[T, str], object],
+) -> list[str]:
+    """Of the readings in `kinds`, those that read the most cells.
 
-
-def is_gap(text: str, gap_words: Sequence[str] | None) -> bool:
-    """For lower-case text among numbers or dates. With no list of `gap_words`, any word is one."""
-    return text in GAPS or (is_word(text) if gap_words is None else text in gap_words)
-
-
-def ambiguity(column: Column, cell: Any, readings: dict[Kind, object]) -> ValueError:
-    """The error for a column that two formats fit equally well."""
-    meanings = " or ".join(f"{value} as a {kind!r}" for kind, value in readings.items())
-    choices = " or ".join(f"kinds={ ({column.name: kind})!r}" for kind in readings)
-    return ValueError(
-        f"the column {column.name!r} can be read in two ways, as {cell!r} is {meanings}: "
-        f"pass {choices}"
-    )
+    They must agree on every cell, unless the user has chosen a `kind`, whose first reading wins.
+    `cells` maps each cell to what `read` takes, and `read` gives None where a reading does not fit.
+    """
+    readings = [reading for reading in kinds if kind in (None, kinds[reading])]
+    rows = {cell: {each: read(cells[cell], each) for each in readings} for cell in cells}
+    misfits = {reading: sum(row[reading] is None for row in rows.values()) for reading in readings}
+    first, *others = (reading for reading in readings if misfits[reading] == min(misfits.values()))
+    for other, (cell, row) in itertools.product([] if kind else others, rows.items()):
+        if row[first] != row[other] and None not in (row[first], row[other]):
+            raise ValueError(
+                f"the column {column.name!r} can be read in two ways, as {cell!r} is "
+                f"{row[first]} with kinds={{{column.name!r}: {kinds[first]!r}}} and "
+                f"{row[other]} with kinds={{{column.name!r}: {kinds[other]!r}}}"
+            )
+    return [first, *(each for each in others if all(r[each] == r[first] for r in rows.values()))]

@@ -5,7 +5,6 @@ import datetime
 import functools
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,7 +14,7 @@ from dateutil import parser
 
 from fastbp_kernels.aliases import Array
 
-from .cells import CellError, Column, Kind, ambiguity, is_gap, text_of
+from .cells import GAPS, CellError, Column, Kind, best_readings, text_of
 
 ORDERS: dict[str, Kind] = {"mdy": "date", "dmy": "day-first date", "ymd": "date"}
 """The orders of month, day and year in a date such as 01/02/03."""
@@ -34,7 +33,8 @@ EPOCH, DAY = datetime.datetime(1970, 1, 1), datetime.timedelta(days=1)
 NO_YEAR = datetime.datetime(4, 1, 1)
 """dateutil fills in what a date lacks from this, so its year shows that the date had none."""
 
-LAST_YEAR, LONGEST_DATE = 2068, 64
+LAST_YEAR = 2068
+"""As in POSIX, a year of two digits is taken to lie in the hundred years that end with this one."""
 
 
 @dataclass(frozen=True)
@@ -43,141 +43,103 @@ class DateFormat:
 
     orders: tuple[str, ...] = tuple(ORDERS)
     """Those that `fit` could not tell apart. A cell is read if all that can read it agree."""
+    gap_words: tuple[str, ...] = ()
+    has_century: bool | None = None
+    """Whether years have four digits. The century of the others is unknown, so the two are never
+    mixed, except by older pickles, which have None and their own `last_year`."""
     last_year: int = LAST_YEAR
-    """A year of two digits lies in the hundred years that end with this one."""
-    gap_words: tuple[str, ...] | None = ()
 
     @classmethod
     def settle(cls, column: Column, kind: Kind | None, gap_words: tuple[str, ...]) -> Self:
         """The format that fits all the column's cells, within the `kind` if the user gave one."""
-        cells = [] if column.values.dtype.kind == "M" else column.cells()
-        texts = list(dict.fromkeys(map(text_of, cells)))
-        allowed = [order for order in ORDERS if kind in (None, ORDERS[order])]
-        by_text = [moments_of(text, allowed) for text in texts]
-        readings = {order: [each[i] for each in by_text] for i, order in enumerate(allowed)}
-        fewest = min(moments.count(None) for moments in readings.values())
-        readings = {order: each for order, each in readings.items() if each.count(None) == fewest}
-        first, *others = list(readings)[:1] if kind else _likeliest_orders(readings)
-        for other in others:
-            for text, one, another in zip(texts, readings[first], readings[other], strict=True):
-                if one and another and one != another and ORDERS[first] != ORDERS[other]:
-                    raise ambiguity(column, text, {ORDERS[first]: one, ORDERS[other]: another})
-        orders = first, *(other for other in others if readings[other] == readings[first])
-        pairs = zip(texts, readings[first], strict=True)
-        short_years = {
-            each.year % 100 for text, each in pairs if each and str(each.year) not in text
-        }
-        return cls(orders, _last_year(short_years), gap_words)
+        cells = [] if column.values.dtype.kind == "M" else column.map(text_of)
+        texts = {text: text for text in cells}
+        orders = best_readings(column, texts, ORDERS, kind, moment_of)
+        years = {text: moment.year for text in texts if (moment := moment_of(text, orders[0]))}
+        short = [year for text, year in years.items() if str(year) not in text]
+        if short and max(short) - min(short) > 50:
+            raise ValueError(
+                f"the column {column.name!r} can be read in two ways, as {max(short) % 100:02} may "
+                f"come before or after {min(short) % 100:02}: write its years with four digits"
+            )
+        return cls(tuple(orders), gap_words, has_century=2 * len(short) <= len(years))
 
     @property
     def kind(self) -> Kind:
         return ORDERS[self.orders[0]]
 
-    def read(self, column: Column) -> Array:
+    def read(self, column: Column) -> list[Array]:
         """Four columns: the days since 1970, and the place in the year, the week and the day."""
-        if column.values.dtype.kind == "M":
+        if column.values.dtype.kind == "M" and self.has_century is not False:
             days = (column.values - np.datetime64(EPOCH)) / np.timedelta64(1, "D")
         else:
-            days = np.array(column.map(self._read_cell))
-        return np.column_stack([days, days % 365.2425, np.floor(days) % 7, days % 1])
+            days = np.array(column.map(self.read_cell))
+        return [np.column_stack([days, days % 365.2425, np.floor(days) % 7, days % 1])]
 
-    def _read_cell(self, cell: Any) -> float:
+    def read_cell(self, cell: Any) -> float:
         text = text_of(cell)
-        if is_gap(text.lower(), self.gap_words):
+        if text.lower() in GAPS or text.lower() in self.gap_words:
             return math.nan
-        moments = set(filter(None, moments_of(text, self.orders, self.last_year)))
+        moments = set(filter(None, (moment_of(text, each, self.last_year) for each in self.orders)))
         if not moments:
             order = {"mdy": "month-first ", "dmy": "day-first "}.get("".join(self.orders), "")
             raise CellError(f"must hold {order}dates, unless kinds= says otherwise")
         if len(moments) > 1:
-            raise CellError(
-                "did not show in fit whether the day or the month comes first, so it needs kinds= "
-                "with 'date' or 'day-first date', or dates such as 2020-01-31"
-            )
-        return (moments.pop() - EPOCH) / DAY
+            raise CellError(f"needs kinds= to choose between {min(moments)} and {max(moments)}")
+        (moment,) = moments
+        if self.has_century not in (None, str(moment.year) in text):
+            raise CellError(f"must write every year with {4 if self.has_century else 2} digits")
+        return days_of(moment)
 
 
-def moments_of(
-    text: str, orders: Iterable[str], last_year: int = LAST_YEAR
-) -> list[datetime.datetime | None]:
-    """The text in each of the orders, in UTC, or None where it is not a date."""
+def days_of(moment: datetime.datetime) -> float:
+    """Since 1970, in UTC."""
+    return (moment.replace(tzinfo=None) - EPOCH - (moment.utcoffset() or 0 * DAY)) / DAY
+
+
+def moment_of(text: str, order: str, last_year: int = LAST_YEAR) -> datetime.datetime | None:
+    """None if the text is not a date in this order."""
     text = re.sub("[年月]", "-", " ".join(text.upper().split())).replace("日", " ").strip("- ")
-    rewritten = [_in_iso_order(text, order, last_year) for order in orders]
-    moments = {}
-    for each in set(rewritten):
-        with contextlib.suppress(ValueError, OverflowError):
-            moment = _parsed(each, last_year)
-            moments[each] = moment.replace(tzinfo=None) - (moment.utcoffset() or 0 * DAY)
-    return [moments.get(each) for each in rewritten]
+    with contextlib.suppress(ValueError, OverflowError):
+        moment = _parsed(_in_iso_order(text, order))
+        if str(moment.year) in text:
+            return moment
+        return moment.replace(year=last_year - (last_year - moment.year) % 100)
+    return None
 
 
-def _parsed(text: str, last_year: int) -> datetime.datetime:
-    if not 0 < len(text) <= LONGEST_DATE:
-        raise ValueError("not as long as a date")
-    try:
+@functools.lru_cache(maxsize=len(ORDERS))  # The orders often leave a cell the same text.
+def _parsed(text: str) -> datetime.datetime:
+    with contextlib.suppress(ValueError):
         return datetime.datetime.fromisoformat(text)
-    except ValueError:
-        names = _Names.ending_in(last_year)
-    # dateutil finds a date in almost any numbers, so the text must show a month.
-    words = re.findall(r"[^\W\d]+", text)
-    if not re.search(r"\d{4}-\d\d-\d\d", text) and not any(map(names.month, words)):
+    # dateutil finds a date in almost any numbers, so the text must be short and show a month.
+    has_month = any(map(_names().month, re.findall(r"[^\W\d]+", text)))
+    if len(text) > 64 or not (has_month or re.search(r"\d{4}-\d\d-\d\d", text)):
         raise ValueError("no month")
     # dateutil would take GMT+2 as POSIX does, for two hours behind UTC.
     text = re.sub(r"(GMT|UTC)(?=[-+])", "", text)
-    moment: datetime.datetime = parser.parse(text, names, default=NO_YEAR, tzinfos=_zone)
+    moment: datetime.datetime = parser.parse(text, _names(), default=NO_YEAR, tzinfos=_zone)
     if moment.year < 1000:
         raise ValueError("no year")
     return moment
 
 
-def _in_iso_order(text: str, order: str, last_year: int) -> str:
-    """With a date of numbers as year-month-day, or empty if it does not fit the order.
+def _in_iso_order(text: str, order: str) -> str:
+    """With a date of numbers as year-month-day, and with 20 before a year of two digits.
 
     dateutil takes an order only as a preference, and would swap day and month to make one fit.
     """
     if month := NUMERIC_MONTH.fullmatch(text):
         return f"{month[1] or month[4]}-{month[2] or month[3]:0>2}-01"
     if month := NAMED_MONTH.fullmatch(text):
-        return f"1 {month[1]} {_full_year(int(month[2]), last_year)}"
+        return f"1 {month[1]} 20{month[2]}"
     if not (date := NUMERIC_DATE.search(text)):
         return text
     fields = dict(zip("ymd" if len(date[1]) == 4 else order, date.group(1, 3, 4), strict=True))
     if len(fields["y"]) not in (2, 4) or int(fields["m"]) > 12 or int(fields["d"]) > 31:
-        return ""
-    year = _full_year(int(fields["y"]), last_year) if len(fields["y"]) == 2 else fields["y"]
+        raise ValueError("another order")
+    year = ("20" + fields["y"])[-4:]
     return f"{text[: date.start()]}{year}-{fields['m']:0>2}-{fields['d']:0>2}{text[date.end() :]}"
-
-
-def _likeliest_orders(readings: dict[str, list[datetime.datetime | None]]) -> list[str]:
-    """Of orders that read as many cells, those that the dates themselves do not rule out."""
-    moments = {order: list(filter(None, each)) for order, each in readings.items()}
-    years = {order: len({moment.year for moment in each}) for order, each in moments.items()}
-    # The first of each month for years is likelier than 1 to 12 January of each year.
-    monthly = [
-        order
-        for order, each in moments.items()
-        if years[order] > 1 and {m.day for m in each} == {1} and len({m.month for m in each}) > 2
-    ]
-    if monthly:
-        return monthly
-    # 25/03/20 is also a date with the year first, but days taken for years spread more widely.
-    if "ymd" in years and years["ymd"] > min(years.values()):
-        return [order for order in readings if order != "ymd"]
-    return list(readings)
-
-
-def _last_year(short_years: set[int]) -> int:
-    """Put the turn of the century in the middle of the longest run of years that do not occur."""
-    if not short_years:
-        return LAST_YEAR
-    years = sorted(short_years)
-    steps = np.diff(years, append=years[0] + 100)
-    latest = _full_year(years[steps.argmax()], last_year=2049)
-    return latest + int(steps.max()) // 2
-
-
-def _full_year(short_year: int, last_year: int) -> int:
-    return last_year - (last_year - short_year) % 100
 
 
 def _zone(name: str | None, offset: int | None) -> int | None:
@@ -189,27 +151,17 @@ def _zone(name: str | None, offset: int | None) -> int | None:
     return 3600 * ZONES[name]
 
 
-class _Names(parser.parserinfo):  # type: ignore[misc]
-    """dateutil's words, with months in several languages and a century that stays as years pass."""
+@functools.cache
+def _names() -> Any:
+    """dateutil's words, with the months in several languages."""
+    tables = [get_month_names("wide", locale=language) for language in LANGUAGES]
+    tables += [get_month_names("abbreviated", locale=language) for language in LANGUAGES]
 
-    def __init__(self, last_year: int) -> None:
-        tables = [
-            get_month_names(width, locale=language)
-            for language in LANGUAGES
-            for width in ("wide", "abbreviated")
-        ]
-        self.MONTHS = [
+    class Names(parser.parserinfo):  # type: ignore[misc]
+        JUMP = (*parser.parserinfo.JUMP, "de")
+        MONTHS = tuple(
             (*english, *(table[month].rstrip(".") for table in tables))
             for month, english in enumerate(parser.parserinfo.MONTHS, 1)
-        ]
-        self.JUMP = [*parser.parserinfo.JUMP, "de"]
-        self._last_year = last_year
-        super().__init__()
+        )
 
-    @classmethod
-    @functools.cache
-    def ending_in(cls, last_year: int) -> Self:
-        return cls(last_year)
-
-    def convertyear(self, year: int, century_specified: bool = False) -> int:
-        return year if century_specified or year > 99 else _full_year(year, self._last_year)
+    return Names()

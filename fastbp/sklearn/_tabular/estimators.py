@@ -15,6 +15,7 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import spans
 
 from ... import _arguments
+from ..._data.inputs import unmasked
 from ..._data.observations import by_label
 from . import old_pickles, targets
 from .cells import Kind
@@ -70,7 +71,7 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
         frame = Frame(X)
         y = targets.numbers(y) if isinstance(self, RegressorMixin) else targets.labels(y)
         weights = np.ones(len(y))
-        if sample_weight is not None:
+        if (sample_weight := unmasked("sample_weight", sample_weight)) is not None:
             weights = check_array(
                 sample_weight, dtype=np.float64, ensure_2d=False, input_name="sample_weight"
             )
@@ -81,6 +82,8 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
             raise ValueError("sample_weight must have a weight that is not zero, got all zeros")
         groups = None if groups is None else targets.group_codes(groups, np.flatnonzero(kept))
         reader, table, notes = Reader.fit(frame, y, weights, self.kinds)
+        if isinstance(self, RegressorMixin):
+            notes += targets.far_rows(y[kept], np.flatnonzero(kept))
         for note in notes:
             warnings.warn(note, stacklevel=3)
         return _CheckedInput(reader, table, y[kept], weights[kept], groups)
@@ -192,6 +195,7 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
             target = targets.typed(column)
             check_classification_targets(target)
             classes, labels = np.unique(target, return_inverse=True)
+            targets.refuse_near_copies(classes, labels, weights)
             by_class = compute_class_weight(
                 class_weight, classes=classes, y=target, sample_weight=weights
             )
@@ -239,6 +243,16 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
         labels = [classes[each.argmax(axis=1)] for classes, each in pairs]
         is_mixed = len({each.dtype.kind for each in labels}) > 1
         return np.array(labels, object if is_mixed else None).T
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of rows whose every label is right. Labels are matched as categories are."""
+        y, predicted = targets.labels(y), self.predict(X)
+        if (len(y), y.size) != (len(predicted), predicted.size):
+            raise ValueError(f"y must have shape {predicted.shape}, got {y.shape}")
+        columns, is_right = (each.reshape(len(y), -1).T for each in (y, predicted)), True
+        for given, got, classes in zip(*columns, self._every_classes, strict=True):
+            is_right &= targets.class_places(given, classes) == targets.class_places(got, classes)
+        return float(np.average(is_right, weights=unmasked("sample_weight", sample_weight)))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -344,6 +358,11 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
         if not return_std:
             return prediction
         return prediction, (np.sqrt(np.concatenate(variances)) * self._spread).reshape(shape)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², with y read as in `fit`."""
+        weights = unmasked("sample_weight", sample_weight)
+        return float(super().score(X, targets.numbers(y), weights))
 
     def _onnx_graph(self) -> Any:
         from .export import regressor_graph  # It needs the onnx package.

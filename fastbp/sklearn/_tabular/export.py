@@ -10,7 +10,7 @@ from onnx import TensorProto
 from fastbp_kernels.aliases import Array
 
 from ...onnx._graphs import GraphBuilder, refuse_too_large
-from .amounts import KINDS, NumberFormat
+from .amounts import MARKS, NumberFormat
 from .cells import GAPS, CellError
 from .features import HARD_LIMIT, SOFT_LIMIT, Features
 from .labels import UNSEEN, CategoryFormat
@@ -43,16 +43,13 @@ def _predictions(
     reader: Reader, models: Sequence[tuple[Features, Blend]]
 ) -> tuple[GraphBuilder, list[str]]:
     """A graph with the inputs, and the name of each model's weighted mean over its networks."""
-    refused = [
-        f"{reader.name_at(place)!r} ({reader.formats[place].kind})"
-        for place in sorted(reader.order)
-        if not isinstance(reader.formats[place], NumberFormat | CategoryFormat)
-    ]
-    if refused:
-        raise ValueError(
-            f"ONNX takes columns of numbers and categories, got {', '.join(refused)}: turn those "
-            "into numbers before fit, or leave them out"
-        )
+    for place, each in zip(reader.order, reader.used, strict=True):
+        is_number = isinstance(each, NumberFormat) and len(each.affixes) == 1
+        if not (is_number or isinstance(each, CategoryFormat)):
+            raise ValueError(
+                "ONNX takes columns of categories and of numbers in one form, got "
+                f"{reader.name_at(place)!r} ({each.kind}): turn it into numbers before fit"
+            )
     refuse_too_large([member for _, blend in models for member in blend.ensemble.members])
     graph, numbers, codes = _inputs(reader)
     predictions = []
@@ -66,7 +63,7 @@ def _predictions(
 
 def _inputs(reader: Reader) -> tuple[GraphBuilder, list[str], list[str]]:
     """A new graph, and the names of the table's numbers and of its codes, in the table's order."""
-    is_number = [each.kind in KINDS.values() for each in reader.formats]
+    is_number = [each.kind in MARKS.values() for each in reader.formats]
     if all(is_number):
         graph = GraphBuilder({"X": (TensorProto.DOUBLE, len(is_number))})
         return graph, [_columns(graph, "X", reader.order)] if reader.order else [], []
@@ -87,6 +84,7 @@ def _inputs(reader: Reader) -> tuple[GraphBuilder, list[str], list[str]]:
 def _spellings(categories: CategoryFormat) -> dict[str, int]:
     """ONNX matches text exactly, so the usual other spellings of each category are listed too."""
     known = {*categories.spellings, *GAPS, "NaN", "true", "false"}
+    known |= set(map(str.strip, known))
     known |= {f"{text}.0" for text in known if text.isdecimal()}
     cases = str, str.lower, str.upper, str.title, str.capitalize
     codes = {}

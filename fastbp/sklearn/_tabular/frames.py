@@ -1,7 +1,6 @@
 """Taking X apart into columns, from a frame, an array, a list of rows or a list of dicts."""
 
 import numbers
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -11,9 +10,8 @@ from sklearn.utils import check_array
 
 from fastbp_kernels.aliases import Array
 
-from ..._data.inputs import refuse_query
+from ..._data.inputs import as_masked, refuse_query
 from .cells import Column
-from .labels import folded
 
 Name: TypeAlias = str | int
 
@@ -93,25 +91,16 @@ class Frame:
     def column_named(self, name: Name) -> Column:
         if self._records is None:
             return self.column_at(place_of(name, self.names or (), "X"), name)
-        cells = [
-            row[name] if name in row else [*row.values()][place_of(name, [*row], f"row {i} of X")]
-            for i, row in enumerate(self._records)
-        ]
-        return Column(name, _objects(cells), range(len(cells)))
+        for i, row in enumerate(self._records):
+            if name not in row:
+                raise ValueError(f"row {i} of X must have one column {name!r}, got 0")
+        return Column(name, _objects([row[name] for row in self._records]), range(self.shape[0]))
 
 
 def place_of(name: Name, names: Sequence[Any], owner: str) -> int:
-    """Where the name is. With no exact match, letter case, spaces and underscores do not count."""
-    if names.count(name) == 1:
-        return names.index(name)
-    places = [place for place, other in enumerate(names) if _bare(other) == _bare(name)]
-    if len(places) != 1:
-        raise ValueError(f"{owner} must have one column {name!r}, got {len(places)}")
-    return places[0]
-
-
-def _bare(name: object) -> str:
-    return re.sub("[ _\ufeff]", "", folded(str(name)))
+    if names.count(name) != 1:
+        raise ValueError(f"{owner} must have one column {name!r}, got {names.count(name)}")
+    return names.index(name)
 
 
 def _plain(names: Iterable[object]) -> tuple[Name, ...]:
@@ -130,9 +119,10 @@ def _as_array(X: Any) -> Array:
     if type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind == "f" and X.size:
         return X  # Checking it would take a tenth of the time of predicting one row.
     if isinstance(X, list | tuple):  # NumPy would turn numbers beside text into text.
-        X = np.array(X, object)
-    elif np.ma.is_masked(X):
-        X = np.where(X.mask, None, X.data)
+        X = np.array([row.tolist() if np.ma.is_masked(row) else row for row in X], object)
+    elif not hasattr(X, "tocsr") and np.ma.is_masked(X := as_masked(X)):
+        gap = np.array(None, X.dtype if X.dtype.kind in "fMm" else object)  # NaN, NaT or None.
+        X = np.where(X.mask, gap, X.data)
     return np.asarray(check_array(X, dtype=None, ensure_all_finite=False, input_name="X"))
 
 

@@ -1,6 +1,7 @@
-"""Converting older pickles, which hold scikit-learn's fitted transformers.
+"""Converting older pickles as they open.
 
-Only the transformers' attributes are read, since their methods may not run in another version.
+Those of 0.2 hold scikit-learn's fitted transformers. Only their attributes are read, since their
+methods may not run in another version.
 """
 
 from typing import Any
@@ -9,18 +10,20 @@ import numpy as np
 
 from fastbp_kernels.aliases import Array
 
-from .amounts import NumberFormat
-from .dates import DateFormat
 from .features import Features, ScaledNumbers, ramps_between
 from .kinds import Format, Ignored
 from .labels import CategoryFormat, WordsFormat
+from .old_formats import ExactCategories, LenientDates, LenientNumbers
 from .reader import Reader
 
 
 def converted(state: dict[str, Any]) -> dict[str, Any]:
     """An estimator's attributes, as a fit would now leave them."""
     state = {"kinds": None, **state}
-    if "_names" not in state:  # It is not fitted, or needs no converting.
+    if "_reader" in state:
+        formats = [_format(*stored) for stored in state["_reader"]["formats"]]
+        return state | {"_reader": state["_reader"] | {"formats": formats}}
+    if "_names" not in state:  # It is not fitted.
         return state
     models = state["_models"] if "_models" in state else [state["_model"]]
     reader = _reader(state.pop("_names"), state["column_kinds_"], [old for old, _ in models])
@@ -29,18 +32,28 @@ def converted(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"_reader": reader.stored(), "ignored_columns_": reader.ignored}
 
 
+def _format(key: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Version 0.3 had the key "number", and stored the formats of 0.2 with no `gap_words`."""
+    if fields.get("gap_words", ()) is None:
+        return f"lenient {key}", {"orders": fields["orders"]} if key == "date" else {}
+    if key != "number":
+        return key, fields
+    fields = dict(fields)
+    return "number in unit", {"has_thousands": fields.pop("groups_integers"), **fields}
+
+
 def _reader(names: Any, kinds: list[str], every_features: list[Any]) -> Reader:
-    """These models took any unit, and any word as a gap. Each target had its own transformers."""
+    """Each target had its own transformers."""
     formats = list[Format]()
     for place, kind in enumerate(kinds):
         i = kinds[:place].count(kind)
         if kind == "number":
-            formats.append(NumberFormat(unit=None, groups_integers=True, gap_words=None))
+            formats.append(LenientNumbers())
         elif kind in ("date", "day-first date"):
-            formats.append(DateFormat(("mdy" if kind == "date" else "dmy",), gap_words=None))
+            formats.append(LenientDates(("mdy" if kind == "date" else "dmy",)))
         elif kind == "category":
             texts = {text for old in every_features for text in old._one_hot.categories_[i]}
-            formats.append(CategoryFormat({text: code for code, text in enumerate(sorted(texts))}))
+            formats.append(ExactCategories({text: k for k, text in enumerate(sorted(texts))}))
         elif kind == "words":
             words = {word for old in every_features for word in _vocabulary(old, i)}
             formats.append(WordsFormat(tuple(sorted(words)), is_folded=False))

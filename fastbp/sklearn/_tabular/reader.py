@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, get_args
 
@@ -17,13 +18,18 @@ from .dates import DateFormat
 from .frames import Frame, Name, place_of
 from .kinds import Format, Ignored, settle
 from .labels import CategoryFormat, WordsFormat
+from .old_formats import ExactCategories, LenientDates, LenientNumbers, NumbersInUnit
 
 STORED_FORMATS: dict[str, type[Format]] = {
-    "number": NumberFormat,
+    "amount": NumberFormat,
     "date": DateFormat,
     "category": CategoryFormat,
     "words": WordsFormat,
     "ignored": Ignored,
+    "number in unit": NumbersInUnit,
+    "lenient number": LenientNumbers,
+    "lenient date": LenientDates,
+    "exact category": ExactCategories,
 }
 """Pickles hold these keys and the formats' fields, so those names must stay."""
 
@@ -62,26 +68,24 @@ class Reader:
         columns = [frame.column_at(place, name).select(rows) for place, name in enumerate(names)]
         distinct_rows = _distinct_rows(columns, y[rows])
 
-        formats, blocks, unused, notes = list[Format](), {}, [], []
+        formats, blocks, unused, notes = list[Format](), {}, [], list[str]()
         for place, column in enumerate(columns):
-            settled = settle(column, distinct_rows, given.get(place))
+            settled = settle(column, weights[rows], distinct_rows, given.get(place))
             if isinstance(settled, Ignored):
                 if place not in given:
                     unused.append(f"{column.name!r} (an identifier)")
-            elif reason := _why_useless(settled, block := settled.read(column)):
+            elif reason := _why_useless(settled, np.hstack(block := settled.read(column))):
                 settled = Ignored(settled.kind)
                 unused.append(f"{column.name!r} ({reason})")
             else:
                 blocks[place] = block
-            if isinstance(settled, NumberFormat | DateFormat) and settled.gap_words:
-                words = ", ".join(map(repr, settled.gap_words[:10]))
-                notes.append(f"fit takes {words} as missing in the column {column.name!r}")
+            notes += _notes(column.name, settled)
             formats.append(settled)
         if unused:
             notes.append(f"fit ignores these columns: {', '.join(unused)}")
 
         # Ordered by their contents, the columns give the same model however X has them.
-        order = sorted(blocks, key=lambda place: _signature(blocks[place], weights[rows]))
+        order = sorted(blocks, key=lambda place: _signature(blocks[place][0], weights[rows]))
         reader = cls(frame.names, formats, order)
         return reader, reader._table(map(blocks.__getitem__, order), len(rows)), notes
 
@@ -92,7 +96,7 @@ class Reader:
             columns = [frame.column_named(self.name_at(place)) for place in self.order]
         elif frame.shape[1] == len(self.formats):
             if self._has_only_plain_numbers and (floats := frame.as_floats()) is not None:
-                return self._table([floats[:, self.order]], len(floats))
+                return self._table([[floats[:, self.order]]], len(floats))
             columns = [frame.column_at(place, self.name_at(place)) for place in self.order]
         else:
             raise ValueError(
@@ -113,7 +117,14 @@ class Reader:
 
     @property
     def category_counts(self) -> list[int]:
-        return [each.count for each in self.used if isinstance(each, CategoryFormat)]
+        """For each column of a `Table`'s categories."""
+        counts = []
+        for each in self.used:
+            if isinstance(each, CategoryFormat):
+                counts.append(each.count)
+            elif isinstance(each, NumberFormat) and len(each.affixes) > 1:
+                counts.append(len(each.affixes))
+        return counts
 
     @property
     def ignored(self) -> list[Name]:
@@ -135,10 +146,10 @@ class Reader:
         return all(isinstance(each, NumberFormat) and each.is_plain for each in self.used)
 
     @staticmethod
-    def _table(blocks: Iterable[Array], count: int) -> Table:
+    def _table(blocks: Iterable[list[Array]], count: int) -> Table:
         """Each block goes to the part of the table that has its dtype."""
         parts = {np.dtype(kind): [np.empty((count, 0), kind)] for kind in (float, np.int32, bool)}
-        for block in blocks:
+        for block in itertools.chain(*blocks):
             parts[block.dtype].append(block)
         return Table(*(np.concatenate(part, axis=1) for part in parts.values()))
 
@@ -184,6 +195,15 @@ def _kinds_by_place(kinds: Mapping[Name, Kind] | None, frame: Frame) -> dict[int
             names = tuple(range(frame.shape[1]))
         by_place[place_of(name, names, "for kinds, X")] = kind
     return by_place
+
+
+def _notes(name: Name, settled: Format) -> Iterator[str]:
+    if isinstance(settled, NumberFormat | DateFormat) and settled.gap_words:
+        words = ", ".join(map(repr, settled.gap_words[:10]))
+        yield f"fit takes {words} as missing in the column {name!r}"
+    if isinstance(settled, NumberFormat) and len(settled.affixes) > 1:
+        forms = ", ".join(map(repr, settled.affixes[:10]))
+        yield f"fit takes the forms {forms} as a category beside the number in the column {name!r}"
 
 
 def _why_useless(settled: Format, block: Array) -> str | None:

@@ -1,5 +1,6 @@
 """Checking y and the groups, and standardising a regressor's targets."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,16 +8,20 @@ from sklearn.utils import check_array
 
 from fastbp_kernels.aliases import Array
 
+from ..._data.inputs import unmasked
 from .amounts import NumberFormat
 from .cells import Column, text_of
 from .labels import CategoryFormat
 
+FAR = 5
+"""A target is far from the others if the gap to them is so many times their whole range."""
+
 
 @np.errstate(invalid="ignore")  # scikit-learn checks y by its sum, which may overflow.
 def numbers(y: Any) -> Array:
-    """As float64. Text such as "$1,200" is read as it would be in a column of X."""
-    values = np.asarray(y)
-    if values.dtype.kind in "OUS" and values.ndim in (1, 2) and values.size:
+    """As float64. Text such as "$1,200.50" and durations are read as they would be in X."""
+    values = np.asarray(y := unmasked("y", y))
+    if values.dtype.kind in "OUSMm" and values.ndim in (1, 2) and values.size:
         columns = [_amounts(column) for column in values.reshape(len(y), -1).T]
         y = values = np.hstack(columns).reshape(values.shape)
     if values.dtype.kind == "f" and values.ndim:
@@ -29,29 +34,64 @@ def _amounts(cells: Array) -> Array:
     message = "y must hold numbers, or amounts that are all written in one unambiguous way"
     try:
         settled = NumberFormat.settle(column, None, ())
-        values = settled.read(column)
-    except ValueError as error:  # Its advice to pass kinds= is for X alone.
-        raise ValueError(message) from error
-    if settled.is_undecided:
-        raise ValueError(f"{message}, got only cells such as {cells[0]!r}")
+        values, *codes = settled.read(column)
+    except ValueError as error:
+        raise ValueError(f"{message} (kinds= is for X alone): {error}") from None
+    if codes:
+        raise ValueError(f"{message}, got the forms {', '.join(map(repr, settled.affixes[:10]))}")
     return values
 
 
+def far_rows(y: Array, rows: Array) -> Iterator[str]:
+    """Warnings of a lone target that would outweigh all the others in the squared error."""
+    # Among a few rows a wide gap is no surprise. Halved, any two finite numbers can be subtracted.
+    for column in y.reshape(len(y), -1).T / 2 if len(y) >= 10 else ():
+        for values in (column, -column):
+            lowest, *_, second, highest = np.sort(values).tolist()
+            if (highest - second) / FAR > second - lowest:
+                yield (
+                    f"the target in row {rows[values.argmax()]} lies far from all the others: "
+                    "leave it out if it is a total or a mistake"
+                )
+
+
 def labels(y: Any) -> Array:
+    y = unmasked("y", y)
     if hasattr(y, "iloc"):  # pandas would turn nullable labels into floats.
         y = y.to_numpy(object, na_value=np.nan)
-    if (values := np.asarray(y)).dtype == object and values.ndim:
-        is_gap = [not isinstance(label, str) and not text_of(label) for label in values.flat]
-        _refuse_gaps(np.reshape(is_gap, values.shape))
+    # NumPy would turn a NaN beside text into the text "nan".
+    values = np.asarray(y, object if isinstance(y, list | tuple) else None)
+    if values.dtype.kind in "OUSMm" and values.ndim:
+        cells = Column("y", values.ravel(), range(values.size)).cells()
+        _refuse_gaps(np.reshape([not text_of(cell) for cell in cells], values.shape))
     return check_array(y, dtype=None, ensure_2d=False, input_name="y")
 
 
 def _refuse_gaps(is_gap: Array) -> None:
     if is_gap.any():
         raise ValueError(
-            f"y contains NaN in row {np.argwhere(is_gap)[0, 0]}: leave out the rows that have no "
-            "target, such as empty rows and totals"
+            f"y contains NaN or a blank in row {np.argwhere(is_gap)[0, 0]}: leave out the rows "
+            "that have no target, such as empty rows and totals"
         )
+
+
+def refuse_near_copies(classes: Array, labels: Array, weights: Array) -> None:
+    """Labels that would be one category in X, such as "Yes" and "Yes ", may be one class or two."""
+    column = Column("y", classes, range(len(classes)))
+    settled = CategoryFormat.settle(column, np.bincount(labels, np.maximum(weights, 1)))
+    first: dict[int, str] = {}
+    for text, code in settled.spellings.items():
+        if first.setdefault(code, text) != text:
+            raise ValueError(
+                f"y has the labels {first[code]!r} and {text!r}, which may be one class or two: "
+                "spell them alike, or give them names that differ more"
+            )
+
+
+def class_places(target: Array, classes: Array) -> Array:
+    """Where each label is among the classes, matched as a category is in X, or else -1."""
+    known = CategoryFormat({text_of(label): place for place, label in enumerate(classes.tolist())})
+    return known.read(Column("y", target, range(len(target))))[0].ravel()
 
 
 def typed(target: Array) -> Array:
@@ -65,13 +105,13 @@ def typed(target: Array) -> Array:
 
 def group_codes(groups: Any, rows: Array) -> Array:
     """For these rows, an integer that those of one group share."""
-    values = np.asarray(groups, object)
+    values = np.asarray(unmasked("groups", groups), object)
     if values.shape[1:] not in ((), (1,)):
         raise ValueError(f"groups must have one value for each row, got shape {values.shape}")
     column = Column("groups", values.ravel()[rows], rows)
     if "" in (texts := column.map(text_of)):
         raise ValueError(f"groups must have no gaps, got one in row {rows[texts.index('')]}")
-    codes = CategoryFormat.settle(column).read(column).ravel()
+    codes = CategoryFormat.settle(column, np.ones(len(rows))).read(column)[0].ravel()
     if not codes.any():
         raise ValueError("groups must have at least two values, so that one can be held out")
     return codes
