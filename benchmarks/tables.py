@@ -55,6 +55,8 @@ UNTOUCHED = {
 }
 TABLES = TUNED_ON | UNTOUCHED
 
+DATED_BY = {"txhousing": "date", "hotel_rates": "arrival_date"}
+
 PEERS = {"boosting": "HistGradientBoosting", "RealMLP": "RealMLP_TD_", "TabM": "TabM_D_"}
 
 
@@ -120,6 +122,24 @@ def measure_seeds(model: str, name: str, folder: Path, seeds: int) -> Result:
     return Result(*np.mean(results, axis=0).tolist())
 
 
+def coverage_in_time_order(name: str, folder: Path) -> tuple[float, float]:
+    """How much of the last 15% the 95% intervals cover: plainly, and by the docs' recipe."""
+    import pandas
+
+    X, y = load(name, folder)
+    X[DATED_BY[name]] = pandas.read_csv(folder / f"{name}.csv")[DATED_BY[name]]
+    X = X.sort_values(DATED_BY[name], kind="stable")
+    y, recent, future = y[X.index].to_numpy(), int(0.7 * len(X)), int(0.85 * len(X))
+
+    def scaled_errors(start: int, stop: int) -> Any:
+        model = estimator("fastbp", classifies=False).fit(X[:start], y[:start])
+        predicted, std = model.predict(X[start:stop], return_std=True)
+        return abs(predicted - y[start:stop]) / std
+
+    factor, errors = np.quantile(scaled_errors(recent, future), 0.95), scaled_errors(future, len(X))
+    return np.mean(errors < 1.96), np.mean(errors < factor)
+
+
 def one_row_prediction(model: str, form: str) -> Callable[[], object]:
     """For a table of 45 columns. It is small, so fastbp has its largest number of networks."""
     import pandas
@@ -146,6 +166,7 @@ def main() -> None:
     task = parser.add_mutually_exclusive_group(required=True)
     task.add_argument("--data", type=Path, help="a folder of NAME.csv files")
     task.add_argument("--one-row", action="store_true", help="time the prediction of one row")
+    task.add_argument("--time-order", type=Path, help="measure coverage, on the files in a folder")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument(
         "--tables", nargs="+", choices=TABLES, help="by default, all that are there"
@@ -154,6 +175,12 @@ def main() -> None:
     options = parser.parse_args()
     if options.one_row:
         compare_one_row()
+        return
+    if options.time_order:
+        print(markdown_header("table", "within 1.96 deviations", "within the factor"))
+        for name in DATED_BY:
+            shares = coverage_in_time_order(name, options.time_order)
+            print(markdown_row(name, *(f"{share:.0%}" for share in shares)), flush=True)
         return
     names = options.tables or [name for name in TABLES if (options.data / f"{name}.csv").exists()]
     if not names:
