@@ -3,8 +3,6 @@
 The solution is odd in x, so only x ≥ 0 is solved. An argument gives the number of rounds.
 """
 
-import sys
-
 import numpy as np
 
 import fastbp
@@ -35,7 +33,7 @@ if __name__ == "__main__":
 
     random = np.random.default_rng(0)
     net = fastbp.Network([2, 20, 20, 20, 1, conditions], "tanh", burgers, seed=0, dtype="float64")
-    for _ in range(int(sys.argv[1]) if sys.argv[1:] else 16):
+    for _ in range(16):
         candidates = random.random((50_000, 2))  # Points are likelier where the residual is large.
         odds = (residuals := np.sqrt(net.evaluate(candidates))) + residuals.mean()
         points = random.choice(candidates, 4000, replace=False, p=odds / odds.sum())

@@ -11,8 +11,6 @@ from .mpi_launcher import ISOLATED, MPIEXEC
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SHORTER = {"burgers": ["1"]}
-"""Arguments for the examples that would otherwise take long."""
 
 
 def code(page):
@@ -24,13 +22,16 @@ def code(page):
 def run(command, folder):
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
+    return result.stdout
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_an_example(example, tmp_path):
     launcher = [*ISOLATED, MPIEXEC, "-n", "2"] if example.stem == "cluster" else []
-    run([*launcher, sys.executable, example, *SHORTER.get(example.stem, [])], tmp_path)
+    printed = run([*launcher, sys.executable, example], tmp_path)
+    if example.stem == "burgers":  # The manual says that it has five digits.
+        assert float(printed.split()[-1]) < 5e-5
 
 
 @pytest.mark.slow
