@@ -1,6 +1,6 @@
 """Burgers' equation u_t + u u_x = ν u_xx, as in Raissi, Perdikaris and Karniadakis (2019).
 
-The solution is odd in x, so only x ≥ 0 is solved. An argument gives the number of rounds.
+The solution is odd in x, so only x ≥ 0 is solved.
 """
 
 import numpy as np
