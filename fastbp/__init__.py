@@ -11,19 +11,19 @@ from fastbp_kernels.engine import Route
 from fastbp_kernels.forks import uninterrupted
 
 from . import schedules
+from ._architecture.blocks import LayerNorm, Residual, Scaled
+from ._architecture.encodings import Embedding, Fourier, HashGrid
+from ._architecture.formula_block import Formula
 from ._backends import BackendInfo, BackendUnavailableError, backends
+from ._calls.gradients import Gradients
+from ._calls.trace import Trace
 from ._ensemble import Ensemble, load
 from ._formulas import Activation, CrossEntropy, Huber, Loss, Quantile
-from ._model.blocks import LayerNorm, Residual, Scaled
-from ._model.encodings import Embedding, Fourier, HashGrid
-from ._model.formula_block import Formula
-from ._model.gradients import Gradients
-from ._model.history import History
-from ._model.trace import Trace
 from ._network import Network
 from ._operations import Backend, get_backend
 from ._row_functions import RowLoss
 from ._training.bfgs import BFGS
+from ._training.history import History
 from ._training.lbfgs import LBFGS
 from ._training.optimizers import SGD, Adam, AdamW, Optimizer
 

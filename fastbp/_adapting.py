@@ -8,15 +8,15 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.graph.plan import Plan
 
+from ._calls.gradients import Gradients, from_flat
+from ._calls.placing import dispatched
 from ._data.datasets import Resident
 from ._data.observations import Given, observe
-from ._model.engines import EngineChoice
-from ._model.gradients import Gradients, from_flat
-from ._model.history import History
-from ._model.placing import dispatched
-from ._model.progress import Progress
 from ._network import Network
+from ._state.engines import EngineChoice
+from ._state.progress import Progress
 from ._training import fit as _fit
+from ._training.history import History
 from ._training.objectives import MeanCost
 from ._training.settings import FitSettings
 

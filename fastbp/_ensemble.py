@@ -9,22 +9,22 @@ from numpy.typing import ArrayLike
 from fastbp_kernels.aliases import Array
 
 from . import _arguments
+from ._architecture.architecture import LossLike
+from ._architecture.description import refuse_unlike
+from ._architecture.formula_block import Formula
 from ._backends import Placement
+from ._calls.placing import joined
 from ._data.observations import ClassWeight, Given
 from ._formulas import Activation, Loss
-from ._model import files
-from ._model.architecture import LossLike
-from ._model.description import refuse_unlike
-from ._model.drawing import redrawn
-from ._model.files import PathLike
-from ._model.formula_block import Formula
-from ._model.history import History
-from ._model.placing import joined
-from ._model.snapshots import Members
 from ._network import Network, _placement
 from ._operations import Backend
 from ._row_functions import RowLoss
+from ._state.drawing import redrawn
+from ._state.snapshots import Members
+from ._storage import files
+from ._storage.files import PathLike
 from ._training.fit import fit
+from ._training.history import History
 from ._training.members import settings_of_each
 from ._training.optimizers import Adam, Optimizer
 from ._training.quasi_newton import QuasiNewton

@@ -12,31 +12,34 @@ from fastbp_kernels.backend import ArrayBackend
 from fastbp_kernels.engine import Route
 
 from . import _arguments
-from ._backends import Placement
-from ._data import inputs as _inputs
-from ._data.observations import ClassWeight, Given
-from ._dispatch import Dispatcher
-from ._model import backpropagation, derivatives, evaluation, files, outputs, parts, pickles
-from ._model.architecture import (
+from ._architecture.architecture import (
     ActivationLike,
     Architecture,
     LayerLike,
     LossLike,
 )
-from ._model.description import have_same_layers
-from ._model.drawing import drawn
-from ._model.engines import EngineChoice
-from ._model.files import PathLike
-from ._model.gradients import Gradients
-from ._model.history import History
-from ._model.model import Model
-from ._model.parameters import NamedViews, Views, by_name
-from ._model.placing import dispatched, joined
-from ._model.snapshots import Snapshot
-from ._model.trace import Trace
+from ._architecture.description import have_same_layers
+from ._backends import Placement
+from ._calls import backpropagation, derivatives, evaluation
+from ._calls import predictions as outputs
+from ._calls.gradients import Gradients
+from ._calls.placing import dispatched, joined
+from ._calls.trace import Trace
+from ._data import inputs as _inputs
+from ._data.observations import ClassWeight, Given
+from ._dispatch import Dispatcher
 from ._operations import Backend
+from ._state import parts
+from ._state.drawing import drawn
+from ._state.engines import EngineChoice
+from ._state.model import Model
+from ._state.parameters import NamedViews, Views, by_name
+from ._state.snapshots import Snapshot
+from ._storage import files, pickles
+from ._storage.files import PathLike
 from ._training import inspection
 from ._training.fit import fit, minimize
+from ._training.history import History
 from ._training.lbfgs import LBFGS
 from ._training.optimizers import Adam, Optimizer
 from ._training.quasi_newton import QuasiNewton

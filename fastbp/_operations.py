@@ -17,13 +17,13 @@ from fastbp_kernels.graph import single_operations
 from fastbp_kernels.graph.layers import LayerEntry
 from fastbp_kernels.graph.single_operations import SingleOperation
 
+from ._architecture.architecture import ActivationLike, Architecture, LossLike, activation_for
+from ._architecture.blocks import Dense
 from ._backends import Placement
+from ._calls.predictions import check_out
 from ._data import inputs
 from ._data.observations import observe
 from ._dispatch import Dispatcher
-from ._model.architecture import ActivationLike, Architecture, LossLike, activation_for
-from ._model.blocks import Dense
-from ._model.outputs import check_out
 
 P = ParamSpec("P")
 R = TypeVar("R")

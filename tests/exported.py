@@ -5,7 +5,7 @@ import dataclasses
 from hypothesis import strategies as st
 
 import fastbp
-from fastbp._model.blocks import Block
+from fastbp._architecture.blocks import Block
 from fastbp_kernels.graph.nodes import Count
 
 from . import blocks

@@ -13,10 +13,12 @@ import fastbp_kernels
 LAYERS = [
     ["fastbp.__main__", "fastbp.sklearn", "fastbp.torch"],
     ["fastbp.onnx"],
-    ["fastbp._adapting", "fastbp._ensemble"],
+    ["fastbp._adapting", "fastbp._ensemble", "fastbp._exporting"],
     ["fastbp._network"],
     ["fastbp._operations", "fastbp._training"],
-    ["fastbp._model"],
+    ["fastbp._calls", "fastbp._storage"],
+    ["fastbp._state"],
+    ["fastbp._architecture"],
     ["fastbp._data", "fastbp.distributed"],
     ["fastbp._dispatch"],
     ["fastbp._row_functions"],
@@ -77,7 +79,7 @@ def test_no_cycle():
         owner = imported.rpartition(".")[0]
         if module in modules:
             graph[module] |= {imported, owner, f"{owner}.__init__"} & modules - {module}
-    assert "fastbp._model.files" in graph["fastbp._network"]
+    assert "fastbp._storage.files" in graph["fastbp._network"]
     graphlib.TopologicalSorter(graph).prepare()  # It raises an error that lists any cycle.
 
 

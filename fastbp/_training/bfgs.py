@@ -9,8 +9,8 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.graph.plan import Plan
 
-from .._model.model import InPlace
-from .._model.progress import InverseHessian, Progress
+from .._state.model import InPlace
+from .._state.progress import InverseHessian, Progress
 from .line_search import Point
 from .quasi_newton import Curvature, QuasiNewton
 from .threads import scipy_blas

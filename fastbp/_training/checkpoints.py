@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from .._model import files
-from .._model.description import custom_formulas
-from .._model.history import History
-from .._model.saving import FileInUseError
-from .._model.snapshots import Members, RunRecord, Snapshot
+from .._architecture.description import custom_formulas
 from .._ranks import Ranks
+from .._state.snapshots import Members, RunRecord, Snapshot
+from .._storage import files
+from .._storage.saving import FileInUseError
 from .callbacks import Callbacks
+from .history import History
 from .identity import Identity, KnownDigests
 from .runs import Run, RunState
 from .settings import FitSettings

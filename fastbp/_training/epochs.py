@@ -12,11 +12,11 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import KEY, Engine, EpochResults, Training, Validation, row_count, spans
 from fastbp_kernels.formulas.dropout import KEYS
 
+from .._architecture.units import gradient_unit
+from .._calls.diagnosis import divergence
 from .._data.datasets import Dataset, Part
-from .._model.diagnosis import divergence
-from .._model.engines import EngineChoice
-from .._model.model import Model
-from .._model.units import gradient_unit
+from .._state.engines import EngineChoice
+from .._state.model import Model
 from .objectives import MeanCost
 from .optimizers import Optimizer
 from .rates import note_changed_rates, refuse_only_zeros

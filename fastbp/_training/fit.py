@@ -6,20 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 
 from fastbp_kernels.backend import ArrayBackend
 
+from .._calls.gradients import Gradients
+from .._calls.placing import dispatched_fit
 from .._data.columns import Columns, ElementError
 from .._data.datasets import Dataset
 from .._data.observations import Given
 from .._dispatch import CallSize, rows_of
-from .._model.engines import EngineChoice
-from .._model.gradients import Gradients
-from .._model.history import History
-from .._model.model import Model
-from .._model.placing import dispatched_fit
 from .._ranks import ALONE, Ranks
-from .binding import Binding
+from .._state.engines import EngineChoice
+from .._state.model import Model
 from .callbacks import Callbacks
 from .checkpoints import Checkpoint
 from .epochs import Epochs
+from .history import History
 from .identity import Identity, KnownDigests
 from .loop import loop, train_alone
 from .members import train_members
@@ -32,6 +31,7 @@ from .settings import FitSettings
 from .steps import Steps
 from .threads import QUIET_BLAS
 from .trainers import Trainer
+from .training_data import Binding
 
 STEPS_IN_CHUNKS = 1024
 """What an epoch of chunks is taken to have, when its backend is chosen."""

@@ -7,15 +7,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .._architecture.architecture import initial_parameters
+from .._architecture.description import describe, describe_formula
 from .._data.chunks import Chunks
 from .._data.datasets import Dataset
 from .._data.digests import whole_digests
-from .._model.architecture import initial_parameters
-from .._model.clocks import Clock, with_own_clock_last
-from .._model.description import describe, describe_formula
-from .._model.model import Model
-from .._model.snapshots import Snapshot
-from .._model.stored import encoded_progress
+from .._state.clocks import Clock, with_own_clock_last
+from .._state.model import Model
+from .._state.snapshots import Snapshot
+from .._storage.documents import encoded_progress
 from .settings import FitSettings
 
 KnownDigests: TypeAlias = dict[tuple[int, ...], dict[str, str]]

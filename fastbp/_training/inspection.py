@@ -9,10 +9,10 @@ from fastbp_kernels.graph import tasks
 from fastbp_kernels.graph.listing import describe
 
 from .. import _arguments
+from .._architecture.architecture import LossLike
+from .._architecture.units import gradient_unit
 from .._dispatch import CallSize
-from .._model.architecture import LossLike
-from .._model.model import Model
-from .._model.units import gradient_unit
+from .._state.model import Model
 from .optimizers import Adam, Optimizer
 from .quasi_newton import QuasiNewton
 from .settings import check_optimizer_and_callback, dropout_rates

@@ -8,8 +8,8 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.graph.plan import Plan
 
 from .. import _arguments
-from .._model.model import InPlace
-from .._model.progress import Progress
+from .._state.model import InPlace
+from .._state.progress import Progress
 from .line_search import Point
 from .quasi_newton import Curvature, QuasiNewton
 from .threads import scipy_blas

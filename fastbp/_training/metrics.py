@@ -13,7 +13,7 @@ from fastbp_kernels.graph.plan import Plan
 from .. import _arguments
 from .._data.datasets import Dataset
 from .._data.observations import class_labels
-from .._model.engines import EngineChoice
+from .._state.engines import EngineChoice
 
 SCORED_ELEMENTS = 1 << 20
 """How many predicted numbers a built-in metric holds at a time."""

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import Validation
 
+from .._architecture.units import gradient_unit
+from .._calls.diagnosis import bad_row
+from .._calls.gradients import Gradients, to_flat
 from .._data.datasets import Dataset
-from .._model.diagnosis import bad_row
-from .._model.engines import EngineChoice
-from .._model.gradients import Gradients, to_flat
-from .._model.model import Model
-from .._model.units import gradient_unit
+from .._state.engines import EngineChoice
+from .._state.model import Model
 
 
 class Objective(ABC):

@@ -16,9 +16,9 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.graph.plan import Plan
 
 from .. import _arguments
-from .._model.diagnosis import before_any_step
-from .._model.model import InPlace, Model
-from .._model.progress import Progress
+from .._calls.diagnosis import before_any_step
+from .._state.model import InPlace, Model
+from .._state.progress import Progress
 from .line_search import Point, strong_wolfe
 from .objectives import Objective
 from .trainers import Outcome, Trainer

@@ -5,8 +5,8 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 
 from .. import _arguments
-from .._model.clocks import COARSE_EPOCHS, as_it_is_now, rate_if_defined, with_own_clock_last
-from .._model.model import Model
+from .._state.clocks import COARSE_EPOCHS, as_it_is_now, rate_if_defined, with_own_clock_last
+from .._state.model import Model
 from ..schedules import Schedule
 
 MOST_TRIED = 4096

@@ -9,14 +9,14 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.backend import on_host
 
-from .._model.history import History
-from .._model.model import Model
-from .._model.progress import Progress
-from .._model.snapshots import Snapshot
-from .binding import Binding
+from .._state.model import Model
+from .._state.progress import Progress
+from .._state.snapshots import Snapshot
+from .history import History
 from .metrics import Metric
 from .objectives import Objective
 from .trainers import Outcome, Trainer
+from .training_data import Binding
 
 
 class RunState(NamedTuple):

@@ -9,8 +9,8 @@ from fastbp_kernels.aliases import Array
 
 from .. import _arguments
 from .._data.observations import ClassWeight
-from .._model.clocks import coarse_digest
-from .._model.files import PathLike
+from .._state.clocks import coarse_digest
+from .._storage.files import PathLike
 from .optimizers import Optimizer
 from .quasi_newton import QuasiNewton
 

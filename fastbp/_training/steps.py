@@ -9,10 +9,10 @@ import numpy as np
 
 from fastbp_kernels.formulas.updates import GRADIENT
 
-from .._model.diagnosis import before_any_step, divergence
-from .._model.gradients import Gradients, packed, to_flat
-from .._model.model import Model
-from .._model.units import gradient_unit
+from .._architecture.units import gradient_unit
+from .._calls.diagnosis import before_any_step, divergence
+from .._calls.gradients import Gradients, packed, to_flat
+from .._state.model import Model
 from .objectives import UsersCost
 from .optimizers import Optimizer
 from .rates import note_changed_rates, refuse_ended, refuse_only_zeros

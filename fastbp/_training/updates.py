@@ -15,9 +15,9 @@ from fastbp_kernels.engine import Stages, Vectors, coefficient_names
 from fastbp_kernels.formulas.updates import averaging, state_vectors
 from fastbp_kernels.graph.slots import merged_ranges
 
-from .._model.clocks import with_own_clock_last
-from .._model.model import Model
-from .._model.progress import Average, Progress
+from .._state.clocks import with_own_clock_last
+from .._state.model import Model
+from .._state.progress import Average, Progress
 from .optimizers import Batches, Optimizer
 from .rates import rates_of_steps
 

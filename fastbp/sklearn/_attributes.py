@@ -10,7 +10,7 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.formulas.losses import LOSSES
 
 from .._adapting import flat_parameters, plan_of
-from .._model.architecture import LossLike
+from .._architecture.architecture import LossLike
 from .._network import Network
 
 

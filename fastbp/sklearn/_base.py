@@ -18,10 +18,10 @@ from fastbp_kernels.formulas.losses import LOSSES, TermwiseLoss
 from fastbp_kernels.graph.slots import uniform
 
 from .. import _adapting
+from .._architecture.architecture import LossLike
 from .._data.inputs import unmasked
 from .._data.observations import Given, weight_unit
-from .._model.architecture import LossLike
-from .._model.history import History
+from .._training.history import History
 from .._training.optimizers import Optimizer
 from .._training.quasi_newton import QuasiNewton
 from .._training.settings import dropout_rates

@@ -16,10 +16,10 @@ from sklearn.utils.multiclass import type_of_target, unique_labels
 
 from fastbp_kernels.aliases import Array
 
+from .._architecture.architecture import LossLike
 from .._data.inputs import unmasked
 from .._data.observations import by_label
 from .._formulas import CrossEntropy
-from .._model.architecture import LossLike
 from ._base import BaseMLP
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from .._adapting import parameters_of, plan_of
+from .._architecture.architecture import LossLike
 from .._ensemble import Ensemble
-from .._model.architecture import LossLike
 from .._network import Network
 from ._operations import MODULES
 from ._sequential import as_sequential

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fastbp
 from fastbp import LayerNorm, Network, Residual, RowLoss, Scaled
-from fastbp._model.blocks import Block
+from fastbp._architecture.blocks import Block
 
 from .. import blocks
 from ..blocks import BlockOracle, everything, rows, scaled

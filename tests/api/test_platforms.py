@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import fastbp
-from fastbp._model import saving
+from fastbp._storage import saving
 from fastbp_kernels.arrays import blas
 
 from ..helpers import Case, parameters

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fastbp._model import outputs
+from fastbp._calls import predictions as outputs
 
 from ..helpers import Case, parameters
 

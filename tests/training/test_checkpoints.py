@@ -10,7 +10,7 @@ import safetensors.numpy
 import scipy.sparse
 
 import fastbp
-from fastbp._model import files, saving
+from fastbp._storage import files, saving
 from fastbp._training import checkpoints
 from fastbp.schedules import Cosine
 

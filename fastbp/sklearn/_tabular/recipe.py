@@ -14,9 +14,9 @@ import numpy as np
 
 from fastbp_kernels.aliases import Array
 
+from ..._architecture.blocks import Scaled
 from ..._ensemble import Ensemble
 from ..._formulas import Loss
-from ..._model.blocks import Scaled
 from ..._network import Network
 from ..._training.optimizers import AdamW
 from ...schedules import Cosine, WarmUp

@@ -4,7 +4,7 @@ import secrets
 
 import numpy as np
 
-from .architecture import Architecture, initial_parameters
+from .._architecture.architecture import Architecture, initial_parameters
 from .progress import Progress
 from .snapshots import Snapshot
 

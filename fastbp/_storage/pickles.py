@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from .._architecture.architecture import Architecture
 from .._backends import BackendUnavailableError, Placement
-from .architecture import Architecture
+from .._state.model import Model
+from .documents import decoded, encoded
 from .migrations import VERSION, upgrade_pickle
-from .model import Model
-from .stored import decoded, encoded
 
 
 def state_of(model: Model) -> dict[str, Any]:

@@ -19,9 +19,9 @@ from fastbp_kernels.backend import ArrayBackend, on_host
 from fastbp_kernels.engine import Engine
 from fastbp_kernels.graph.plan import Plan
 
+from .._architecture.architecture import Frozen
 from .._backends import Placement
 from .._dispatch import Dispatcher
-from .architecture import Frozen
 from .engines import EngineChoice
 from .progress import Progress
 from .snapshots import Snapshot

@@ -11,12 +11,12 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 
 from .. import _arguments
+from .._architecture.architecture import Architecture
 from .._data.columns import Columns
-from .architecture import Architecture
-from .clocks import Clock
+from .._state.clocks import Clock
+from .._state.progress import Average, InverseHessian, Progress
+from .._state.snapshots import RunRecord, Snapshot
 from .migrations import Documents, Tensors, upgrade
-from .progress import Average, InverseHessian, Progress
-from .snapshots import RunRecord, Snapshot
 
 STATE_VECTORS = {None: 0, "descent": 0, "momentum": 1, "adam": 2, "lbfgs": 0, "bfgs": 0}
 """For each kind of optimizer, the rows of `Progress.state`."""

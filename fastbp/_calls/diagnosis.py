@@ -6,8 +6,8 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import Engine, Rows
 from fastbp_kernels.graph.plan import Plan
 
-from .blocks import Scaled
-from .model import Model
+from .._architecture.blocks import Scaled
+from .._state.model import Model
 
 
 def divergence(model: Model, engine: Engine, rows: Rows | None) -> str:

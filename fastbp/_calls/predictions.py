@@ -10,8 +10,8 @@ from fastbp_kernels.graph.plan import Query
 
 from .._data import inputs
 from .._data.columns import naming_errors_in
-from .engines import EngineChoice
-from .model import Model
+from .._state.engines import EngineChoice
+from .._state.model import Model
 
 PIECE_ELEMENTS = 1 << 22
 

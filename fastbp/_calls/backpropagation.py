@@ -8,16 +8,16 @@ from fastbp_kernels.backend import ArrayBackend
 from fastbp_kernels.engine import Rows
 from fastbp_kernels.formulas.losses import UPSTREAM
 
+from .._architecture.units import gradient_unit
 from .._data import inputs
 from .._data.columns import naming_errors_in
 from .._data.observations import ClassWeight, Given, observe, refuse_bad_rows
 from .._ranks import Ranks
+from .._state.engines import EngineChoice
+from .._state.model import Model
 from .diagnosis import bad_row
-from .engines import EngineChoice
 from .gradients import Gradients, annotated, from_flat
-from .model import Model
 from .trace import Trace
-from .units import gradient_unit
 
 
 def gradients(

@@ -12,7 +12,7 @@ from fastbp_kernels.backend import ArrayBackend, on_host
 from fastbp_kernels.graph.plan import Plan
 from fastbp_kernels.graph.slots import merged_ranges, outside
 
-from .parameters import NamedViews, Views, by_name
+from .._state.parameters import NamedViews, Views, by_name
 
 
 class _Packing(NamedTuple):

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 from fastbp_kernels.backend import ArrayBackend
 
+from .._architecture.description import describe
 from .._dispatch import CallSize, rows_of
 from .._ranks import ALONE, Ranks
-from .description import describe
-from .engines import EngineChoice
-from .model import Model
+from .._state.engines import EngineChoice
+from .._state.model import Model
 
 T = TypeVar("T")
 

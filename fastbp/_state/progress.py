@@ -7,8 +7,8 @@ import numpy as np
 
 from fastbp_kernels.aliases import Array
 
+from .._architecture.architecture import Frozen
 from .._data.columns import Columns
-from .architecture import Frozen
 from .clocks import Clocks
 
 

@@ -13,12 +13,12 @@ import safetensors.numpy
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.graph.plan import Plan
 
-from .architecture import Architecture
-from .description import Refusal, architecture_from, describe, refuse_unlike
+from .._architecture.architecture import Architecture
+from .._architecture.description import Refusal, architecture_from, describe, refuse_unlike
+from .._state.snapshots import Members, Snapshot
+from .documents import decoded, encoded
 from .migrations import VERSION, Documents, Tensors, upgrade_description
 from .saving import open_for_reading, write_atomically
-from .snapshots import Members, Snapshot
-from .stored import decoded, encoded
 
 FORMAT = "fastbp"
 HEADER_CHARACTERS = 1 << 20

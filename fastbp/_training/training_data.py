@@ -29,8 +29,8 @@ from .._data.observations import (
 )
 from .._data.on_disk import OnDisk, fits_in_window, is_read_only, loaded
 from .._data.shards import Shard
-from .._model.engines import EngineChoice
 from .._ranks import Ranks
+from .._state.engines import EngineChoice
 from .settings import FitSettings
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fastbp_kernels.aliases import Array
 
-from .architecture import Architecture
+from .._architecture.architecture import Architecture
 from .progress import Progress
 
 

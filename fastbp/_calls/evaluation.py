@@ -8,8 +8,8 @@ from fastbp_kernels.engine import plain_coefficients
 
 from .._data.columns import naming_errors_in
 from .._data.observations import observe, refuse_bad_rows
-from .engines import EngineChoice
-from .model import Model
+from .._state.engines import EngineChoice
+from .._state.model import Model
 
 
 def evaluate(model: Model, choice: EngineChoice, X: Any, y: Any) -> Array:

@@ -12,7 +12,7 @@ from fastbp_kernels.graph import tasks
 from fastbp_kernels.graph.plan import Plan
 from fastbp_kernels.sparse import SparseRows
 
-from .architecture import LossLike, loss_for
+from .._architecture.architecture import LossLike, loss_for
 
 MOST_ENGINES = 256
 

@@ -14,10 +14,10 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.formulas import losses, on_numpy, plain_data
 from fastbp_kernels.formulas.tracing import expression_of
 
+from .._architecture.architecture import Architecture
+from .._architecture.blocks import Scaled
+from .._architecture.description import are_close
 from .._formulas import POINTS, Custom, Huber
-from .architecture import Architecture
-from .blocks import Scaled
-from .description import are_close
 
 VERSION = 4
 

@@ -8,9 +8,9 @@ from fastbp_kernels.graph.plan import Query
 
 from .._data import inputs
 from .._data.columns import naming_errors_in
-from .engines import EngineChoice
-from .model import Model
-from .outputs import PIECE_ELEMENTS, checked_prediction
+from .._state.engines import EngineChoice
+from .._state.model import Model
+from .predictions import PIECE_ELEMENTS, checked_prediction
 
 STREAMS = 16
 """The most derivatives that one pass carries. More would not fit a tile's cache."""

@@ -1,1 +1,0 @@
-"""What a network is: its architecture, its parameters, its state and its files."""

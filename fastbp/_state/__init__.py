@@ -1,0 +1,1 @@
+"""What a network holds as it trains: parameters, progress, and the rules for threads."""

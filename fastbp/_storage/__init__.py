@@ -1,0 +1,1 @@
+"""Files and pickles, in the present format and from earlier ones."""
