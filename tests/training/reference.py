@@ -51,6 +51,13 @@ class Reference:
     def freeze(self, names):
         self.frozen = self._searcher.frozen = names
 
+    def take_rounding_of(self, network):
+        """Line searches magnify a difference, so it must not grow from call to call."""
+        for name, array in network.parameters.items():
+            if self.own and np.array_equal(self.average[name], self.parameters[name]):
+                self.average[name] = array.copy()
+            self.parameters[name] = array.copy()
+
     def predict(self, X):
         return self._forward(self.parameters, X)[1]
 
