@@ -9,6 +9,7 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import expit, log_softmax, softmax
 
 import fastbp
 from fastbp_kernels.formulas import dropout
@@ -203,11 +204,7 @@ class Reference:
 
 
 KINDS = "weights", "biases"
-OUTPUTS = {
-    "identity": lambda Z: Z,
-    "sigmoid": lambda Z: 1 / (1 + np.exp(-Z)),
-    "softmax": lambda Z: np.exp(Z) / np.exp(Z).sum(axis=1, keepdims=True),
-}
+OUTPUTS = {"identity": lambda Z: Z, "sigmoid": expit, "softmax": lambda Z: softmax(Z, axis=1)}
 
 
 def _loss_and_delta(loss, output, Z, A, y, mask):
@@ -224,7 +221,7 @@ def _loss_and_delta(loss, output, Z, A, y, mask):
             np.clip(A - Y, -1, 1),
         ),
         "logistic": lambda: (np.logaddexp(0, Z) - Y * Z, A - Y),
-        "cross_entropy": lambda: (-Y * np.log(A), A - Y),
+        "cross_entropy": lambda: (-Y * log_softmax(Z, axis=1), A - Y),
     }[loss]()
     known = 1 if mask is None else mask.reshape(Z.shape)
     return (terms * known).sum(axis=1), D * known
