@@ -6,18 +6,15 @@ from typing import Any
 import numpy as np
 
 from fastbp_kernels.aliases import Array
+from fastbp_kernels.backend import on_host
 from fastbp_kernels.graph.plan import Plan
 
-from ._calls.gradients import Gradients, from_flat
-from ._calls.placing import dispatched
-from ._data.datasets import Resident
-from ._data.observations import Given, observe
+from ._calls.gradients import Gradients, from_flat, to_flat
+from ._data.observations import Given
 from ._network import Network
-from ._state.engines import EngineChoice
 from ._state.progress import Progress
 from ._training import fit as _fit
 from ._training.history import History
-from ._training.objectives import MeanCost
 from ._training.settings import FitSettings
 
 
@@ -66,23 +63,14 @@ def fit(network: Network, given: Given, **settings: Any) -> History:
 def mean_cost(
     network: Network, given: Given, loss: Any, l2: float
 ) -> Callable[[], tuple[Array, float]]:
-    """A function that gives the flat gradient and J. Its rows are checked and staged once."""
-    model = network._model
+    """A function that gives the flat gradient on the host, and J."""
 
-    def bound(engines: EngineChoice) -> MeanCost:
-        choice = engines.with_loss(model.plan, loss)
-        observations = observe(choice.engine(model.plan).plan, choice.backend, *given[:3])
-        data = Resident(choice.engine(model.plan, observations.rows), observations)
-        return MeanCost(model, choice, data, l2)
+    def evaluate() -> tuple[Array, float]:
+        gradients = network.gradients(*given[:2], sample_weight=given[2], loss=loss, l2=l2)
+        with network._backend.active():
+            return on_host(to_flat(gradients, plan_of(network), network._backend)), gradients.loss
 
-    with model.backend.active():
-        staged = bound(model.engines)
-
-    def evaluate(engines: EngineChoice) -> tuple[Array, float]:
-        # A card that was only chosen keeps no rows between calls. Its estimate counts the copies.
-        return (staged if engines.backend is model.backend else bound(engines)).at()
-
-    return lambda: dispatched(model, given.X, evaluate, task="fit")
+    return evaluate
 
 
 def as_gradients(network: Network, flat: Array, cost: float) -> Gradients:

@@ -13,7 +13,7 @@ from ._architecture.architecture import LossLike
 from ._architecture.description import refuse_unlike
 from ._architecture.formula_block import Formula
 from ._backends import Placement
-from ._calls.placing import joined
+from ._calls.binding import joined
 from ._data.observations import ClassWeight, Given
 from ._formulas import Activation, Loss
 from ._network import Network, _placement

@@ -20,10 +20,10 @@ from ._architecture.architecture import (
 )
 from ._architecture.description import have_same_layers
 from ._backends import Placement
-from ._calls import backpropagation, derivatives, evaluation
-from ._calls import predictions as outputs
+from ._calls.backpropagation import BACKWARD, EVALUATE, GRADIENTS, TRACE
+from ._calls.binding import joined, run
 from ._calls.gradients import Gradients
-from ._calls.placing import dispatched, joined
+from ._calls.predictions import HESSIAN, JACOBIAN, LOGITS, PREDICT
 from ._calls.trace import Trace
 from ._data import inputs as _inputs
 from ._data.observations import ClassWeight, Given
@@ -31,7 +31,6 @@ from ._dispatch import Dispatcher
 from ._operations import Backend
 from ._state import parts
 from ._state.drawing import drawn
-from ._state.engines import EngineChoice
 from ._state.model import Model
 from ._state.parameters import NamedViews, Views, by_name
 from ._state.snapshots import Snapshot
@@ -320,8 +319,7 @@ class Network:
         array of shape (m, n_out)
             On a GPU if X is, and otherwise NumPy's.
         """
-        model = self._model
-        return dispatched(model, X, lambda engines: outputs.predict(model, engines, X, out, logits))
+        return run(self._model, LOGITS if logits else PREDICT, (X,), (out,))
 
     def jacobian(self, X: ArrayLike) -> Array:
         """The exact first derivatives of `predict` by its input.
@@ -335,8 +333,7 @@ class Network:
         array of shape (m, n_out, n_in)
             [r, k, i] is ∂a_k/∂x_i at row r.
         """
-        model = self._model
-        return dispatched(model, X, lambda engines: derivatives.jacobian(model, engines, X))
+        return run(self._model, JACOBIAN, (X,), (X,))
 
     def hessian(self, X: ArrayLike) -> Array:
         """The exact second derivatives of `predict` by its input.
@@ -350,8 +347,7 @@ class Network:
         array of shape (m, n_out, n_in, n_in)
             [r, k, i, j] is ∂²a_k/∂x_i∂x_j at row r.
         """
-        model = self._model
-        return dispatched(model, X, lambda engines: derivatives.hessian(model, engines, X))
+        return run(self._model, HESSIAN, (X,), (X,))
 
     def evaluate(
         self, X: ArrayLike, y: ArrayLike | None = None, loss: LossLike | None = None
@@ -367,12 +363,7 @@ class Network:
         -------
         array of shape (m,)
         """
-        model = self._model
-
-        def compute(engines: EngineChoice) -> Array:
-            return evaluation.evaluate(model, engines.with_loss(model.plan, loss), X, y)
-
-        return dispatched(model, X, compute)
+        return run(self._model, EVALUATE, (X, y), loss=loss)
 
     def gradients(
         self,
@@ -416,22 +407,22 @@ class Network:
         -------
         Gradients
         """
-        model = self._model
+        model, task, arrays = self._model, GRADIENTS[bool(inputs)], (X, y, sample_weight, mask)
 
-        def compute(engines: EngineChoice) -> Gradients:
-            return backpropagation.gradients(
-                model,
-                engines.with_loss(model.plan, loss),
-                Given(X, y, sample_weight, mask),
-                l2=_arguments.non_negative("l2", l2),
-                takes_mean=_arguments.choice("reduction", reduction, _TAKES_MEAN),
-                class_weight=class_weight,
-                with_inputs=inputs,
-                ranks=ranks,
+        def options() -> tuple[Any, ...]:
+            takes_mean = _arguments.choice("reduction", reduction, _TAKES_MEAN)
+            return (
+                X if inputs else None,
+                takes_mean,
+                _arguments.non_negative("l2", l2),
+                class_weight,
             )
 
-        with joined([model], comm) as ranks:
-            return dispatched(model, X, compute, ranks, "gradients")
+        if comm is None:
+            return run(model, task, arrays, options(), loss)
+        # No commit may come between, since ranks could not agree to compute a second time.
+        with model.trainer_lock(), joined([model], comm) as ranks:
+            return run(model, task, arrays, (*options(), ranks), loss, ranks)
 
     def backward(self, X: ArrayLike, dA: ArrayLike, *, inputs: bool = True) -> Gradients:
         """The gradients of any outer loss, from its derivative by this network's output.
@@ -449,12 +440,7 @@ class Network:
         Gradients
             Rows are summed, not averaged, and its `loss` is Σ dA ⊙ A.
         """
-        model = self._model
-
-        def compute(engines: EngineChoice) -> Gradients:
-            return backpropagation.backward(model, engines, X, dA, inputs)
-
-        return dispatched(model, X, compute, task="gradients")
+        return run(self._model, BACKWARD[bool(inputs)], (X, dA), (X if inputs else None,))
 
     def trace(self, X: ArrayLike, y: ArrayLike | None = None) -> Trace:
         """Every intermediate of backpropagation, computed one operation at a time.
@@ -468,8 +454,7 @@ class Network:
         -------
         Trace
         """
-        model = self._model
-        return dispatched(model, X, lambda engines: backpropagation.trace(model, engines, X, y))
+        return run(self._model, TRACE[y is not None], (X, y), (y is not None,))
 
     def step(self, gradients: Gradients, optimizer: Optimizer) -> None:
         """Apply one update. The optimizer's state carries on as it does in `fit`.

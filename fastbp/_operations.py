@@ -20,9 +20,8 @@ from fastbp_kernels.graph.single_operations import SingleOperation
 from ._architecture.architecture import ActivationLike, Architecture, LossLike, activation_for
 from ._architecture.blocks import Dense
 from ._backends import Placement
-from ._calls.predictions import check_out
 from ._data import inputs
-from ._data.observations import observe
+from ._data.observations import Given, observe, shaped_rows
 from ._dispatch import Dispatcher
 
 P = ParamSpec("P")
@@ -139,7 +138,8 @@ class Backend:
         ops, logits = self._backend, inputs.matrix("Z", Z, self._backend)
         dtype = _common_dtype([logits])
         engine = self._head(logits.shape[1], loss, output, dtype)
-        rows = observe(engine.plan, ops, logits, y).rows._replace(X=ops.asarray(logits, dtype))
+        rows = observe(engine.plan, ops, shaped_rows(engine.plan, ops, Given(logits, y))).rows
+        rows = rows._replace(X=ops.asarray(logits, dtype))
         targets = _checked_out(out, [logits.shape])
         D = (_direct(targets, dtype, rows.arrays) or [ops.xp.empty_like(rows.X)])[0]
         _, total = engine.gradients(ops.xp.empty(0, dtype), rows, 1, 0, D)
@@ -322,7 +322,7 @@ def _checked_out(out: Any, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
     if not isinstance(out, tuple | list) or len(out) != len(shapes):
         raise TypeError(f"out must be a tuple of {len(shapes)} arrays, got a {type(out).__name__}")
     for array, shape in zip(out, shapes, strict=True):
-        check_out(array, shape)
+        inputs.check_out(array, shape)
     return list(out)
 
 

@@ -22,7 +22,7 @@ LEAST_FLOAT32_SPREAD = 1e-15
 
 
 @np.errstate(all="ignore")
-def gradient_unit(plan: Plan) -> float:
+def gradient_magnitude(plan: Plan) -> float:
     """For the plan's loss. It is a power of two, so that dividing by it rounds nothing."""
     last, loss = plan.entries[-1].block, plan.loss
     if not isinstance(last, Scaled) or loss.standardises:

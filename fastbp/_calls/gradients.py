@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -16,12 +16,13 @@ from .._state.parameters import NamedViews, Views, by_name
 
 
 class _Packing(NamedTuple):
-    """The flat vector behind some gradients, and the views of it that they were given."""
+    """The flat vector behind some gradients."""
 
     flat: Array
     plan: Plan
     backend: ArrayBackend
     views: list[Array]
+    """Those of it that the gradients have handed out, if they have been asked for any."""
 
 
 class _Edited(dict[str, Array]):
@@ -61,8 +62,8 @@ class Gradients:
 
     # These are not fields, so that a copy with other arrays does not inherit them.
     _packing: ClassVar[_Packing | None] = None
-    _unit: ClassVar[float] = 0.0
-    """That of `gradient_unit` for the loss that was taken, or 0 if that is unknown."""
+    _magnitude: ClassVar[float] = 0.0
+    """That of `gradient_magnitude` for the loss that was taken, or 0 if that is unknown."""
     _fault: ClassVar[str] = ""
     """If the loss is not finite, at which row that is first so."""
     # NumPy's scalars then leave `scalar * gradients` to this class.
@@ -72,6 +73,19 @@ class Gradients:
     def parameters(self) -> dict[str, Array]:
         """Every derivative, by the names of `Network.parameters`. Assigning to one edits it."""
         return _Edited(by_name(self.weights, self.biases, self.others))
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            """The views are made when they are first asked for, since `step` needs none."""
+            if self._packing is None or name not in ("weights", "biases", "others"):
+                raise AttributeError(f"'Gradients' object has no attribute {name!r}")
+            flat, plan, _, views = self._packing
+            made = {"weights": plan.weights, "biases": plan.biases, "others": plan.others}
+            for each, make in made.items():
+                vars(self).setdefault(each, make(flat))
+            views[:] = _arrays(self)
+            return vars(self)[name]
 
     def __add__(self, other: "Gradients") -> "Gradients":
         return self._with(other, operator.add)
@@ -112,23 +126,27 @@ class Gradients:
     def _with(self, other: object, operation: Callable[[Any, Any], Any]) -> "Gradients":
         if not isinstance(other, Gradients):
             return NotImplemented  # type: ignore[no-any-return]
-        own, theirs = _shapes(self), _shapes(other)
-        if own != theirs:
+        first, second = _intact(self), _intact(other)
+        are_alike = first and second and first.plan is second.plan
+        if not are_alike and (own := _shapes(self)) != (theirs := _shapes(other)):
             raise ValueError(f"gradients must have the same shapes to add, got {own} and {theirs}")
         return _combined(lambda *pair: operation(*_side_by_side(*pair)), self, other)
 
 
 def from_flat(
-    loss: float, flat: Array, plan: Plan, backend: ArrayBackend, inputs: Array = None
+    loss: float,
+    flat: Array,
+    plan: Plan,
+    backend: ArrayBackend,
+    inputs: Array = None,
+    magnitude: float = 0.0,
+    fault: str = "",
 ) -> Gradients:
     """Gradients whose arrays are views of `flat`."""
-    gradients = Gradients(loss, plan.weights(flat), plan.biases(flat), inputs, plan.others(flat))
-    vars(gradients)["_packing"] = _Packing(flat, plan, backend, _arrays(gradients))
-    return gradients
-
-
-def annotated(gradients: Gradients, unit: float, fault: str) -> Gradients:
-    vars(gradients).update(_unit=unit, _fault=fault)
+    gradients, packing = object.__new__(Gradients), _Packing(flat, plan, backend, [])
+    vars(gradients).update(
+        loss=loss, inputs=inputs, _packing=packing, _magnitude=magnitude, _fault=fault
+    )
     return gradients
 
 
@@ -166,7 +184,8 @@ def packed(gradients: Gradients, plan: Plan, backend: ArrayBackend) -> Array:
 def _combined(function: Callable[..., Any], *terms: Gradients) -> Gradients:
     """`function` of the terms' losses, and of each of their arrays."""
     # A sum is as large as its largest term.
-    unit, fault = max(g._unit for g in terms), next((g._fault for g in terms if g._fault), "")
+    magnitude = max(g._magnitude for g in terms)
+    fault = next((g._fault for g in terms if g._fault), "")
     loss, inputs = function(*(g.loss for g in terms)), [g.inputs for g in terms]
     shared = all(dX is not None and dX.shape == inputs[0].shape for dX in inputs)
     dX = function(*inputs) if shared else None
@@ -175,19 +194,22 @@ def _combined(function: Callable[..., Any], *terms: Gradients) -> Gradients:
         weights = list(map(function, *(g.weights for g in terms)))
         biases = list(map(function, *(g.biases for g in terms)))
         others = {name: function(*(g.others[name] for g in terms)) for name in terms[0].others}
-        return annotated(Gradients(loss, weights, biases, dX, others), unit, fault)
+        combined = Gradients(loss, weights, biases, dX, others)
+        vars(combined).update(_magnitude=magnitude, _fault=fault)
+        return combined
     first = packings[0]
     with first.backend.active():
         flat = function(*(packing.flat for packing in packings))
-        return annotated(from_flat(loss, flat, first.plan, first.backend, dX), unit, fault)
+        return from_flat(loss, flat, first.plan, first.backend, dX, magnitude, fault)
 
 
 def _intact(gradients: Gradients) -> _Packing | None:
     """The packing, unless there is none or one of its views has been replaced."""
-    packing, arrays = gradients._packing, _arrays(gradients)
-    if packing and len(arrays) == len(packing.views):
-        return packing if all(map(operator.is_, arrays, packing.views)) else None
-    return None
+    packing = gradients._packing
+    if packing is None or "weights" not in vars(gradients):
+        return packing
+    arrays, views = _arrays(gradients), packing.views
+    return packing if len(arrays) == len(views) and all(map(operator.is_, arrays, views)) else None
 
 
 def _arrays(gradients: Gradients) -> list[Array]:

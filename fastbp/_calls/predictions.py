@@ -1,54 +1,95 @@
-"""Predictions, in a new array or in a user's own."""
+"""`predict`, and the Jacobian and the Hessian, which are predictions of a differentiated graph."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fastbp_kernels.aliases import Array
-from fastbp_kernels.engine import Engine, spans
+from fastbp_kernels.engine import Engine, Rows, spans
 from fastbp_kernels.graph.plan import Query
 
 from .._data import inputs
-from .._data.columns import naming_errors_in
-from .._state.engines import EngineChoice
 from .._state.model import Model
+from .binding import Call, Task
 
-PIECE_ELEMENTS = 1 << 22
+WRITTEN_ELEMENTS = 1 << 22
+"""How much of a result is computed at a time, where it has to be copied to its place."""
 
-
-def predict(model: Model, choice: EngineChoice, X: Any, out: Any, logits: bool) -> Any:
-    plan, backend = model.plan, choice.backend
-    X, _ = model.progress.columns.matched(X)
-    with naming_errors_in(X):
-        features = inputs.matrix("X", X, backend, plan.n_in)
-        choice = choice.changed(query=Query(logits=True)) if logits else choice
-        engine = choice.predictor(plan, features)
-        if out is None:
-            return model.read(backend, lambda theta: checked_prediction(engine, theta, features))
-        check_out(out, (len(features), plan.n_out))
-        are_arrays = isinstance(features, np.ndarray) and isinstance(out, np.ndarray)
-        if are_arrays and np.may_share_memory(features, out):
-            raise ValueError("out must not share memory with X")
-        model.read(backend, lambda theta: _fill(engine, out, theta, features))
-        return out
+STREAMS = 16
+"""The most derivatives that one pass carries. More would not fit a tile's cache."""
 
 
-def checked_prediction(engine: Engine, theta: Array, X: Array, rows: slice | None = None) -> Array:
-    """For these rows of X, or for all. An error counts rows from the start of X."""
-    out, check = engine.predict(theta, X if rows is None else X[rows])
+def _predict(model: Model, call: Call, theta: Array, rows: Rows, out: Any) -> Any:
+    engine, X = call.engine, rows.X
+    if out is None:
+        result, check = engine.predict(theta, X)
+        if check != 0:
+            inputs.refuse_bad_features(engine.plan, X)
+        return result
+    inputs.check_out(out, (len(X), call.plan.n_out))
+    if isinstance(X, np.ndarray) and isinstance(out, np.ndarray) and np.may_share_memory(X, out):
+        raise ValueError("out must not share memory with X")
+    # In pieces, so that `out` may be on disk. Each is checked before it is stored.
+    for span in spans(len(X), max(1, WRITTEN_ELEMENTS // out.shape[1])):
+        out[span] = engine.backend.beside(out, _piece(engine, theta, X, span))
+    return out
+
+
+def _jacobian(model: Model, call: Call, theta: Array, rows: Rows, given: Any) -> Array:
+    """Each stream is a row of it, or a column if there are fewer of those."""
+    n_in, n_out = call.plan.n_in, call.plan.n_out
+    if n_out <= n_in:
+        queries = [Query(reverse=outputs) for outputs in _groups(n_out, STREAMS)]
+    else:
+        queries = [Query(forward=columns) for columns in _groups(n_in, STREAMS)]
+    flat = _answers(call, queries, theta, rows.X)
+    return model.progress.columns.unmatched(flat.reshape(-1, n_out, n_in), given)
+
+
+def _hessian(model: Model, call: Call, theta: Array, rows: Rows, given: Any) -> Array:
+    """Forward mode over reverse mode: each stream is one row of one output's matrix."""
+    n_in, n_out = call.plan.n_in, call.plan.n_out
+    queries = [
+        Query(reverse=outputs, forward=columns)
+        for outputs in _groups(n_out, max(1, STREAMS // n_in))
+        for columns in _groups(n_in, STREAMS)
+    ]
+    flat = _answers(call, queries, theta, rows.X)
+    return model.progress.columns.unmatched(flat.reshape(-1, n_out, n_in, n_in), given, axes=2)
+
+
+PREDICT, LOGITS = Task(_predict), Task(_predict, (("query", Query(logits=True)),))
+JACOBIAN, HESSIAN = Task(_jacobian, makes_dense=True), Task(_hessian, makes_dense=True)
+
+
+def _piece(engine: Engine, theta: Array, X: Array, rows: slice) -> Array:
+    """An error counts rows from the start of X."""
+    out, check = engine.predict(theta, X[rows])
     if check != 0:
         inputs.refuse_bad_features(engine.plan, X)
     return out
 
 
-def check_out(out: Any, shape: tuple[int, ...]) -> None:
-    if not (hasattr(out, "__setitem__") and isinstance(getattr(out, "dtype", None), np.dtype)):
-        raise TypeError(f"out must be an array with a NumPy dtype, got a {type(out).__name__}")
-    if tuple(out.shape) != shape or out.dtype.kind != "f":
-        raise ValueError(f"out must be floats of shape {shape}, got {out.dtype} of {out.shape}")
+def _groups(count: int, most: int) -> list[range]:
+    return [range(span.start, span.stop) for span in spans(count, most)]
 
 
-def _fill(engine: Engine, out: Any, theta: Array, X: Array) -> None:
-    """In pieces, so that `out` may be on disk. Each is checked before it is stored."""
-    for span in spans(len(X), max(1, PIECE_ELEMENTS // out.shape[1])):
-        out[span] = engine.backend.beside(out, checked_prediction(engine, theta, X, span))
+def _answers(call: Call, queries: Sequence[Query], theta: Array, X: Array) -> Array:
+    """A row for each of X's, which is its Jacobian or Hessian in C order."""
+    plan, start = call.plan, 0
+    engines = [call.choice.changed(query=query).engine(plan) for query in queries]
+    if len(queries) == 1 and (queries[0].reverse or plan.n_in == 1):
+        return _piece(engines[0], theta, X, slice(0, len(X)))
+    widths = [engine.plan.prediction_width for engine in engines]
+    out = call.engine.backend.empty_beside(X, sum(widths), plan.dtype)
+    for query, engine, width in zip(queries, engines, widths, strict=True):
+        for rows in spans(len(X), max(1, WRITTEN_ELEMENTS // width)):
+            piece = _piece(engine, theta, X, rows)
+            if query.reverse:
+                out[rows, start : start + width] = piece
+            else:
+                for i, part in zip(query.forward, spans(width, plan.n_out), strict=True):
+                    out[rows, i :: plan.n_in] = piece[:, part]
+        start += width
+    return out

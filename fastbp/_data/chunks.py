@@ -96,7 +96,7 @@ class Chunks(Dataset):
         return part.rows
 
     def checked_chunks(self) -> Iterator[Rows]:
-        """One pass over them. All have their weights in the first one's unit."""
+        """One pass over them. All have their weights over the first one's divisor."""
         first, digest = None, None
         for chunk in self.source:
             if not isinstance(chunk, tuple | list) or not 1 <= len(chunk) <= 4:
@@ -113,7 +113,7 @@ class Chunks(Dataset):
                     "every chunk must have the first one's kind of y and of weights, and a mask if "
                     "that has one"
                 )
-            if (ratio := observations.weight_unit / first.weight_unit) != 1:
+            if (ratio := observations.weight_divisor / first.weight_divisor) != 1:
                 rows = rows._replace(weights=np.asarray(rows.weights, np.float64) * ratio)
             if self.passes_to_digest:
                 digest = digest or PassDigest(self._engine_for(rows).plan.row_dtype)

@@ -2,14 +2,12 @@
 
 import numbers
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from fastbp_kernels.aliases import Array
-from fastbp_kernels.backend import NO_CONTEXT
 
 Name: TypeAlias = str | int | None
 """None is for a column that a list of first layers takes, and has no name for."""
@@ -74,14 +72,6 @@ class Columns(NamedTuple):
         if names and error.column < len(names):
             error.args, error.argument = (f"{error} (the column {names[error.column]!r})",), ""
 
-    @contextmanager
-    def naming_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except ElementError as error:
-            self.add_name(error)
-            raise
-
     def _places_in(self, X: Any) -> list[int] | None:
         """Where each remembered column lies in X, or None if X is to be taken as it is."""
         if self.X is None or (given := names_of(X)) is None or given == self.X:
@@ -100,12 +90,6 @@ class Columns(NamedTuple):
                 )
         place_of = {name: place for place, name in enumerate(given)}
         return [place_of[name] for name in self.X]
-
-
-def naming_errors_in(X: Any, y: Any = None) -> AbstractContextManager[None]:
-    """Within this, an error about an element of a frame names its column."""
-    columns = Columns.of(X, y)
-    return columns.naming_errors() if any(columns) else NO_CONTEXT
 
 
 def is_frame(value: Any) -> bool:

@@ -11,7 +11,7 @@ from fastbp_kernels.engine import Engine, Rows, spans
 from .._ranks import ALONE, Ranks
 from .observations import Observations, refuse_bad_rows
 
-PIECE_ELEMENTS = 1 << 20
+GATHERED_ELEMENTS = 1 << 20
 """How much of X is copied at a time, to go once through rows that are given by index."""
 
 
@@ -74,7 +74,7 @@ class Dataset(ABC):
 
     @property
     def piece_rows(self) -> int:
-        return max(256, PIECE_ELEMENTS // self.engine.plan.n_in)
+        return max(256, GATHERED_ELEMENTS // self.engine.plan.n_in)
 
     def pieces(self) -> Iterator[Rows]:
         """This process's rows, in one piece at least. Those given by index are copied in pieces."""

@@ -202,6 +202,13 @@ def finite(
     return backend.asarray(array, dtype)
 
 
+def check_out(out: Any, shape: tuple[int, ...]) -> None:
+    if not (hasattr(out, "__setitem__") and isinstance(getattr(out, "dtype", None), np.dtype)):
+        raise TypeError(f"out must be an array with a NumPy dtype, got a {type(out).__name__}")
+    if tuple(out.shape) != shape or out.dtype.kind != "f":
+        raise ValueError(f"out must be floats of shape {shape}, got {out.dtype} of {out.shape}")
+
+
 def largest_within(
     argument: str, array: Array, most: float, expected: str, whole: bool = False
 ) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from fastbp_kernels.arrays.engine import NumpyBackend
 from fastbp_kernels.backend import ArrayBackend, on_host
 from fastbp_kernels.engine import Rows
 from fastbp_kernels.formulas.activations import SOFTMAX
-from fastbp_kernels.formulas.losses import LOSSES
+from fastbp_kernels.formulas.losses import LOSSES, UPSTREAM
 from fastbp_kernels.formulas.rows import OutOfRange, RowwiseLoss
 from fastbp_kernels.graph.plan import Plan
 
@@ -38,7 +38,7 @@ class Observations(NamedTuple):
     rows: Rows
     total: int
     total_weight: float
-    weight_unit: float = 1.0
+    weight_divisor: float = 1.0
     """What the weights have been divided by."""
     indices: Array = None
     """On the host, those of the rows that count, if not all do."""
@@ -54,25 +54,39 @@ class Observations(NamedTuple):
         return self.total_weight
 
 
+def shaped_rows(plan: Plan, backend: ArrayBackend, given: Given, ranks: Ranks = ALONE) -> Rows:
+    """The arrays, if their shapes suit one another and the loss. `observe` checks their values."""
+    X = _inputs.matrix("X", given.X, backend, plan.n_in, least=ranks.size == 1)
+    y, weights, mask = _targets(plan, given.y, backend, len(X)), None, None
+    if given.mask is not None:
+        mask = _mask(plan, given.mask, backend, len(X))
+    if given.sample_weight is not None:
+        weights = as_column(
+            _inputs.shaped("sample_weight", given.sample_weight, backend, (len(X),))
+        )
+    return Rows(X, y, weights, mask)
+
+
 def observe(
     plan: Plan,
     backend: ArrayBackend,
-    X: object,
-    y: object,
-    sample_weight: object = None,
+    rows: Rows,
     class_weight: ClassWeight = None,
     ranks: Ranks = ALONE,
-    mask: object = None,
 ) -> Observations:
-    features = _inputs.matrix("X", X, backend, plan.n_in, least=ranks.size == 1)
-    count, weights = len(features), None
-    rows = Rows(features, _targets(plan, y, backend, count))
-    if mask is not None:
-        rows = rows._replace(mask=_mask(plan, mask, backend, count, class_weight))
+    """Check the values of the targets, the mask and the weights, and add the weights up."""
+    count, weights = len(rows.X), rows.weights
+    if rows.mask is not None:
+        if class_weight is not None:
+            _refuse_mask("class_weight")
+        if rows.mask.dtype.kind != "b":
+            expected = "hold True and False, or 1 and 0"
+            _inputs.largest_within("mask", rows.mask, 1, expected, whole=True)
     _check_range(plan, rows)
-    if sample_weight is not None:
-        weights = as_column(_inputs.shaped("sample_weight", sample_weight, backend, (count,)))
+    if weights is not None:
         _inputs.largest_within("sample_weight", weights, math.inf, "be finite and not negative")
+    if ranks.size > 1:
+        ranks.insist_on("settings", {"class_weight": class_weight is not None})
     by_class = None if class_weight is None else _class_weights(plan, class_weight)
     if not (total := sum(ranks.gather(count))):
         raise ValueError("X must not be empty, got no rows on any rank")
@@ -85,13 +99,13 @@ def observe(
     heaviest = max(
         ranks.gather(max((float(piece.max()) for _, piece in pieces(weights)), default=0))
     )
-    if (unit := weight_unit(heaviest)) != 1:
-        weights = _whole(backend, weights) / unit
+    if (divisor := weight_divisor(heaviest)) != 1:
+        weights = _whole(backend, weights) / divisor
     weight = sum(ranks.gather(total_weight(weights)))
-    return Observations(rows._replace(weights=weights), total, weight, unit)
+    return Observations(rows._replace(weights=weights), total, weight, divisor)
 
 
-def weight_unit(heaviest: float) -> float:
+def weight_divisor(heaviest: float) -> float:
     """Only the weights' ratios matter to the sums, and in float32 extreme ones would be lost."""
     return 1.0 if heaviest == 0 or 1e-6 < heaviest < 1e6 else heaviest
 
@@ -179,12 +193,15 @@ def refuse_bad_rows(plan: Plan, rows: Rows, note: str = "") -> None:
     """Raise if X is bad, or a known target is not finite. `note` follows their names."""
     _inputs.refuse_bad_features(plan, rows.X, "X" + note)
     if rows.y is not None:
-        _inputs.refuse_non_finite(plan.dtype, **{"y" + note: _known_targets(rows)})
+        name = "dA" if plan.loss is UPSTREAM else "y"
+        _inputs.refuse_non_finite(plan.dtype, **{name + note: _known_targets(rows)})
 
 
 def _targets(plan: Plan, given: object, backend: ArrayBackend, count: int) -> Array:
     if isinstance(loss := plan.loss, RowwiseLoss):
         return _row_targets(loss, given, backend, count)
+    if loss is UPSTREAM:
+        return _inputs.shaped("dA", given, backend, (count, plan.n_out))
     if given is None:
         raise TypeError(f"y must be given for the {loss.name} loss")
     width, y = plan.n_out // loss.parts, _inputs.real_array("y", given, backend)
@@ -212,20 +229,19 @@ def _row_targets(loss: RowwiseLoss, given: object, backend: ArrayBackend, count:
     return None if y is None or not width else as_column(y) if y.ndim == 1 else y
 
 
-def _mask(
-    plan: Plan, given: object, backend: ArrayBackend, count: int, class_weight: ClassWeight
-) -> Array:
-    if isinstance(loss := plan.loss, RowwiseLoss) or loss.takes_labels or class_weight is not None:
-        used = f"the {loss.name} loss" if class_weight is None else "class_weight"
-        raise ValueError(
-            f"mask needs a term for each target, but {used} works on whole rows: to leave a row "
-            "out, give it a sample_weight of 0"
-        )
+def _refuse_mask(used: str) -> NoReturn:
+    raise ValueError(
+        f"mask needs a term for each target, but {used} works on whole rows: to leave a row out, "
+        "give it a sample_weight of 0"
+    )
+
+
+def _mask(plan: Plan, given: object, backend: ArrayBackend, count: int) -> Array:
+    if isinstance(loss := plan.loss, RowwiseLoss) or loss.takes_labels:
+        _refuse_mask(f"the {loss.name} loss")
     mask, shape = _inputs.real_array("mask", given, backend), (count, plan.n_out // loss.parts)
     if mask.shape != shape and (*mask.shape, 1) != shape:
         raise ValueError(f"mask must have shape {shape}, got {mask.shape}")
-    if mask.dtype.kind != "b":
-        _inputs.largest_within("mask", mask, 1, "hold True and False, or 1 and 0", whole=True)
     return as_column(mask) if mask.ndim == 1 else mask
 
 

@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -27,8 +27,6 @@ from .progress import Progress
 from .snapshots import Snapshot
 from .working_copy import WorkingCopy
 
-T = TypeVar("T")
-
 InPlace: TypeAlias = Sequence[Callable[[], object]]
 """Calls that complete a `Progress` by changing its arrays. They must run no Python code."""
 
@@ -44,13 +42,15 @@ if hasattr(os, "register_at_fork"):
 class Model:
     progress: Progress
     plan: Plan
+    calls: dict[Any, Any]
+    """What `_calls.binding` has worked out for this plan and placement."""
     _working_copy: WorkingCopy | None
 
     def __init__(self, snapshot: Snapshot, placement: Placement) -> None:
         """It takes the snapshot's parameters for its own."""
         self.architecture, self.placement = snapshot.architecture, placement
-        # It is None while the parameters change, and a new object afterwards.
-        self._stamp: object = object()
+        self.stamp: object = object()
+        """It is None while the parameters change, and a new object afterwards."""
         # The thread that is trying a point, and the parameters from before that.
         self._trial: tuple[int, Array] | None = None
         self._trainer_locks: dict[int, threading.RLock] = {}
@@ -67,7 +67,7 @@ class Model:
         """What a quasi-Newton method has learned goes, since it was of other parameters."""
         if frozen != self.progress.frozen:
             self.progress = self.progress.without_curvature()._replace(frozen=frozen)
-            self.plan = self.architecture.plan_with(frozen)
+            self.plan, self.calls = self.architecture.plan_with(frozen), {}
 
     def move(self, placement: Placement) -> None:
         """Compute elsewhere from now on. Copies keep the placement that was asked for."""
@@ -76,25 +76,10 @@ class Model:
                 theta, progress = on_host(self.theta), self.progress.moved(on_host)
             self._place(Snapshot(self.architecture, theta, progress), placement)
 
-    def read(
-        self, backend: ArrayBackend, compute: Callable[[Array], T], sees_trials: bool = False
-    ) -> T:
-        """`compute(theta)` on a backend, at the parameters of one whole epoch. It may run twice.
-
-        With `sees_trials`, a point that another thread is trying counts too: an objective may
-        share its terms among threads.
-        """
-        dtype = self.plan.dtype
-        if stamp := self._stamp:
-            result = compute(backend.asarray(self.theta, dtype))
-            if self._stamp is stamp:
-                return result
-        return compute(backend.asarray(self._whole_theta(sees_trials), dtype))
-
     def snapshot(self, training: bool = True) -> Snapshot:
         with self.backend.active(), _COPYING:
             to_host = self.backend.to_host
-            theta = to_host(self._whole_theta(sees_trials=False))
+            theta = to_host(self.whole_theta(sees_trials=False))
             progress = self.progress if training else self.progress.restarted()
             return Snapshot(self.architecture, theta, progress.moved(to_host))
 
@@ -117,7 +102,7 @@ class Model:
             try:
                 list(calls)
             finally:
-                self._stamp = None
+                self.stamp = None
                 self.theta[:] = theta
                 if state is not None:
                     progress.state[:] = state
@@ -126,7 +111,7 @@ class Model:
                     # A card has only queued the copy, and a reader may be on another stream.
                     self.backend.synchronize()
                 finally:
-                    self._stamp = stamp
+                    self.stamp = stamp
 
     def working_copy(self, backend: ArrayBackend, state_vectors: int) -> WorkingCopy:
         copy = self._working_copy
@@ -136,6 +121,9 @@ class Model:
             copy = WorkingCopy(backend, self.plan.size, state_vectors, self.plan.dtype)
             self._working_copy = copy
         return copy
+
+    def drop_working_copy(self) -> None:
+        self._working_copy = None
 
     def commit_copy(self, copy: WorkingCopy, progress: Progress) -> None:
         """If the progress has an average, that is the copy's last row, and the network takes it."""
@@ -167,7 +155,7 @@ class Model:
     def move_towards(self, source: "Model", rate: float) -> None:
         """θ ← θ + rate (source's θ − θ). The weights bring the names of their columns along."""
         with source.backend.active():
-            goal = source._whole_theta(sees_trials=False)
+            goal = source.whole_theta(sees_trials=False)
             goal = goal if source.backend is self.backend else source.backend.to_host(goal)
         columns = source.progress.columns if source.progress.columns.X else self.progress.columns
         with self.backend.active(), np.errstate(all="ignore"):
@@ -184,7 +172,7 @@ class Model:
             accepted = self.theta.copy()
             try:
                 with _COPYING:
-                    self._stamp, self._trial = None, (threading.get_ident(), accepted)
+                    self.stamp, self._trial = None, (threading.get_ident(), accepted)
                     self.theta[:] = self.to_backend(theta)
                 yield
             finally:
@@ -193,7 +181,12 @@ class Model:
     def to_backend(self, array: Array) -> Array:
         return self.backend.asarray(array, self.plan.dtype)
 
-    def _whole_theta(self, sees_trials: bool) -> Array:
+    def whole_theta(self, sees_trials: bool) -> Array:
+        """A copy of the parameters of one whole epoch.
+
+        With `sees_trials`, a point that another thread is trying counts too: an objective may
+        share its terms among threads.
+        """
         with _COPYING:
             if self._trial and not sees_trials and self._trial[0] != threading.get_ident():
                 return self._trial[1].copy()
@@ -213,4 +206,4 @@ class Model:
         self._working_copy = None
         self.last_update: Any = None
         """What `Network.step` has worked out for its last optimizer."""
-        self.plan = self.architecture.plan_with(progress.frozen)
+        self.plan, self.calls = self.architecture.plan_with(progress.frozen), {}

@@ -12,7 +12,7 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import KEY, Engine, EpochResults, Training, Validation, row_count, spans
 from fastbp_kernels.formulas.dropout import KEYS
 
-from .._architecture.units import gradient_unit
+from .._architecture.units import gradient_magnitude
 from .._calls.diagnosis import divergence
 from .._data.datasets import Dataset, Part
 from .._state.engines import EngineChoice
@@ -45,8 +45,10 @@ class Epochs(Trainer):
         self.batch_size = settings.batch_size_for(data.count)
         # The number of chunks is unknown, so with them a schedule moves only between epochs.
         self.steps_in_epoch = data.count and -(-data.count // self.batch_size)
-        unit = gradient_unit(choice.engine(model.plan).plan)
-        self.update = Update(self.optimizer, choice.backend, unit, settings.l2, settings.average)
+        magnitude = gradient_magnitude(choice.engine(model.plan).plan)
+        self.update = Update(
+            self.optimizer, choice.backend, magnitude, settings.l2, settings.average
+        )
         self._has_stepped = self._has_diverged = False
 
     @classmethod
@@ -76,7 +78,7 @@ class Epochs(Trainer):
         if not self.data.is_resident:
             return super().grouping()
         rows, engine = self.data.rows, self._resident_engine()
-        stages, _ = stages_for(self.model, self.optimizer, self.update.unit, self.settings.l2)
+        stages, _ = stages_for(self.model, self.optimizer, self.update.magnitude, self.settings.l2)
         key = engine.plan, stages, self.data.count, self.data.indices is None, *map(id, rows)
         return key, engine.networks_at_once(rows, self.batch_size, stages)
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from fastbp_kernels.backend import ArrayBackend
 
+from .._calls.binding import dispatched_fit
 from .._calls.gradients import Gradients
-from .._calls.placing import dispatched_fit
 from .._data.columns import Columns, ElementError
 from .._data.datasets import Dataset
 from .._data.observations import Given
@@ -86,10 +86,14 @@ def _fit_on(
         if (columns := model.progress.columns) not in bindings:
             bindings[columns] = Binding(given, settings, model.plan, choice, columns, row_ranks)
     bound = [bindings[model.progress.columns] for model in models]
-    datasets = [
-        binding.datasets(own, model.progress.seed)
-        for binding, own, model in zip(bound, settings, models, strict=True)
-    ]
+    try:
+        datasets = [
+            binding.datasets(own, model.progress.seed)
+            for binding, own, model in zip(bound, settings, models, strict=True)
+        ]
+    except ElementError as error:
+        bound[0].columns.add_name(error)
+        raise
     if not any(each.takes_steps for each in settings):
         common.refuse_batches(max(training.count or 0 for training, _ in datasets))
     # Networks take turns on rows that come a window at a time, and then each has every thread.

@@ -10,7 +10,7 @@ from fastbp_kernels.graph.listing import describe
 
 from .. import _arguments
 from .._architecture.architecture import LossLike
-from .._architecture.units import gradient_unit
+from .._architecture.units import gradient_magnitude
 from .._dispatch import CallSize
 from .._state.model import Model
 from .optimizers import Adam, Optimizer
@@ -76,7 +76,7 @@ def _call(
     with backend.active():
         engine = choice.engine(model.plan)
         if trains and isinstance(optimizer, Optimizer):
-            stages, _ = stages_for(model, optimizer, gradient_unit(engine.plan), l2)
+            stages, _ = stages_for(model, optimizer, gradient_magnitude(engine.plan), l2)
             yield engine, task, stages, False, reason
         else:
             yield engine, "gradients" if trains else task, (), bool(inputs), reason

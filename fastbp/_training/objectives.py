@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import Validation
 
-from .._architecture.units import gradient_unit
+from .._architecture.units import gradient_magnitude
 from .._calls.diagnosis import bad_row
 from .._calls.gradients import Gradients, to_flat
 from .._data.datasets import Dataset
@@ -16,8 +16,8 @@ from .._state.model import Model
 
 
 class Objective(ABC):
-    unit: float
-    """That of `gradient_unit`, once the objective has been evaluated."""
+    magnitude: float
+    """That of `gradient_magnitude`, once the objective has been evaluated."""
 
     @abstractmethod
     def at(self, theta: Array = None) -> tuple[Array, float]:
@@ -35,7 +35,7 @@ class MeanCost(Objective):
         assert data.count is not None
         self._model, self._choice, self._data = model, choice, data
         self._l2, self._ranks, self.count = l2, data.ranks, data.count
-        self.unit = gradient_unit(choice.engine(model.plan).plan)
+        self.magnitude = gradient_magnitude(choice.engine(model.plan).plan)
 
     @property
     def scale(self) -> float:
@@ -76,7 +76,7 @@ class UsersCost(Objective):
 
     def __init__(self, model: Model, function: Callable[[], Gradients]) -> None:
         self._model, self._function = model, function
-        self.unit, self._fault = 1.0, ""
+        self.magnitude, self._fault = 1.0, ""
 
     def gradients(self) -> Gradients:
         if not isinstance(gradients := self._function(), Gradients):
@@ -95,7 +95,7 @@ class UsersCost(Objective):
                 gradients = self.gradients()
         if not math.isfinite(gradients.loss):
             return None, math.inf  # The line search reads no gradient from such a point.
-        self.unit = gradients._unit or gradient_unit(model.plan)
+        self.magnitude = gradients._magnitude or gradient_magnitude(model.plan)
         with model.backend.active():
             flat = to_flat(gradients, model.plan, model.backend)
             return model.backend.to_host(flat), gradients.loss

@@ -51,10 +51,10 @@ class Optimizer:
         if self.clip_norm is not None:
             _arguments.positive("clip_norm", self.clip_norm)
 
-    def stages(self, *, l2: float = 0.0, unit: float = 1.0) -> Stages:
-        """The formulas of one update, in order. Adam measures the gradient in this `unit`."""
+    def stages(self, *, l2: float = 0.0, magnitude: float = 1.0) -> Stages:
+        """The formulas of one update, in order. Adam divides the gradient by its `magnitude`."""
         stages = self._rule()
-        if unit != 1 and self.kind == "adam":
+        if magnitude != 1 and self.kind == "adam":
             stages = RESCALE, *stages
         if self.clip_norm is not None:
             stages = CLIP, *stages
@@ -74,10 +74,10 @@ class Optimizer:
         """A function of the user's may define equality in any way, so it is not asked."""
         return other is self or (other.is_predictable and other == self)
 
-    def coefficients(self, steps: Batches, dtype: DType, unit: float) -> dict[str, Array]:
+    def coefficients(self, steps: Batches, dtype: DType, magnitude: float) -> dict[str, Array]:
         """The numbers that the stages read in these steps, by name."""
         named = self._coefficients(steps.rates, steps)
-        named["per_unit"] = 1 / unit
+        named["per_magnitude"] = 1 / magnitude
         if self.clip_norm is not None:
             named |= {"limit": self.clip_norm, "prescale": _prescale(self.clip_norm, dtype)}
         return named

@@ -79,7 +79,7 @@ class Iterations(Trainer):
         if not math.isfinite(start.cost):
             advice = before_any_step(model, self._objective.fault())
             return Outcome(reason="diverged", advice=advice)
-        if abs(start.gradient).max() <= method.tolerance * self._objective.unit:
+        if abs(start.gradient).max() <= method.tolerance * self._objective.magnitude:
             return Outcome(reason="converged")
 
         before = model.progress
@@ -126,7 +126,11 @@ class Iterations(Trainer):
             self.evaluations += 1
             return self._evaluated(theta, *self._objective.at(theta))
 
-        first = 1 / max(self._objective.unit, math.sqrt(direction @ direction)) if is_first else 1.0
+        first = (
+            1 / max(self._objective.magnitude, math.sqrt(direction @ direction))
+            if is_first
+            else 1.0
+        )
         noise = FLOAT32_NOISE * abs(start.cost) if dtype == np.float32 else 0.0
         end = strong_wolfe(at, start, direction, first_length=first, noise=noise)
         return None if end is None or (end.theta == start.theta).all() else end

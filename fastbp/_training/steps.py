@@ -9,7 +9,7 @@ import numpy as np
 
 from fastbp_kernels.formulas.updates import GRADIENT
 
-from .._architecture.units import gradient_unit
+from .._architecture.units import gradient_magnitude
 from .._calls.diagnosis import before_any_step, divergence
 from .._calls.gradients import Gradients, packed, to_flat
 from .._state.model import Model
@@ -27,9 +27,11 @@ def step(model: Model, gradients: Gradients, optimizer: Optimizer, is_alone: boo
     backend, plan, engine = model.backend, model.plan, model.engine
     with backend.active():
         gradient, update = to_flat(gradients, plan, backend), model.last_update
-        unit = gradients._unit or gradient_unit(plan)
-        if not (update and update.unit == unit and optimizer.is_same_as(update.optimizer)):
-            update = model.last_update = Update(optimizer, backend, unit)
+        magnitude = gradients._magnitude or gradient_magnitude(plan)
+        if not (
+            update and update.magnitude == magnitude and optimizer.is_same_as(update.optimizer)
+        ):
+            update = model.last_update = Update(optimizer, backend, magnitude)
         start = update.begin(model)
         if is_alone and callable(optimizer.learning_rate):
             refuse_ended(optimizer.learning_rate, update.schedule_epochs)

@@ -11,9 +11,10 @@ from fastbp_kernels.backend import on_host
 from fastbp_kernels.formulas.rows import RowwiseLoss
 from fastbp_kernels.graph.plan import Plan
 
+from .._calls.binding import matched_rows
 from .._data import temporary
 from .._data.chunks import Chunks
-from .._data.columns import Columns, ElementError, naming_errors_in
+from .._data.columns import Columns, ElementError
 from .._data.datasets import Dataset, Resident, Subset
 from .._data.inputs import is_on_disk
 from .._data.lazy import is_mapped, is_stored
@@ -25,6 +26,7 @@ from .._data.observations import (
     refuse_bad_rows,
     row_indices,
     selected,
+    shaped_rows,
     split,
 )
 from .._data.on_disk import OnDisk, fits_in_window, is_read_only, loaded
@@ -88,8 +90,7 @@ class Binding:
                 for rows in held_out.pieces():
                     refuse_bad_rows(self._reader.plan, rows)
             except ElementError:
-                with self.columns.naming_errors():
-                    held_out.checked_rows()  # Its error has the row's number in X.
+                held_out.checked_rows()  # Its error has the row's number in X.
             self._ranks.wait()
         return self._shared_out(self._subset(whole, "rows", indices)), held_out
 
@@ -146,7 +147,10 @@ class Binding:
             return rows
         try:
             if len(rows.X):
-                observe(self._plan, self._choice.backend, rows.X, rows.y, mask=rows.mask)
+                own = shaped_rows(
+                    self._plan, self._choice.backend, Given(*rows[:2], mask=rows.mask)
+                )
+                observe(self._plan, self._choice.backend, own)
         except (TypeError, ValueError) as error:
             raise ValueError(
                 "a classifier's share for validation is taken from each class, so y must suit its "
@@ -202,15 +206,17 @@ class _ArrayReader:
         fetch: Callable[[Observations], Observations] | None = None,
     ) -> Observations:
         """`fetch` makes any copies that are needed."""
-        mask = self.columns.matched_mask(given.mask, given.y)
-        X, y = self.columns.matched(given.X, given.y)
-        class_weight = self._class_weight if weighs_classes else None
-        with naming_errors_in(X, y):
-            observations = observe(
-                self.plan, self.backend, X, y, given.sample_weight, class_weight, self._ranks, mask
-            )
+        class_weight, y = self._class_weight if weighs_classes else None, given.y
+        try:
+            rows = matched_rows(self.plan, self.backend, self.columns, given, self._ranks)
+            observations = observe(self.plan, self.backend, rows, class_weight, self._ranks)
+        except ElementError as error:
+            Columns.of(*self.columns.matched(given.X, y)).add_name(error)
+            raise
         axes = len(y.shape) if hasattr(y, "shape") else np.ndim(y)
-        observations = observations._replace(y_is_vector=axes == 1, is_read_only=is_read_only(X))
+        observations = observations._replace(
+            y_is_vector=axes == 1, is_read_only=is_read_only(given.X)
+        )
         return fetch(observations) if fetch else observations
 
     def read_chunk(self, *arrays: Any) -> Observations:
@@ -222,8 +228,7 @@ class _ArrayReader:
         try:
             held_out = self.read_chunk(*arrays) if learns_names else self.read(Given(*arrays))
             held_out.positive_weight  # noqa: B018 (It raises if the rows weigh nothing.)
-            with self.columns.naming_errors():
-                refuse_bad_rows(self.plan, held_out.rows)
+            refuse_bad_rows(self.plan, held_out.rows)
             self._ranks.wait()
         except (TypeError, ValueError) as error:
             error.args = (f"in validation, {error}",)

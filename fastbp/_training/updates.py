@@ -26,14 +26,14 @@ STEPS_AHEAD = 256
 
 
 def stages_for(
-    model: Model, optimizer: Optimizer, unit: float, l2: float
+    model: Model, optimizer: Optimizer, magnitude: float, l2: float
 ) -> tuple[Stages, list[int]]:
     """The stages of the next steps, and for each group of parameters the steps that it has missed.
 
     Adam corrects its bias by the number of steps that a parameter has taken. So if some have been
     frozen for a while, its stage comes once for each group, with coefficients of its own.
     """
-    stages, progress = optimizer.stages(l2=l2, unit=unit), model.progress
+    stages, progress = optimizer.stages(l2=l2, magnitude=magnitude), model.progress
     groups: dict[int, set[str]] = {}
     if progress.missed_steps and progress.kind == optimizer.kind:
         for name in model.plan.learning:
@@ -66,12 +66,12 @@ class Update:
         self,
         optimizer: Optimizer,
         backend: ArrayBackend,
-        unit: float,
+        magnitude: float,
         l2: float = 0,
         average: float = 0,
     ) -> None:
-        """`unit` is that of `gradient_unit`."""
-        self.optimizer, self.unit, self._backend = optimizer, unit, backend
+        """`magnitude` is that of `gradient_magnitude`."""
+        self.optimizer, self.magnitude, self._backend = optimizer, magnitude, backend
         self._l2, self._decay, self._is_predictable = l2, average, optimizer.is_predictable
         self._committed: Progress | None = None
 
@@ -146,7 +146,7 @@ class Update:
         if callable(rate := optimizer.learning_rate):
             before = before._replace(clocks=with_own_clock_last(before.clocks, rate))
         self._before, self._dtype = before, model.plan.dtype
-        self.stages, self._missed = stages_for(model, optimizer, self.unit, self._l2)
+        self.stages, self._missed = stages_for(model, optimizer, self.magnitude, self._l2)
         if self._decay:
             self.stages += (averaging(self.stages, frozenset(learning)),)
         self._state_vectors = state_vectors(self.stages)
@@ -170,10 +170,10 @@ class Update:
             "loss_scale": 1 / mean_weight,
             "l2": self._l2,
             "penalty_scale": counts,
-        } | optimizer.coefficients(batches, self._dtype, self.unit)
+        } | optimizer.coefficients(batches, self._dtype, self.magnitude)
         for i, missed in enumerate(self._missed):
             own = batches._replace(numbers=numbers - missed)
-            coefficients = optimizer.coefficients(own, self._dtype, self.unit)
+            coefficients = optimizer.coefficients(own, self._dtype, self.magnitude)
             named |= {f"{name}_{i}": value for name, value in coefficients.items()}
         if decay := self._decay:
             # As in Adam, this corrects for the steps before the first, which have no weights.

@@ -20,7 +20,7 @@ from fastbp_kernels.graph.slots import uniform
 from .. import _adapting
 from .._architecture.architecture import LossLike
 from .._data.inputs import unmasked
-from .._data.observations import Given, weight_unit
+from .._data.observations import Given, weight_divisor
 from .._training.history import History
 from .._training.optimizers import Optimizer
 from .._training.quasi_newton import QuasiNewton
@@ -225,8 +225,8 @@ class BaseMLP(Fitted):
         self, rows: Rows, loss: TermwiseLoss | None, validation: Any, incremental: bool
     ) -> None:
         network, count, alpha = self._network, rows.X.shape[0], self.alpha
-        if rows.weights is not None and (unit := weight_unit(abs(rows.weights).max())) != 1:
-            rows, alpha = rows._replace(weights=rows.weights / unit), alpha / unit
+        if rows.weights is not None and (divisor := weight_divisor(abs(rows.weights).max())) != 1:
+            rows, alpha = rows._replace(weights=rows.weights / divisor), alpha / divisor
         size = 200 if self.batch_size == "auto" else int(self.batch_size)
         if size > count and self.batch_size != "auto":
             message = "Got `batch_size` less than 1 or larger than sample size. It is going to be "

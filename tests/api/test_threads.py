@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fastbp._calls import predictions as outputs
+from fastbp._calls import predictions
 
 from ..helpers import Case, parameters
 
@@ -38,7 +38,7 @@ class Interrupted:
 def test_a_prediction_that_an_epoch_interrupts_is_of_one_set_of_weights(monkeypatch, into):
     network = CASE.network("numpy")
     monkeypatch.setattr(network._model.engine, "chunk_rows", 100)
-    monkeypatch.setattr(outputs, "PIECE_ELEMENTS", 300)
+    monkeypatch.setattr(predictions, "WRITTEN_ELEMENTS", 300)
     before, got = network.predict(X), network.predict(Interrupted(network), out=into)
     assert np.array_equal(got, network.predict(X))
     assert not np.array_equal(got, before)

@@ -127,7 +127,7 @@ def test_a_commit_does_not_overtake_a_readers_copy(cupy):
     model = CASE.network("cupy")._model
     before = model.theta.get()
     with cupy.cuda.Stream(non_blocking=True) as readers:
-        copy = model._whole_theta(sees_trials=False)
+        copy = model.whole_theta(sees_trials=False)
     model.commit(model.theta + 1, model.progress)
     assert_close(copy.get(readers), before, 0)
 

@@ -12,7 +12,7 @@ import pytest
 
 import fastbp
 from fastbp._data import buckets, lazy, on_disk, temporary, windows
-from fastbp._data.observations import observe
+from fastbp._data.observations import Given, observe, shaped_rows
 from fastbp_kernels import engine
 
 from ..helpers import Case, assert_close, assert_same_gradients, parameters
@@ -109,7 +109,9 @@ def test_sorted_rows_train_as_they_do_in_memory(store, monkeypatch):
 
 def dataset(rows, labels):
     model = fastbp.Network([rows.shape[1], 1], backend="numba")._model
-    observations = observe(model.plan, model.backend, rows, labels)
+    observations = observe(
+        model.plan, model.backend, shaped_rows(model.plan, model.backend, Given(rows, labels))
+    )
     return on_disk.OnDisk(model.engine, observations, lambda: observations)
 
 

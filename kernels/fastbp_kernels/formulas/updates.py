@@ -59,8 +59,8 @@ def clip(xp: Namespace, gradient: Quantity, limit: Quantity, prescale: Quantity)
     return (gradient * (share + (norm - norm)),)
 
 
-def rescale(xp: Namespace, gradient: Quantity, per_unit: Quantity) -> tuple[Quantity]:
-    return (gradient * per_unit,)
+def rescale(xp: Namespace, gradient: Quantity, per_magnitude: Quantity) -> tuple[Quantity]:
+    return (gradient * per_magnitude,)
 
 
 def decay(xp: Namespace, w: Quantity, shrinkage: Quantity) -> tuple[Quantity]:
@@ -122,7 +122,7 @@ PENALTY = Stage(
     summed=True,
 )
 CLIP = Stage(clip, (GRADIENT,), (GRADIENT,), ("limit", "prescale"))
-RESCALE = Stage(rescale, (GRADIENT,), (GRADIENT,), ("per_unit",))
+RESCALE = Stage(rescale, (GRADIENT,), (GRADIENT,), ("per_magnitude",))
 DECAY = Stage(decay, (THETA,), (THETA,), ("shrinkage",), weights_only=True)
 DESCENT = Stage(descent, (THETA, GRADIENT), (THETA,), ("rate",))
 MOMENTUM = Stage(
