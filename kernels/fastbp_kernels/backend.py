@@ -112,14 +112,14 @@ class ArrayBackend(ABC):
 
     def empty_beside(self, X: Array, width: int, dtype: DType) -> Array:
         """A row for each of X's, living where X does."""
-        return self.module_of(X).empty((len(X), width), dtype)
+        return np.empty((len(X), width), dtype)
 
     def to_host(self, array: Array) -> Array:
         return array
 
     def beside(self, original: Array, result: Array) -> Array:
         """`result`, living where `original` does."""
-        return self.to_host(result) if self.module_of(original) is np else self.xp.asarray(result)
+        return result
 
     def divided(self, jobs: int) -> tuple[int, "ArrayBackend"]:
         """How many of so many independent jobs can run side by side, and the backend for each."""

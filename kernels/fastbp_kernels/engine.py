@@ -206,6 +206,8 @@ class Engine(ABC):
         if not len(rows.X):
             return self.xp.zeros(self.plan.size, self.plan.dtype), 0.0
         gradient = self.xp.empty(self.plan.size, self.plan.dtype)
+        if len(rows.X) <= self.chunk_rows and self._reads_all(rows):
+            return gradient, self._gradient(theta, rows, coefficients, gradient, dX)
         exact, total, own = None, 0.0, coefficients
         for span, chunk, part in self._chunks(rows, dX):
             if span.start:
@@ -330,7 +332,7 @@ class Engine(ABC):
         """One epoch of each network. Returns their costs."""
         costs = []
         for training, order, table in zip(trainings, orders, tables, strict=True):
-            if all(map(self._reads, rows.arrays)):
+            if self._reads_all(rows):
                 costs.append(self._steps(training, rows, order, table))
             else:
                 pieces = self._copied_pieces(rows, order, training.batch_size)
@@ -361,11 +363,7 @@ class Engine(ABC):
 
     def _chunks(self, rows: Rows, out: Array = None) -> Iterator[tuple[slice, Rows, Array]]:
         """Each chunk's place, its rows, and its part of `out`."""
-        count, size = len(rows.X), self._rows_at_once(rows.X)
-        if 0 < count <= size and all(map(self._reads, rows.arrays)):
-            yield slice(0, count), rows, out
-            return
-        for span in spans(count, size):
+        for span in spans(len(rows.X), self._rows_at_once(rows.X)):
             yield span, rows.select(span), None if out is None else out[span]
 
     def _rows_at_once(self, X: Array) -> int:
@@ -374,6 +372,9 @@ class Engine(ABC):
         if isinstance(X, SparseRows):  # It may be so wide that even a few dense rows are large.
             return min(self.chunk_rows, max(CONVERTED_ELEMENTS, self.plan.size) // X.width or 1)
         return min(self.chunk_rows, max(FEWEST_IN_CHUNK, CONVERTED_ELEMENTS // X.shape[1]))
+
+    def _reads_all(self, rows: Rows) -> bool:
+        return all([array is None or self._reads(array) for array in rows])  # noqa: C419
 
     def _reads(self, array: Array) -> bool:
         """Whether the engine can read the array where it is, with no conversion."""

@@ -168,7 +168,7 @@ class CpuEngine(ArrayEngine):
         is_lazy = plan.lookups and lookups.lazily_updated(
             plan, tasks.gradient(plan, rows.observed, False), training.stages
         )
-        is_one_run = all(map(self._reads, rows.arrays))
+        is_one_run = self._reads_all(rows)
         return training if is_one_run and not is_lazy else training.in_place()
 
     def update(
@@ -278,7 +278,8 @@ class CpuEngine(ArrayEngine):
         return max(1, min(1 << 14, steps))
 
     def _reads(self, array: Array) -> bool:
-        return super()._reads(array) and array.dtype in READABLE
+        is_plain = isinstance(array, np.ndarray) or (self.plan.sparse and type(array) is SparseRows)
+        return is_plain and array.dtype in READABLE
 
     def _arrays(self, rows: Rows, batch: int, **others: Array) -> dict[str, Array]:
         """A program's arguments."""

@@ -101,6 +101,12 @@ class CudaBackend(ArrayBackend):
     def to_host(self, array: Array) -> Array:
         return array.get() if self.holds(array) else array
 
+    def empty_beside(self, X: Array, width: int, dtype: DType) -> Array:
+        return self.module_of(X).empty((len(X), width), dtype)
+
+    def beside(self, original: Array, result: Array) -> Array:
+        return self.to_host(result) if self.module_of(original) is np else self.xp.asarray(result)
+
     def active(self) -> AbstractContextManager[None]:
         return self.card.active()
 

@@ -118,7 +118,7 @@ class CudaEngine(ArrayEngine):
     def networks_at_once(self, rows: Rows, batch_size: int, stages: Stages) -> int:
         batch_elements = batch_size * sum(self.plan.widths)
         most = min(replay.MOST_ELEMENTS // batch_elements, MOST_STACKED_ROWS // len(rows.X), 0xFFFF)
-        if most < 2 or not all(map(self._reads, rows.arrays)):
+        if most < 2 or not self._reads_all(rows):
             return 1
         fused = self._kernels(rows.observed, stages).fused
         return most if fused and not isinstance(routing.along_members(fused, stages), str) else 1

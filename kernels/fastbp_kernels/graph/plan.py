@@ -73,7 +73,7 @@ class Plan:
     def n_out(self) -> int:
         return self.widths[-1]
 
-    @property
+    @cached_property
     def prediction_width(self) -> int:
         _, reverse, forward = self.query
         return (len(reverse) * self.n_in or self.n_out) * max(1, len(forward))

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..forks import cached_property
+
 Initialiser: TypeAlias = Callable[[np.random.Generator, Any], None]
 """Fills a flat array with a slot's first values."""
 
@@ -35,11 +37,11 @@ class Slot:
     transposed: bool = False
     """Whether this matrix is stored column-major. That does not change the shape of its `view`."""
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def stop(self) -> int:
         return self.start + self.size
 
