@@ -51,6 +51,11 @@ def with_own_clock_last(clocks: Clocks, schedule: Schedule) -> Clocks:
     for place, clock in reversed(list(enumerate(clocks))):
         if clock.coarse in (None, new.coarse) and (found := _carried_on(clock, new)):
             return *clocks[:place], *clocks[place + 1 :], found
+    if coarse_digest(schedule) != new.coarse:
+        raise ValueError(
+            "a schedule must depend on the epoch and not on how often it is called, got two rates "
+            "for one epoch"
+        )
     return *clocks[1 - MOST_CLOCKS :], new._replace(fine=new.fine or _digest(schedule, FINE_EPOCHS))
 
 

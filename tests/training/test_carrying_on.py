@@ -55,6 +55,12 @@ def test_an_equal_schedule_carries_on_through_a_file_and_past_another(tmp_path):
     assert np.array_equal(parameters(network), parameters(unbroken))
 
 
+def test_a_schedule_that_decays_with_each_call_is_refused():
+    rates = (0.1 * 0.99**call for call in range(10**6))
+    with pytest.raises(ValueError, match="not on how often it is called"):
+        CASE.network("numpy").fit(X, Y, optimizer=fastbp.SGD(lambda epoch: next(rates)))
+
+
 def dropping_after(last):
     """Between epochs 19 and 30, its coarse digest does not depend on `last`."""
     return lambda epoch: 0.1 if epoch < last else 0.01
