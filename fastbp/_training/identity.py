@@ -93,7 +93,10 @@ class Identity:
             if not (self._owns_last_clock(snapshot) if has_run else is_as_at_start):
                 if not (is_as_at_start and snapshot.progress.clocks[-1].fine is None):
                     return "its schedule differs", None
-                doubts.append("its schedule was changed while it ran, and is now as at the start")
+                doubts.append(
+                    "its schedule was changed while it ran, and is now as at the start (change it "
+                    "again first, since no file holds what it reads)"
+                )
         if difference := self._other_settings(settings) or self._other_rows(record):
             return difference, None
         for name, what in (
