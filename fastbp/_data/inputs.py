@@ -51,6 +51,8 @@ def as_masked(value: Any) -> Array:
     """
     if hasattr(value, "__dask_graph__"):
         value = value.compute()
+    if isinstance(value, list | tuple) and value and _is_bfloat16(value[0]):
+        value = [_as_float32(row) if _is_bfloat16(row) else row for row in value]
     if isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value)):
         return np.ma.stack(value)
     return np.asanyarray(_as_float32(value) if _is_bfloat16(value) else value)

@@ -172,6 +172,7 @@ def test_bfloat16_is_a_real_dtype(library, is_large, monkeypatch):
     nets[0].fit(given, in_bfloat16(library, Y), epochs=2)
     nets[1].fit(exact, Y, epochs=2)
     assert np.array_equal(*map(parameters, nets))
+    assert np.array_equal(nets[0].predict(list(given[:3])), nets[1].predict(exact[:3]))
     assert np.array_equal(fastbp.Scaled(given).mean, fastbp.Scaled(exact).mean)
     for model in (nets[0], MLPRegressor(max_iter=1), TabularRegressor(effort=0.02)):
         model.fit(exact, Y)
