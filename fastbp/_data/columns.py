@@ -39,6 +39,8 @@ class Columns(NamedTuple):
 
     def matched(self, X: Any, y: Any = None) -> tuple[Any, Any]:
         """With the columns of frames in the remembered order. X loses any that are not needed."""
+        refuse_misplaced_in_rows("X", X, self.X)
+        refuse_misplaced_in_rows("y", y, self.y)
         if (places := self._places_in(X)) is not None:
             X = _selected(X, places)
         given = names_of(y)
@@ -118,6 +120,21 @@ def names_side_by_side(parts: Iterable[tuple[Names, int]]) -> Names:
     counts = Counter(names)
     names = [name if counts[name] == 1 else None for name in names]
     return None if set(names) == {None} else tuple(names)
+
+
+def refuse_misplaced_in_rows(argument: str, rows: Any, known: Names) -> None:
+    """A list of rows goes by position, so Series or named tuples in it must not say otherwise."""
+    if not (known and isinstance(rows, list | tuple)):
+        return
+    named = (row for row in rows if hasattr(row, "_fields") or hasattr(row, "iloc"))
+    for names in {tuple(row.index if hasattr(row, "iloc") else row._fields) for row in named}:
+        for place, name in enumerate(names):
+            if name in known and known[place : place + 1] != (name,):
+                raise ValueError(
+                    f"{argument} has rows with {name!r} as column {place}, but it was column "
+                    f"{known.index(name)} in fit: pass a frame to go by name, or plain lists to go "
+                    "by position"
+                )
 
 
 def column_at(frame: Any, place: int) -> Any:

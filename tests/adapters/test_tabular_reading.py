@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score
 
+from fastbp import Network
 from fastbp.sklearn import TabularClassifier, TabularRegressor
 from fastbp.sklearn._tabular.frames import Frame
 from fastbp.sklearn._tabular.reader import Reader
@@ -496,3 +497,68 @@ def test_masked_cells_of_any_dtype_are_gaps(dtype):
     got = reader.read(Frame(np.ma.array(values, mask=np.arange(30) == 4)), "").numbers
     table.numbers[4] = np.nan
     assert np.array_equal(got, table.numbers, equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", ["Timedelta", "timedelta64"])
+def test_a_duration_is_one_category_whichever_library_wrote_it(kind):
+    pd = pytest.importorskip("pandas")
+    plain = [datetime.timedelta(hours=12 * (i % 5)) for i in range(30)]
+    others = [pd.Timedelta(each) if kind == "Timedelta" else np.timedelta64(each) for each in plain]
+    fitted = Fitted(plain, "category")
+    assert len(set(fitted.values)) == 5
+    assert fitted.read(*others) == fitted.values
+
+
+def test_numpy_durations_in_a_list_are_days():
+    assert Fitted([np.timedelta64(6 * i, "h") for i in range(8)]).values == [
+        i / 4 for i in range(8)
+    ]
+
+
+def test_a_float32_category_matches_its_printed_value():
+    fitted = Fitted(np.float32([0.1, 0.2, 0.3] * 5).tolist(), "category")
+    assert fitted.read(0.1, "0.2", np.float32(0.3), 0.1000001) == [0, 1, 2, -1]
+
+
+def test_a_time_needs_a_zone_if_all_had_one_in_fit():
+    fitted = Fitted([f"2020-01-01 {hour:02}:00+09:00" for hour in range(24)])
+    assert fitted.read("2020-01-01 11:00Z") == [fitted.values[20]]
+    with pytest.raises(ValueError, match="may be local or in UTC"):
+        fitted.read("2020-01-01 20:00")
+
+
+def test_months_that_look_like_numbers_have_two_readings():
+    months = [f"{i % 12 + 1:02}.{2018 + i // 12}" for i in range(24)]
+    with pytest.raises(ValueError, match="can be read in two ways"):
+        Fitted(months)
+    assert Fitted(months, "date").values[:1] == days([datetime.datetime(2018, 1, 1)])
+
+
+@pytest.mark.parametrize("form", ["{},50-", "A-{}", "May-{:02}"])
+def test_a_target_whose_dash_may_be_a_sign_is_refused(form):
+    with pytest.raises(ValueError, match="may or may not be a sign"):
+        TabularRegressor().fit(np.eye(12), [form.format(i + 1) for i in range(12)])
+
+
+def test_a_spreadsheets_error_is_no_class():
+    with pytest.raises(ValueError, match="in row 2"):
+        TabularClassifier().fit(np.eye(4), ["a", "b", "#DIV/0!", "a"])
+
+
+def test_score_and_predict_go_by_what_fit_saw():
+    pd = pytest.importorskip("pandas")
+    X = pd.DataFrame(RANDOM.standard_normal((40, 2)), columns=["a", "b"])
+    y = pd.DataFrame({"mass": [f"{i} kg" for i in range(40)], "count": range(0, -400, -10)})
+    model = TabularRegressor(effort=0.05, backend="numpy").fit(X, y)
+    bare = np.column_stack([np.arange(40), y["count"]])
+    assert model.score(X, y[["count", "mass"]]) == model.score(X, y) == model.score(X, bare)
+    with pytest.raises(ValueError, match="like '#kg', got '#g'"):
+        model.score(X, y.assign(mass=[f"{i}000 g" for i in range(40)]))
+    assert model.predict([X.iloc[3]]) == pytest.approx(model.predict(X[3:4]))
+    for rows in [X[["b", "a"]].iloc[3]], list(X[["b", "a"]].itertuples(index=False)):
+        with pytest.raises(ValueError, match="'b' as column 0, but it was column 1"):
+            model.predict(rows)
+    network = Network([2, 1], backend="numpy")
+    network.fit(X, np.arange(40), epochs=1)
+    with pytest.raises(ValueError, match="'b' as column 0, but it was column 1"):
+        network.predict(rows)

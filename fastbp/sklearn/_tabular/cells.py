@@ -15,10 +15,13 @@ Kind: TypeAlias = Literal[
     "number", "decimal-comma number", "date", "day-first date", "category", "words", "identifier"
 ]
 
-GAPS = frozenset(
+SPREADSHEET_ERRORS = frozenset(
+    ["#na", "#n/a", "#n/a n/a", "#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"]
+)
+GAPS = SPREADSHEET_ERRORS.union(
     ["", "?", "-", "–", "—", ".", "na", "n/a", "nan", "-nan", "nat", "none", "null", "<na>"]
-) | {"#na", "#n/a", "#n/a n/a", "#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"}
-"""Text that stands for a missing value, in lower case. The second set is from spreadsheets."""
+)
+"""Text that stands for a missing value, in lower case."""
 
 
 class CellError(ValueError):
@@ -34,6 +37,8 @@ class Column(NamedTuple):
     """Each value's position in the caller's X, for error messages."""
     is_categorical: bool = False
     """Whether the frame's dtype says so."""
+    zone: str | None = None
+    """That of a frame's dtype for times. The values are then in UTC."""
 
     def select(self, rows: Array) -> Self:
         return self._replace(values=self.values[rows], rows=np.asarray(self.rows)[rows])
@@ -43,7 +48,10 @@ class Column(NamedTuple):
         values = self.values
         if values.dtype.kind in "Mm":  # Python has no dates or durations in nanoseconds.
             values = values.astype(f"{values.dtype.kind}8[us]")
-        return [text_of(cell) if cell.__hash__ is None else cell for cell in values.tolist()]
+        cells = values.tolist()
+        if np.timedelta64 in set(map(type, cells)):
+            cells = [c.astype("m8[us]").item() if type(c) is np.timedelta64 else c for c in cells]
+        return [text_of(cell) if cell.__hash__ is None else cell for cell in cells]
 
     def map(self, read: Callable[[Any], T]) -> list[T]:
         """Read each distinct cell once, and add the row and the column to any `CellError`."""
@@ -65,7 +73,7 @@ def text_of(cell: Any) -> str:
         return cell.strip()
     if isinstance(cell, bytes):
         return cell.decode(errors="replace").strip()
-    if isinstance(cell, int | np.integer | np.bool_):
+    if not isinstance(cell, np.timedelta64) and isinstance(cell, int | np.integer | np.bool_):
         return str(int(cell))
     if isinstance(cell, float | np.floating) and cell.is_integer() and not is_rounded(cell):
         return str(int(cell))

@@ -48,6 +48,8 @@ class DateFormat:
     """Whether years have four digits. The century of the others is unknown, so the two are never
     mixed, except by older pickles, which have None and their own `last_year`."""
     last_year: int = LAST_YEAR
+    needs_zone: bool = False
+    """Whether all times had a zone, and not only UTC. A bare one may then be local or in UTC."""
 
     @classmethod
     def settle(cls, column: Column, kind: Kind | None, gap_words: tuple[str, ...]) -> Self:
@@ -55,14 +57,17 @@ class DateFormat:
         cells = [] if column.values.dtype.kind == "M" else column.map(text_of)
         texts = {text: text for text in cells}
         orders = best_readings(column, texts, ORDERS, kind, moment_of)
-        years = {text: moment.year for text in texts if (moment := moment_of(text, orders[0]))}
+        moments = {text: moment for text in texts if (moment := moment_of(text, orders[0]))}
+        years = {text: moment.year for text, moment in moments.items()}
+        offsets = {moment.utcoffset() for moment in moments.values()}
+        needs_zone = column.zone not in (None, "UTC") or (any(offsets) and None not in offsets)
         short = [year for text, year in years.items() if str(year) not in text]
         if short and max(short) - min(short) > 50:
             raise ValueError(
                 f"the column {column.name!r} can be read in two ways, as {max(short) % 100:02} may "
                 f"come before or after {min(short) % 100:02}: write its years with four digits"
             )
-        return cls(tuple(orders), gap_words, has_century=2 * len(short) <= len(years))
+        return cls(tuple(orders), gap_words, 2 * len(short) <= len(years), needs_zone=needs_zone)
 
     @property
     def kind(self) -> Kind:
@@ -70,7 +75,8 @@ class DateFormat:
 
     def read(self, column: Column) -> list[Array]:
         """Four columns: the days since 1970, and the place in the year, the week and the day."""
-        if column.values.dtype.kind == "M" and self.has_century is not False:
+        is_complete = self.has_century is not False and (column.zone or not self.needs_zone)
+        if column.values.dtype.kind == "M" and is_complete:
             days = (column.values - np.datetime64(EPOCH)) / np.timedelta64(1, "D")
         else:
             days = np.array(column.map(self.read_cell))
@@ -89,6 +95,8 @@ class DateFormat:
         (moment,) = moments
         if self.has_century not in (None, str(moment.year) in text):
             raise CellError(f"must write every year with {4 if self.has_century else 2} digits")
+        if self.needs_zone and moment.tzinfo is None:
+            raise CellError("had zones in fit, so a time with none may be local or in UTC")
         return days_of(moment)
 
 

@@ -15,6 +15,7 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import spans
 
 from ... import _arguments
+from ..._data.columns import Columns, Names, names_of, refuse_misplaced_in_rows
 from ..._data.inputs import unmasked
 from ..._data.observations import by_label
 from . import old_pickles, targets
@@ -37,6 +38,8 @@ class _CheckedInput(NamedTuple):
     y: Array
     weights: Array
     groups: Array | None
+    of_targets: dict[str, Any]
+    """The attributes by which `score` reads y."""
 
 
 class _Tabular(BaseEstimator):  # type: ignore[misc]
@@ -46,6 +49,9 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
     backend: str
     threads: int | None
     _reader: Reader
+    _target_names: Names = None
+    _target_forms: tuple[str, ...] = ()
+    """The text around each target's numbers, such as "$#". Older pickles have neither."""
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -68,8 +74,11 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
-        frame = Frame(X)
-        y = targets.numbers(y) if isinstance(self, RegressorMixin) else targets.labels(y)
+        frame, of_targets = Frame(X), dict[str, Any](_target_names=names_of(y))
+        if isinstance(self, RegressorMixin):
+            y, of_targets["_target_forms"] = targets.numbers(y)
+        else:
+            y = targets.labels(y)
         weights = np.ones(len(y))
         if (sample_weight := unmasked("sample_weight", sample_weight)) is not None:
             weights = check_array(
@@ -86,7 +95,7 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
             notes += targets.far_rows(y[kept], np.flatnonzero(kept))
         for note in notes:
             warnings.warn(note, stacklevel=3)
-        return _CheckedInput(reader, table, y[kept], weights[kept], groups)
+        return _CheckedInput(reader, table, y[kept], weights[kept], groups, of_targets)
 
     def _end_fit(self, reader: Reader, **learned: Any) -> Self:
         """Nothing changes before this, so a fit that fails leaves the last one whole."""
@@ -118,9 +127,13 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
         )
         return encoded.features, recipe.run()
 
+    def _in_fitted_order(self, y: Any) -> Any:
+        return Columns(y=self._target_names).matched(None, y)[1]
+
     def _row_blocks(self, X: Any) -> Iterator[Table]:
         """X, in blocks that bound the memory which the features take."""
         check_is_fitted(self)
+        refuse_misplaced_in_rows("X", X, self._reader.names)
         table = self._reader.read(Frame(X), type(self).__name__)
         return map(table.select, spans(len(table.numbers), BLOCK_ROWS))
 
@@ -182,7 +195,7 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
         -------
         self
         """
-        reader, table, y, weights, groups = self._start_fit(X, y, sample_weight, groups)
+        reader, table, y, weights, groups, of_targets = self._start_fit(X, y, sample_weight, groups)
         columns, every_classes, models = y.reshape(len(y), -1).T, [], []
         class_weights = self.class_weight
         if not isinstance(class_weights, list):
@@ -206,7 +219,7 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
             models.append(self._trained(reader, rows, outputs=max(2, len(classes))))
             every_classes.append(classes)
         classes_ = every_classes if len(columns) > 1 else every_classes[0]
-        return self._end_fit(reader, classes_=classes_, _models=models)
+        return self._end_fit(reader, classes_=classes_, _models=models, **of_targets)
 
     def predict_proba(self, X: Any) -> Any:
         """The probability of each class.
@@ -246,7 +259,7 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows whose every label is right. Labels are matched as categories are."""
-        y, predicted = targets.labels(y), self.predict(X)
+        y, predicted = targets.labels(self._in_fitted_order(y)), self.predict(X)
         if (len(y), y.size) != (len(predicted), predicted.size):
             raise ValueError(f"y must have shape {predicted.shape}, got {y.shape}")
         columns, is_right = (each.reshape(len(y), -1).T for each in (y, predicted)), True
@@ -322,12 +335,12 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
         -------
         self
         """
-        reader, table, y, weights, groups = self._start_fit(X, y, sample_weight, groups)
+        reader, table, y, weights, groups, of_targets = self._start_fit(X, y, sample_weight, groups)
         rows = TrainingRows.merged(table, y.reshape(len(y), -1), weights, groups)
         standardised, mean, spread = targets.standardised(rows.y, rows.weights)
         model = self._trained(reader, rows._replace(y=standardised), outputs=len(mean))
         return self._end_fit(
-            reader, _model=model, _mean=mean, _spread=spread, _row_shape=y.shape[1:]
+            reader, _model=model, _mean=mean, _spread=spread, _row_shape=y.shape[1:], **of_targets
         )
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -362,7 +375,9 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², with y read as in `fit`."""
         weights = unmasked("sample_weight", sample_weight)
-        return float(super().score(X, targets.numbers(y), weights))
+        y, forms = targets.numbers(self._in_fitted_order(y))
+        targets.refuse_other_forms(forms, self._target_forms)
+        return float(super().score(X, y, weights))
 
     def _onnx_graph(self) -> Any:
         from .export import regressor_graph  # It needs the onnx package.

@@ -86,7 +86,7 @@ class Frame:
         if (values.dtype.kind == "f" and not dtype.is_float()) or dtype.is_nested():
             values = _objects(series.to_list())
         is_categorical = isinstance(dtype, narwhals.Categorical | narwhals.Enum)
-        return Column(name, values, rows, is_categorical)
+        return Column(name, values, rows, is_categorical, getattr(dtype, "time_zone", None))
 
     def column_named(self, name: Name) -> Column:
         if self._records is None:

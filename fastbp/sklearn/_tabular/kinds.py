@@ -26,6 +26,8 @@ SAMPLE = 300
 CODE = re.compile(r"[^\W\d](?:[^\W\d]|[- ])*\d+")
 """Such as A-17 or shop 12, where the digits may be part of a name."""
 
+MONTH_OR_NUMBER = re.compile(r"(0[1-9]|1[0-2])\.(19|20)\d\d")
+
 
 @dataclass(frozen=True)
 class Ignored:
@@ -76,6 +78,11 @@ def _kind_of(column: Column, counts: Counter[str], words: tuple[str, ...]) -> Ki
     sample = sample[:: len(sample) // SAMPLE + 1]
     # Among many values, the cells that do not fit are mistakes, and the format will name them.
     enough = sum(counts[text] for text in sample) * (1 if has_few_values else 0.5)
+    if all(map(MONTH_OR_NUMBER.fullmatch, sample)) and any(text[0] == "0" for text in sample):
+        raise ValueError(
+            f"the column {column.name!r} can be read in two ways, as {sample[0]!r} is a month with "
+            f"kinds={{{column.name!r}: 'date'}} and a number with 'number'"
+        )
     amounts = {text: each for text in sample if (each := amount_of(text))}
     affixes = {t: x.affix for t, x in amounts.items() if any(x.value(m) is not None for m in MARKS)}
     dates = [t for t in sample if affixes.get(t) != PLAIN and any(moment_of(t, o) for o in ORDERS)]

@@ -1,6 +1,5 @@
 """Categories and free text, which read the same in any spacing and under any dtype."""
 
-import functools
 import re
 import unicodedata
 from collections import defaultdict
@@ -11,6 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fastbp_kernels.aliases import Array
+from fastbp_kernels.forks import cached_property
 
 from .cells import GAPS, CellError, Column, Kind, is_rounded, text_of
 
@@ -21,6 +21,10 @@ MOST_WORDS, FEWEST_USES = 128, 5
 """A word or a spelling with fewer uses than the second is rare."""
 
 PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
+DURATION = re.compile(r"(?:(-?\d+) days?,? \+?)?(\d\d?)(:\d\d:\d\d(?:\.\d+)?)")
+"""Python and pandas write one differently."""
+
+LONG_FRACTION = re.compile(r"-?\d{1,7}\.\d{4,}(e-\d\d)?")
 WORD = re.compile(r"\w\w+")
 NEEDLESS_ENDING = re.compile(r"(\.|(?<=\d)\.0|[ tT]00:00:00)$")
 """A full stop, or what a whole number or a date gains when it is written from another dtype."""
@@ -77,7 +81,7 @@ class CategoryFormat:
             codes = next(filter(None, (index.get(("folded", gap)) for gap in sorted(GAPS))), None)
         return min(codes) if codes and len(codes) == 1 else UNSEEN
 
-    @functools.cached_property
+    @cached_property
     def _index(self) -> dict[tuple[str, object], set[int]]:
         """The codes that each label has: as it is, in any letter case, and as a number."""
         index = defaultdict[tuple[str, object], set[int]](set)
@@ -133,7 +137,13 @@ def folded(text: str) -> str:
 
 def _label(text: str) -> str:
     """What the spellings of one category have in common, but for letter case."""
-    label = NEEDLESS_ENDING.sub("", " ".join(unicodedata.normalize("NFKC", text).split()))
+    text = " ".join(unicodedata.normalize("NFKC", text).split())
+    if duration := DURATION.fullmatch(text):
+        days, hours, rest = duration.groups("0")
+        text = f"{days} days {hours:0>2}{rest}"
+    elif LONG_FRACTION.fullmatch(text) and repr(float(single := np.float32(text))) == text:
+        text = str(single)  # A float32 of 0.1 becomes 0.10000000149011612 as a Python float.
+    label = NEEDLESS_ENDING.sub("", text)
     return {"true": "1", "false": "0"}.get(label.lower(), label)
 
 

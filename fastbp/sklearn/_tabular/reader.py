@@ -1,7 +1,6 @@
 """Reading a raw table as arrays, with the formats that `fit` settled for its columns."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, Self, get_args
 import numpy as np
 
 from fastbp_kernels.aliases import Array
+from fastbp_kernels.forks import cached_property
 
 from ... import _arguments
 from .amounts import NumberFormat
@@ -109,7 +109,7 @@ class Reader:
     def name_at(self, place: int) -> Name:
         return self.names[place] if self.names else place
 
-    @functools.cached_property
+    @cached_property
     def used(self) -> list[NumberFormat | DateFormat | CategoryFormat | WordsFormat]:
         """The formats of the columns in `order`."""
         formats = (self.formats[place] for place in self.order)
@@ -141,7 +141,7 @@ class Reader:
         formats = [STORED_FORMATS[key](**fields) for key, fields in stored["formats"]]
         return cls(stored["names"], formats, stored["order"])
 
-    @functools.cached_property
+    @cached_property
     def _has_only_plain_numbers(self) -> bool:
         return all(isinstance(each, NumberFormat) and each.is_plain for each in self.used)
 

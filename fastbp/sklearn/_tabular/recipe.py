@@ -4,7 +4,6 @@ The search trains each style on the same folds, and finds the blend with the lea
 The bag has the styles in that proportion, on other folds. All of them make the prediction.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastbp_kernels.aliases import Array
+from fastbp_kernels.forks import cached_property
 
 from ..._architecture.blocks import Scaled
 from ..._ensemble import Ensemble
@@ -270,7 +270,7 @@ class Recipe:
         # Two rows are enough to give `Scaled` any mean and spread.
         return Scaled([self._centre - 1 / sizes, self._centre + 1 / sizes])
 
-    @functools.cached_property
+    @cached_property
     def _centre(self) -> Array:
         return self.X.mean(axis=0, dtype=np.float64)
 

@@ -1,5 +1,6 @@
 """Checking y and the groups, and standardising a regressor's targets."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,27 +10,40 @@ from sklearn.utils import check_array
 from fastbp_kernels.aliases import Array
 
 from ..._data.inputs import unmasked
-from .amounts import NumberFormat
-from .cells import Column, text_of
+from .amounts import PLAIN, NumberFormat
+from .cells import SPREADSHEET_ERRORS, Column, text_of
 from .labels import CategoryFormat
 
 FAR = 5
 """A target is far from the others if the gap to them is so many times their whole range."""
 
+DOUBTFUL_MINUS = re.compile(r"^[^\W\d]+-\d|\d[.,]?-$")
+"""As in A-30, May-31 and 30,50-."""
+
 
 @np.errstate(invalid="ignore")  # scikit-learn checks y by its sum, which may overflow.
-def numbers(y: Any) -> Array:
-    """As float64. Text such as "$1,200.50" and durations are read as they would be in X."""
-    values = np.asarray(y := unmasked("y", y))
+def numbers(y: Any) -> tuple[Array, tuple[str, ...]]:
+    """As float64, and each column's affix. Text and durations are read as they would be in X."""
+    values, forms = np.asarray(y := unmasked("y", y)), ()
     if values.dtype.kind in "OUSMm" and values.ndim in (1, 2) and values.size:
-        columns = [_amounts(column) for column in values.reshape(len(y), -1).T]
+        columns, forms = zip(*map(_amounts, values.reshape(len(y), -1).T), strict=True)
         y = values = np.hstack(columns).reshape(values.shape)
     if values.dtype.kind == "f" and values.ndim:
         _refuse_gaps(np.isnan(values))
-    return check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
+    y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
+    return y, forms or (PLAIN,) * y[0].size
 
 
-def _amounts(cells: Array) -> Array:
+def refuse_other_forms(forms: tuple[str, ...], fitted: tuple[str, ...]) -> None:
+    """Bare numbers are in the unit that `predict` gives, whatever `fit` saw."""
+    for form, known in zip(forms, fitted, strict=False):
+        if form not in (PLAIN, known):
+            raise ValueError(
+                f"y must be bare numbers or written as in fit, like {known!r}, got {form!r}"
+            )
+
+
+def _amounts(cells: Array) -> tuple[Array, str]:
     column = Column("y", cells, range(len(cells)))
     message = "y must hold numbers, or amounts that are all written in one unambiguous way"
     try:
@@ -39,7 +53,11 @@ def _amounts(cells: Array) -> Array:
         raise ValueError(f"{message} (kinds= is for X alone): {error}") from None
     if codes:
         raise ValueError(f"{message}, got the forms {', '.join(map(repr, settled.affixes[:10]))}")
-    return values
+    (form,) = settled.affixes
+    if form != PLAIN:
+        for cell in filter(DOUBTFUL_MINUS.search, column.map(text_of)):
+            raise ValueError(f"{message}, got {cell!r}, where the - may or may not be a sign")
+    return values, form
 
 
 def far_rows(y: Array, rows: Array) -> Iterator[str]:
@@ -63,7 +81,8 @@ def labels(y: Any) -> Array:
     values = np.asarray(y, object if isinstance(y, list | tuple) else None)
     if values.dtype.kind in "OUSMm" and values.ndim:
         cells = Column("y", values.ravel(), range(values.size)).cells()
-        _refuse_gaps(np.reshape([not text_of(cell) for cell in cells], values.shape))
+        gaps = SPREADSHEET_ERRORS | {""}  # Other words for a gap, such as "None", may be classes.
+        _refuse_gaps(np.reshape([text_of(cell).lower() in gaps for cell in cells], values.shape))
     return check_array(y, dtype=None, ensure_2d=False, input_name="y")
 
 
