@@ -29,7 +29,7 @@ class Race(NamedTuple):
     ours: Callable[[], object]
     numpy: Callable[[], object] | None = None
     onnx_runtime: Callable[[], object] | None = None
-    count: int = 1
+    repeats: int = 1
     """How many times a call does what is named."""
 
 
@@ -59,7 +59,7 @@ def steps(workload: Workload) -> Iterator[Race]:
     yield Race(name, lambda: net.step(net.gradients(*batch), adam))
     yield Race("the same, with a schedule", lambda: net.step(net.gradients(*batch), falling))
     within = "the same step within `fit`"
-    yield Race(within, lambda: net.fit(X, y, epochs=1, batch_size=ROWS), count=STEPS)
+    yield Race(within, lambda: net.fit(X, y, epochs=1, batch_size=ROWS), repeats=STEPS)
 
 
 def epochs() -> Iterator[Race]:
@@ -68,9 +68,9 @@ def epochs() -> Iterator[Race]:
     def fit(epochs: int = EPOCHS, **options: Any) -> Callable[[], object]:
         return lambda: net.fit(X, y, epochs=epochs, batch_size=None, **options)
 
-    yield Race(f"a full-batch epoch on 150 rows, {IRIS.name}", fit(), count=EPOCHS)
-    yield Race("the same, with validation", fit(validation=(X, y)), count=EPOCHS)
-    yield Race("the same, with a callback", fit(callback=lambda history: None), count=EPOCHS)
+    yield Race(f"a full-batch epoch on 150 rows, {IRIS.name}", fit(), repeats=EPOCHS)
+    yield Race("the same, with validation", fit(validation=(X, y)), repeats=EPOCHS)
+    yield Race("the same, with a callback", fit(callback=lambda history: None), repeats=EPOCHS)
     yield Race("a whole call of `fit`, for one such epoch", fit(epochs=1))
 
 
