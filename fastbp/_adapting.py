@@ -1,4 +1,4 @@
-"""What the adapters to scikit-learn, PyTorch and ONNX may ask of a network beyond its methods."""
+"""All that the adapters to scikit-learn, PyTorch and ONNX may use beyond the public names."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +9,58 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.backend import on_host
 from fastbp_kernels.graph.plan import Plan
 
+from ._architecture.architecture import (
+    ActivationLike,
+    Architecture,
+    LayerLike,
+    LossLike,
+    initial_parameters,
+)
+from ._backends import Placement, open_backend
 from ._calls.gradients import Gradients, from_flat, to_flat
-from ._data.observations import Given
+from ._data.columns import Columns, Names, names_of, refuse_misplaced_in_rows
+from ._data.inputs import as_masked, refuse_out_of_range, refuse_query, unmasked
+from ._data.observations import Given, by_label, weight_divisor
+from ._exporting import ForwardOperations
 from ._network import Network
 from ._state.progress import Progress
+from ._storage.files import PathLike
+from ._storage.saving import write_atomically
 from ._training import fit as _fit
 from ._training.history import History
-from ._training.settings import FitSettings
+from ._training.optimizers import Batches
+from ._training.quasi_newton import QuasiNewton
+from ._training.settings import FitSettings, dropout_rates
+from ._training.threads import QUIET_BLAS
+
+__all__ = [
+    "QUIET_BLAS",
+    "ActivationLike",
+    "Architecture",
+    "Batches",
+    "Columns",
+    "ForwardOperations",
+    "Given",
+    "LayerLike",
+    "LossLike",
+    "Names",
+    "PathLike",
+    "Placement",
+    "QuasiNewton",
+    "as_masked",
+    "by_label",
+    "dropout_rates",
+    "initial_parameters",
+    "names_of",
+    "open_backend",
+    "refuse_misplaced_in_rows",
+    "refuse_out_of_range",
+    "refuse_query",
+    "unmasked",
+    "weight_divisor",
+    "write_atomically",
+]
+"""What the adapters share with the rest, besides the functions below."""
 
 
 def plan_of(network: Network) -> Plan:

@@ -13,7 +13,8 @@ import fastbp_kernels
 LAYERS = [
     ["fastbp.__main__", "fastbp.sklearn", "fastbp.torch"],
     ["fastbp.onnx"],
-    ["fastbp._adapting", "fastbp._ensemble", "fastbp._exporting"],
+    ["fastbp._adapting"],
+    ["fastbp._ensemble", "fastbp._exporting"],
     ["fastbp._network"],
     ["fastbp._operations", "fastbp._training"],
     ["fastbp._calls", "fastbp._storage"],
@@ -81,6 +82,16 @@ def test_no_cycle():
             graph[module] |= {imported, owner, f"{owner}.__init__"} & modules - {module}
     assert "fastbp._storage.files" in graph["fastbp._network"]
     graphlib.TopologicalSorter(graph).prepare()  # It raises an error that lists any cycle.
+
+
+def test_adapters_reach_inside_only_through_one_module():
+    adapters = "fastbp.sklearn", "fastbp.torch", "fastbp.onnx"
+    reached = {
+        imported.split(".")[1]
+        for module, imported in edges()
+        if module.startswith(adapters) and imported.startswith("fastbp._")
+    }
+    assert reached == {"_adapting", "_arguments"}
 
 
 def test_one_module_touches_cupy():

@@ -3,10 +3,8 @@
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-from .._ensemble import Ensemble
-from .._network import Network
-from .._storage.files import PathLike
-from .._storage.saving import write_atomically
+from .. import Ensemble, Network
+from .._adapting import PathLike, write_atomically
 from ._graphs import mean_graph, model_of, network_graph, refuse_too_large
 
 __all__ = ["export"]

@@ -8,8 +8,8 @@ from onnx import compose, helper, numpy_helper
 
 from fastbp_kernels.graph import tasks
 
+from .. import Network
 from .._adapting import parameters_of, plan_of
-from .._network import Network
 from ._operations import OnnxOperations
 
 OPSET, OPSET_WITH_XOR = 17, 18

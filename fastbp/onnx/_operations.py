@@ -13,7 +13,7 @@ from fastbp_kernels.formulas.tracing import Expression, Instruction, expression_
 from fastbp_kernels.graph.indexing import ArrayLibrary, Corners, Indexing, Nonzeros
 from fastbp_kernels.graph.slots import Slot
 
-from .._exporting import ForwardOperations
+from .._adapting import ForwardOperations
 from ._arithmetic import Arithmetic, Term
 
 _NATIVE = {

@@ -9,9 +9,8 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.formulas.losses import LOSSES
 
-from .._adapting import flat_parameters, plan_of
-from .._architecture.architecture import LossLike
-from .._network import Network
+from .. import Network
+from .._adapting import LossLike, flat_parameters, plan_of
 
 
 class Attributes(NamedTuple):

@@ -17,14 +17,8 @@ from fastbp_kernels.engine import Rows
 from fastbp_kernels.formulas.losses import LOSSES, TermwiseLoss
 from fastbp_kernels.graph.slots import uniform
 
-from .. import _adapting
-from .._architecture.architecture import LossLike
-from .._data.inputs import unmasked
-from .._data.observations import Given, weight_divisor
-from .._training.history import History
-from .._training.optimizers import Optimizer
-from .._training.quasi_newton import QuasiNewton
-from .._training.settings import dropout_rates
+from .. import History, Optimizer, _adapting
+from .._adapting import Given, LossLike, QuasiNewton, dropout_rates, unmasked, weight_divisor
 from ._conventions import Batching, Solver, batch_mean, conventional_loss, scipy_lbfgs
 from ._fitted import ACCEPTED, Fitted
 from ._settings import hidden_widths

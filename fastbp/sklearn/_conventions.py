@@ -16,10 +16,8 @@ from fastbp_kernels.formulas.activations import IDENTITY, SIGMOID, ActivationFor
 from fastbp_kernels.formulas.losses import LOSSES, TermwiseLoss
 from fastbp_kernels.formulas.updates import ADAM, MOMENTUM
 
-from .._adapting import flat_parameters, set_flat_parameters
-from .._network import Network
-from .._training.optimizers import Batches, Optimizer
-from .._training.threads import QUIET_BLAS
+from .. import Network, Optimizer
+from .._adapting import QUIET_BLAS, Batches, flat_parameters, set_flat_parameters
 from ..schedules import Schedule
 
 

@@ -16,10 +16,8 @@ from sklearn.utils.multiclass import type_of_target, unique_labels
 
 from fastbp_kernels.aliases import Array
 
-from .._architecture.architecture import LossLike
-from .._data.inputs import unmasked
-from .._data.observations import by_label
-from .._formulas import CrossEntropy
+from .. import CrossEntropy
+from .._adapting import LossLike, by_label, unmasked
 from ._base import BaseMLP
 
 

@@ -11,8 +11,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastbp_kernels.aliases import Array
 
-from .._data.inputs import unmasked
-from .._network import Network
+from .. import Network
+from .._adapting import unmasked
 from ._attributes import Attributes, Served, copying, sharing
 from ._settings import Settings
 

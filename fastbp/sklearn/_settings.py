@@ -12,11 +12,8 @@ from sklearn.utils._param_validation import InvalidParameterError
 
 from fastbp_kernels.formulas.activations import ELEMENTWISE
 
-from .. import _arguments
-from .._formulas import Activation
-from .._training.optimizers import Optimizer
-from .._training.quasi_newton import QuasiNewton
-from .._training.settings import dropout_rates
+from .. import Activation, Optimizer, _arguments
+from .._adapting import QuasiNewton, dropout_rates
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._adapting import parameters_of, plan_of
-from .._architecture.architecture import LossLike
-from .._ensemble import Ensemble
-from .._network import Network
+from .. import Ensemble, Network
+from .._adapting import LossLike, parameters_of, plan_of
 from ._operations import MODULES
 from ._sequential import as_sequential
 

@@ -18,7 +18,8 @@ from fastbp_kernels.formulas.losses import UPSTREAM
 from fastbp_kernels.graph.plan import Plan
 from fastbp_kernels.graph.slots import Role
 
-from .._backends import BackendUnavailableError, Placement, open_backend
+from .. import BackendUnavailableError
+from .._adapting import Placement, open_backend
 from ._formulas import Tensor
 from ._operations import ordered_slots
 

@@ -11,8 +11,13 @@ from torch import fx, nn
 
 from fastbp_kernels.graph.slots import Role, Slot
 
-from .._architecture.architecture import ActivationLike, Architecture, LayerLike, initial_parameters
-from .._data.inputs import refuse_out_of_range
+from .._adapting import (
+    ActivationLike,
+    Architecture,
+    LayerLike,
+    initial_parameters,
+    refuse_out_of_range,
+)
 from ._formulas import Tensor
 from ._fused import fused_passes, is_plain
 from ._kernels import DeviceKernels, fewest_rows, kernels_for

@@ -18,8 +18,8 @@ from fastbp_kernels.graph.nodes import Apply
 from fastbp_kernels.graph.plan import Plan
 from fastbp_kernels.graph.slots import Slot
 
-from .._architecture.blocks import LayerNorm
-from .._exporting import ForwardOperations
+from .. import LayerNorm
+from .._adapting import ForwardOperations
 from ._formulas import Tensor, evaluate
 
 

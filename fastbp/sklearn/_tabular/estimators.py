@@ -15,9 +15,7 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import spans
 
 from ... import _arguments
-from ..._data.columns import Columns, Names, names_of, refuse_misplaced_in_rows
-from ..._data.inputs import unmasked
-from ..._data.observations import by_label
+from ..._adapting import Columns, Names, by_label, names_of, refuse_misplaced_in_rows, unmasked
 from . import old_pickles, targets
 from .cells import Kind
 from .features import BLOCK_ROWS, Features, encode

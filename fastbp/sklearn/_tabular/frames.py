@@ -10,7 +10,7 @@ from sklearn.utils import check_array
 
 from fastbp_kernels.aliases import Array
 
-from ..._data.inputs import as_masked, refuse_query
+from ..._adapting import as_masked, refuse_query
 from .cells import Column
 
 Name: TypeAlias = str | int

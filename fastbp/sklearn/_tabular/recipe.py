@@ -14,11 +14,7 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.forks import cached_property
 
-from ..._architecture.blocks import Scaled
-from ..._ensemble import Ensemble
-from ..._formulas import Loss
-from ..._network import Network
-from ..._training.optimizers import AdamW
+from ... import AdamW, Ensemble, Loss, Network, Scaled
 from ...schedules import Cosine, WarmUp
 from .features import Encoded
 from .training_rows import TrainingRows

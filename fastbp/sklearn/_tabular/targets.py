@@ -9,7 +9,7 @@ from sklearn.utils import check_array
 
 from fastbp_kernels.aliases import Array
 
-from ..._data.inputs import unmasked
+from ..._adapting import unmasked
 from .amounts import PLAIN, NumberFormat
 from .cells import SPREADSHEET_ERRORS, Column, text_of
 from .labels import CategoryFormat
