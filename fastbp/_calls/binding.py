@@ -83,7 +83,10 @@ def run(
         if model.dispatcher.is_chosen_card(backend, arrays[0]):
             on_backend = functools.partial(run, model, task, arrays, options, loss, ranks)
             # A rank that started again by itself would leave the others waiting.
-            return model.dispatcher.run_on_chosen_card(backend, on_backend, lambda: ranks.size == 1)
+            result: T = model.dispatcher.run_on_chosen_card(
+                backend, on_backend, lambda: ranks.size == 1
+            )
+            return result
 
     with backend.active():
         try:
@@ -98,7 +101,7 @@ def run(
             # A reader takes no lock. If a commit comes between, it computes again on a copy.
             if stamp := model.stamp:
                 theta = backend.asarray(model.theta, plan.dtype)
-                result: T = task.compute(model, call, theta, rows, *options)
+                result = task.compute(model, call, theta, rows, *options)
                 if model.stamp is stamp:
                     return result
             theta = backend.asarray(model.whole_theta(sees_trials=task.has_loss), plan.dtype)
