@@ -31,7 +31,7 @@ from .settings import FitSettings
 from .steps import Steps
 from .threads import QUIET_BLAS
 from .trainers import Trainer
-from .training_data import Binding
+from .training_data import TrainingData
 
 STEPS_IN_CHUNKS = 1024
 """What an epoch of chunks is taken to have, when its backend is chosen."""
@@ -81,15 +81,17 @@ def _fit_on(
     threads, divided = backend.divided(len(models[ranks.rank :: ranks.size]))
     choice = models[0].engines.on(backend).with_loss(models[0].plan, common.loss)
 
-    bindings: dict[Columns, Binding] = {}
+    by_columns: dict[Columns, TrainingData] = {}
     for model in models:
-        if (columns := model.progress.columns) not in bindings:
-            bindings[columns] = Binding(given, settings, model.plan, choice, columns, row_ranks)
-    bound = [bindings[model.progress.columns] for model in models]
+        if (columns := model.progress.columns) not in by_columns:
+            by_columns[columns] = TrainingData(
+                given, settings, model.plan, choice, columns, row_ranks
+            )
+    bound = [by_columns[model.progress.columns] for model in models]
     try:
         datasets = [
-            binding.datasets(own, model.progress.seed)
-            for binding, own, model in zip(bound, settings, models, strict=True)
+            training_data.datasets(own, model.progress.seed)
+            for training_data, own, model in zip(bound, settings, models, strict=True)
         ]
     except ElementError as error:
         bound[0].columns.add_name(error)
@@ -114,8 +116,8 @@ def _fit_on(
         return common.callback and common.callback(list(histories) if is_ensemble else histories[0])
 
     def reread_rows() -> None:
-        for binding in bindings.values():
-            binding.reread()
+        for training_data in by_columns.values():
+            training_data.reread()
 
     callbacks = checkpoint = None
     has_checkpoint = ranks.share(common.checkpoint is not None)
@@ -171,7 +173,7 @@ def minimize(
 def _run(
     model: Model,
     settings: FitSettings,
-    binding: Binding,
+    training_data: TrainingData,
     datasets: tuple[Dataset, Dataset | None],
     history: History,
     choice: EngineChoice,
@@ -189,4 +191,6 @@ def _run(
     if settings.metric is not None:
         metric = Metric(settings.metric, model.plan, choice.changed(dropout=()), held_out or data)
     epochs, restart, patience = settings.epochs, settings.restart, settings.patience
-    return Run(model, trainer, epochs, restart, patience, validation, metric, binding, history)
+    return Run(
+        model, trainer, epochs, restart, patience, validation, metric, training_data, history
+    )

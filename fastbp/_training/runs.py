@@ -16,7 +16,7 @@ from .history import History
 from .metrics import Metric
 from .objectives import Objective
 from .trainers import Outcome, Trainer
-from .training_data import Binding
+from .training_data import TrainingData
 
 
 class RunState(NamedTuple):
@@ -37,7 +37,7 @@ class Run:
     patience: int | None = None
     validation: Objective | None = None
     metric: Metric | None = None
-    binding: Binding | None = None
+    training_data: TrainingData | None = None
     history: History = field(default_factory=History)
     best: Array = None
     """With `patience`, the parameters of the best epoch, on the host."""
@@ -85,8 +85,12 @@ class Run:
     def record(self, outcome: Outcome) -> None:
         """With a metric of the user's there is one epoch, which `record_score` completes."""
         model, history = self.model, self.history
-        if outcome.losses and self.binding and model.progress.columns != self.binding.columns:
-            model.progress = model.progress._replace(columns=self.binding.columns)
+        if (
+            outcome.losses
+            and self.training_data
+            and model.progress.columns != self.training_data.columns
+        ):
+            model.progress = model.progress._replace(columns=self.training_data.columns)
         validation_losses = outcome.validation_losses
         if self.validation and outcome.losses and not validation_losses:
             validation_losses = [self.validation.at()[1]]

@@ -36,7 +36,7 @@ from .._state.engines import EngineChoice
 from .settings import FitSettings
 
 
-class Binding:
+class TrainingData:
     """Gives each network its data sets, which share one copy of the rows."""
 
     def __init__(
