@@ -33,7 +33,7 @@ def check(case, dtype, **options):
             optimizer=optimizer,
             l2=0.1,
             shuffle=False,
-            dropout=0.1,
+            dropout=[0.1] * len(each.activation),
         )
     assert_close(parameters(network), parameters(reference), tolerance)
 

@@ -58,9 +58,10 @@ def on_each_backend(workload: Workload, task: str) -> tuple[str, dict[str, Any]]
         call = ours.call(network, task, X, y, workload)
         call()
         seconds[backend] = median_seconds(call)
-    route = networks["auto"].route(
-        "fit" if task == "epoch" else task, rows=workload.rows, batch_size=workload.batch
-    )
+    asked: dict[str, Any] = {"task": task}
+    if task == "epoch":
+        asked = {"task": "fit", "batch_size": workload.batch}
+    route = networks["auto"].route(rows=workload.rows, **asked)
     times = ", ".join(f"{backend} {each:.3g} s" for backend, each in seconds.items())
     return f"{times}; {route.reason.partition(';')[0]}", seconds | {"rows": workload.rows}
 

@@ -36,7 +36,8 @@ def network(given=None, k=2.0, **options):
 def test_constants_learn_and_are_never_penalised(backend, optimizer):
     line = Formula(lambda xp, row: [row.constants["a"] * row.x[0] + row.constants["b"]])
     net = Network([2, line], constants={"a": 0, "b": 0}, backend=backend)
-    net.fit(X, 3 * X[:, 0] - 1, optimizer=optimizer, l2=1, epochs=10, batch_size=2)
+    batch_size = None if isinstance(optimizer, fastbp.BFGS) else 2
+    net.fit(X, 3 * X[:, 0] - 1, optimizer=optimizer, l2=1, epochs=10, batch_size=batch_size)
     assert_close([float(value) for value in net.parameters.values()], [3, -1], 0.01)
 
 

@@ -34,7 +34,9 @@ def test_networks(guards, case, dtype, stored, order):
         X, y, epochs=1, batch_size=case.rows // 3 + 1, optimizer=still, l2=0.1, **options
     )
     assert_close(history.loss, [wanted.loss], tolerance)
-    history = network.fit(X, y, epochs=3, dropout=0.1, validation=(X, y), patience=5)
+    history = network.fit(
+        X, y, epochs=3, dropout=[0.1] * len(case.activation), validation=(X, y), patience=5
+    )
     assert np.isfinite(history.loss + history.validation_loss).all()
     assert guards >= {"forward", "gradient", "steps", "update", "series"}
 
