@@ -1,0 +1,56 @@
+"""A network keeps what it has worked out for a call, and that never changes a result."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+from fastbp import Network
+from fastbp._calls import binding
+from fastbp_kernels.cpu.runtime.program import Program
+
+from ..helpers import assert_close
+
+RANDOM = np.random.default_rng(0)
+X, Y = RANDOM.standard_normal((20, 3)), RANDOM.standard_normal(20)
+
+
+def test_a_repeated_predict_binds_nothing_and_is_six_frames_from_its_kernel(monkeypatch):
+    network, stacks, job = Network([3, 8, 1], backend="numba"), [], Program.job
+    network.predict(X[:1])
+
+    def recording(*arguments):
+        stacks.append([frame.function for frame in inspect.stack(0)[1:]])
+        return job(*arguments)
+
+    monkeypatch.setattr(Program, "job", recording)
+    monkeypatch.delattr(binding, "_bound")
+    network.predict(X[1:2])
+    (stack,) = stacks
+    between = stack[: stack.index(inspect.currentframe().f_code.co_name)]
+    assert len(between) <= 6
+    assert "<lambda>" not in between
+
+
+def test_the_kept_calls_are_bounded(monkeypatch):
+    monkeypatch.setattr(binding, "MOST_CALLS", 4)
+    network = Network([3, 1], backend="numpy", dtype="float64")
+    for count in [*range(1, 20)] * 2:
+        assert_close(network.predict(X[:count]), X[:count] @ network.weights[0].T, 1e-12)
+        assert len(network._model.calls) <= 4
+
+
+def test_a_repeated_call_follows_freezing(backend):
+    network = Network([3, 8, 1], backend=backend, seed=0)
+    for frozen in 0, 1, 0:
+        network.frozen = frozen
+        assert bool(network.gradients(X, Y).weights[0].any()) == (not frozen)
+
+
+def test_a_repeated_call_still_checks_its_values(backend):
+    network, labels = Network([3, 2], loss="cross_entropy", backend=backend), np.arange(20) % 2
+    network.gradients(X, labels)
+    with pytest.raises(ValueError, match="class labels"):
+        network.gradients(X, labels + 1)
+    with pytest.raises(ValueError, match="X must be finite"):
+        network.gradients(X + np.inf, labels)
