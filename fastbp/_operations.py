@@ -1,15 +1,16 @@
 """The operations of backpropagation, one by one, as users call them."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastbp_kernels.aliases import Array, DType
-from fastbp_kernels.backend import card_of
+from fastbp_kernels.backend import ArrayBackend, card_of
 from fastbp_kernels.engine import Engine
 from fastbp_kernels.formulas.activations import ACTIVATIONS
 from fastbp_kernels.formulas.tracing import ROW_REDUCTIONS, expression_of
@@ -24,25 +25,28 @@ from ._data import inputs
 from ._data.observations import Given, observe, shaped_rows
 from ._dispatch import Dispatcher
 
-P = ParamSpec("P")
-R = TypeVar("R")
+MOST_CALLS = 256
+"""How many a `Backend` keeps, for different operations and shapes."""
 
 
-def _where_its_arrays_are(
-    method: Callable[Concatenate["Backend", P], R],
-) -> Callable[Concatenate["Backend", P], R]:
-    """Under "auto", one operation never repays a trip: it runs on a card if an operand is there."""
+class _Checked(NamedTuple):
+    """An operation's graph, and its operands by the graph's names for them."""
 
-    @functools.wraps(method)
-    def dispatching(self: "Backend", /, *arguments: P.args, **keywords: P.kwargs) -> R:
-        if self._placement.backend == "auto":
-            cards = (card_of(each) for each in (*arguments, *keywords.values()))
-            if (card := next((card for card in cards if card is not None), None)) is not None:
-                self = _on_card(card if self._placement.device is None else self._placement.device)
-        with self._backend.active():
-            return method(self, *arguments, **keywords)
+    operation: SingleOperation
+    operands: dict[str, Array]
+    shapes: list[tuple[int, ...]]
+    """Of the results, as the user gets them."""
 
-    return dispatching
+
+class _Call(NamedTuple):
+    """An operation, bound to a backend and to a kind of arrays."""
+
+    backend: ArrayBackend
+    operation: SingleOperation
+    shapes: list[tuple[int, ...]]
+    dtype: DType
+    defaults: dict[str, Array]
+    """For the operands that the user has left out."""
 
 
 @functools.cache
@@ -67,12 +71,12 @@ class Backend:
         dispatcher = Dispatcher(placement)
         self._backend, self._placement = dispatcher.default, dispatcher.placement
         self.name = self._backend.name
+        self._calls: dict[tuple[Any, ...], _Call] = {}
         self._heads: dict[tuple[Any, ...], Engine] = {}
 
     def __repr__(self) -> str:
         return f"fastbp.get_backend({self._placement.backend!r})"
 
-    @_where_its_arrays_are
     def forward(
         self,
         A_prev: ArrayLike,
@@ -97,15 +101,9 @@ class Backend:
         Z, A : arrays of shape (m, n_out)
             Z = A_prev Wᵀ + b, and A = f(Z).
         """
-        ops, f = self._backend, activation_for("activation", activation, ACTIVATIONS)
-        rows, weights = self._factors("A_prev", A_prev, W, axis=1)
-        given = np.zeros(len(weights), np.float32) if b is None else b
-        operands = rows, weights, inputs.shaped("b", given, ops, weights.shape[:1])
-        operation = single_operations.forward(rows.shape[1], len(weights), f)
-        Z, A = self._results(operation, dict(zip("XWb", operands, strict=True)), out)
+        Z, A = self._results(_forward, {"X": A_prev, "W": W, "b": b}, out, activation)
         return Z, A.copy() if A is Z else A
 
-    @_where_its_arrays_are
     def output_delta(
         self,
         Z: ArrayLike,
@@ -135,17 +133,18 @@ class Backend:
         D : array of shape (m, n_out)
             Each row's ∂L/∂Z. The 1/m comes in `reduce`.
         """
-        ops, logits = self._backend, inputs.matrix("Z", Z, self._backend)
-        dtype = _common_dtype([logits])
-        engine = self._head(logits.shape[1], loss, output, dtype)
-        rows = observe(engine.plan, ops, shaped_rows(engine.plan, ops, Given(logits, y))).rows
-        rows = rows._replace(X=ops.asarray(logits, dtype))
-        targets = _checked_out(out, [logits.shape])
-        D = (_direct(targets, dtype, rows.arrays) or [ops.xp.empty_like(rows.X)])[0]
-        _, total = engine.gradients(ops.xp.empty(0, dtype), rows, 1, 0, D)
-        return total / len(logits), self._delivered([D], targets, logits)[0]
+        own = self._beside(Z, y, out)
+        with (ops := own._backend).active():
+            logits = inputs.matrix("Z", Z, ops)
+            dtype = _common_dtype([logits])
+            engine = own._head(logits.shape[1], loss, output, dtype)
+            rows = observe(engine.plan, ops, shaped_rows(engine.plan, ops, Given(logits, y))).rows
+            rows = rows._replace(X=ops.asarray(logits, dtype))
+            targets = _checked_out(out, [logits.shape])
+            D = (_direct(targets, dtype, rows.arrays) or [ops.xp.empty_like(rows.X)])[0]
+            _, total = engine.gradients(ops.xp.empty(0, dtype), rows, 1, 0, D)
+            return total / len(logits), _delivered(ops, [D], targets, logits)[0]
 
-    @_where_its_arrays_are
     def delta(
         self, dA: ArrayLike, Z: ArrayLike, activation: ActivationLike, *, out: Any = None
     ) -> Array:
@@ -163,15 +162,8 @@ class Backend:
         D : array of shape (m, n)
             dA ⊙ f′(Z).
         """
-        ops, f = self._backend, activation_for("activation", activation, ACTIVATIONS)
-        rows = inputs.matrix("dA", dA, ops)
-        operands = {"X": rows, "y": inputs.shaped("Z", Z, ops, rows.shape)}
-        # A formula with no sum along the row need not know where a row ends.
-        width = rows.shape[1] if expression_of(f.delta_from_z, 2).uses(ROW_REDUCTIONS) else 1
-        (D,) = self._results(single_operations.delta(width, f), operands, out, rows.shape)
-        return D
+        return self._results(_delta, {"X": dA, "y": Z}, out, activation)[0]
 
-    @_where_its_arrays_are
     def backward(self, D: ArrayLike, W: ArrayLike, *, out: Any = None) -> Array:
         """The product that takes a δ back through a layer's weights.
 
@@ -186,11 +178,8 @@ class Backend:
         dA_prev : array of shape (m, n_in)
             D W.
         """
-        rows, weights = self._factors("D", D, W, axis=0)
-        operation = single_operations.backward(weights.shape[1], len(weights))
-        return self._results(operation, {"X": rows, "W": weights}, out)[0]
+        return self._results(_backward, {"X": D, "W": W}, out)[0]
 
-    @_where_its_arrays_are
     def reduce(
         self, D: ArrayLike, A_prev: ArrayLike, *, out: tuple[Any, Any] | None = None
     ) -> tuple[Array, Array]:
@@ -209,66 +198,43 @@ class Backend:
         db : array of shape (n_out,)
             (1/m) Dᵀ 1.
         """
-        ops = self._backend
-        rows, entering = inputs.matrix("D", D, ops), inputs.matrix("A_prev", A_prev, ops)
-        if len(entering) != len(rows):
-            raise ValueError(f"A_prev must have {len(rows)} rows, as D has, got {len(entering)}")
-        operation = single_operations.reduce(entering.shape[1], rows.shape[1])
-        slots, dtype = operation.slots.values(), _common_dtype([rows, entering])
-        targets = _checked_out(out, [slot.shape for slot in slots])
-        operands = {"X": ops.asarray(rows, dtype), "y": ops.asarray(entering, dtype)}
-        with np.errstate(all="ignore"):
-            means = ops.compute(operation, operands, {})["sums"]
-            means /= len(rows)
-        dW, db = self._delivered([slot.view(means) for slot in slots], targets, rows)
+        dW, db = self._results(_reduce, {"X": D, "y": A_prev}, out)
         return dW, db
 
-    def _factors(self, name: str, rows: object, W: object, axis: int) -> tuple[Array, Array]:
-        """The rows, and a W whose `axis` is as long as they are."""
-        weights = inputs.matrix("W", W, self._backend)
-        array = inputs.matrix(name, rows, self._backend)
-        if weights.shape[axis] != array.shape[1] == weights.shape[1 - axis]:
-            raise ValueError(
-                f"W must have shape (n_out, n_in), which is {weights.shape[::-1]} for {name} of "
-                f"shape {array.shape}, got {weights.shape}: pass its transpose"
-            )
-        return inputs.matrix(name, array, self._backend, weights.shape[axis]), weights
+    def _beside(self, *arrays: Any) -> "Backend":
+        """Under "auto", one operation never repays a trip: it runs where its arrays are."""
+        if self._placement.backend == "auto":
+            for card in (card for card in map(card_of, arrays) if card is not None):
+                return _on_card(card if self._placement.device is None else self._placement.device)
+        return self
 
-    @np.errstate(all="ignore")
     def _results(
-        self,
-        operation: SingleOperation,
-        operands: dict[str, Array],
-        out: Any,
-        shape: tuple[int, ...] | None = None,
+        self, check: Callable[..., _Checked], given: dict[str, Any], out: Any, *options: Any
     ) -> list[Array]:
-        """With a `shape`, every array has it, and the operation sees them in its own width."""
-        ops = self._backend
-        dtype = _common_dtype([*operands.values()])
-        values = operation.graph.results
-        shapes = [shape or (len(operands["X"]), value.width) for value in values.values()]
-        targets = _checked_out(out, shapes)
-        arrays = {name: ops.asarray(array, dtype) for name, array in operands.items()}
-        direct = dict(zip(values, _direct(targets, dtype, [*arrays.values()]), strict=False))
-        if shape:
-            arrays, direct = (
-                {name: array.reshape(-1, operation.n_out) for name, array in each.items()}
-                for each in (arrays, direct)
-            )
-        results = list(ops.compute(operation, arrays, direct).values())
-        if all(result is direct.get(name) for name, result in zip(values, results, strict=True)):
-            return targets
-        if shape:  # The identity's δ is its operand, which the caller must not get back.
-            results = [(r.copy() if r is arrays["X"] else r).reshape(shape) for r in results]
-        return self._delivered(results, targets, operands["X"])
+        """As in a network, what depends only on the kind of NumPy's arrays is worked out once."""
+        kinds = [
+            (a.dtype, a.shape, a.strides) if type(a) is np.ndarray else a is None
+            for a in given.values()
+        ]
+        try:
+            call = self._calls.get(key := (check, *options, *kinds))
+        except TypeError:  # That is no activation, and the check says so.
+            call = None
+        if call and (out is None or card_of(out) is None):
+            return _run(call, given | call.defaults, out, given["X"])
 
-    @np.errstate(all="ignore")
-    def _delivered(self, results: list[Array], targets: list[Array], first: Array) -> list[Array]:
-        """In the user's `targets`, or with none living where the `first` operand does."""
-        for target, result in zip(targets, results, strict=False):
-            if result is not target:
-                target[...] = self._backend.beside(target, result)
-        return targets or [self._backend.beside(first, result) for result in results]
+        ops = self._beside(*given.values(), out)._backend
+        with ops.active(), np.errstate(over="ignore"):
+            operation, operands, shapes = check(ops, *given.values(), *options)
+            dtype = _common_dtype([*operands.values()])
+            arrays = {name: ops.asarray(array, dtype) for name, array in operands.items()}
+            defaults = {name: arrays[name] for name in given if given[name] is None}
+            call = _Call(ops, operation, shapes, dtype, defaults)
+            if all(type(a) is np.ndarray and arrays[n] is a for n, a in (given | defaults).items()):
+                if len(self._calls) >= MOST_CALLS:
+                    self._calls.clear()
+                self._calls[key] = call
+            return _run(call, arrays, out, operands["X"])
 
     def _head(
         self, width: int, loss: LossLike, output: ActivationLike | None, dtype: DType
@@ -308,6 +274,90 @@ def get_backend(
         If the one that is named cannot run here.
     """
     return Backend(Placement(name, threads, device))
+
+
+def _forward(ops: ArrayBackend, A_prev: Any, W: Any, b: Any, activation: Any) -> _Checked:
+    f = activation_for("activation", activation, ACTIVATIONS)
+    rows, weights = _factors(ops, "A_prev", A_prev, W, axis=1)
+    n_out, n_in = weights.shape
+    biases = inputs.shaped("b", np.zeros(n_out, np.float32) if b is None else b, ops, (n_out,))
+    operands = {"X": rows, "W": weights, "b": biases}
+    return _Checked(single_operations.forward(n_in, n_out, f), operands, [(len(rows), n_out)] * 2)
+
+
+def _delta(ops: ArrayBackend, dA: Any, Z: Any, activation: Any) -> _Checked:
+    f, rows = activation_for("activation", activation, ACTIVATIONS), inputs.matrix("dA", dA, ops)
+    operands = {"X": rows, "y": inputs.shaped("Z", Z, ops, rows.shape)}
+    # A formula with no sum along the row need not know where a row ends.
+    width = rows.shape[1] if expression_of(f.delta_from_z, 2).uses(ROW_REDUCTIONS) else 1
+    return _Checked(single_operations.delta(width, f), operands, [rows.shape])
+
+
+def _backward(ops: ArrayBackend, D: Any, W: Any) -> _Checked:
+    rows, weights = _factors(ops, "D", D, W, axis=0)
+    n_out, n_in = weights.shape
+    operation = single_operations.backward(n_in, n_out)
+    return _Checked(operation, {"X": rows, "W": weights}, [(len(rows), n_in)])
+
+
+def _reduce(ops: ArrayBackend, D: Any, A_prev: Any) -> _Checked:
+    rows, entering = inputs.matrix("D", D, ops), inputs.matrix("A_prev", A_prev, ops)
+    if len(entering) != len(rows):
+        raise ValueError(f"A_prev must have {len(rows)} rows, as D has, got {len(entering)}")
+    operation = single_operations.reduce(entering.shape[1], rows.shape[1])
+    shapes = [slot.shape for slot in operation.slots.values()]
+    return _Checked(operation, {"X": rows, "y": entering}, shapes)
+
+
+def _factors(
+    ops: ArrayBackend, name: str, rows: object, W: object, axis: int
+) -> tuple[Array, Array]:
+    """The rows, and a W whose `axis` is as long as they are."""
+    weights, array = inputs.matrix("W", W, ops), inputs.matrix(name, rows, ops)
+    if weights.shape[axis] != array.shape[1] == weights.shape[1 - axis]:
+        raise ValueError(
+            f"W must have shape (n_out, n_in), which is {weights.shape[::-1]} for {name} of "
+            f"shape {array.shape}, got {weights.shape}: pass its transpose"
+        )
+    return inputs.matrix(name, array, ops, weights.shape[axis]), weights
+
+
+def _run(call: _Call, arrays: dict[str, Array], out: Any, first: Array) -> list[Array]:
+    """The results, in `out` or else living where the `first` operand does."""
+    ops, operation, shapes, dtype, _ = call
+    names, targets = operation.graph.results, _checked_out(out, shapes)
+    if not names:  # That is `reduce`, whose graph gives sums and no rows.
+        means = ops.compute(operation, arrays, {})["sums"]
+        with np.errstate(all="ignore"):
+            means /= len(first)
+        return _delivered(ops, [s.view(means) for s in operation.slots.values()], targets, first)
+
+    direct: dict[str, Array] = {}
+    if targets:
+        direct = dict(zip(names, _direct(targets, dtype, [*arrays.values()]), strict=False))
+    if is_flattened := next(iter(names.values())).width != shapes[0][1]:
+        arrays = {name: array.reshape(-1, 1) for name, array in arrays.items()}
+        direct = {name: array.reshape(-1, 1) for name, array in direct.items()}
+    results = list(ops.compute(operation, arrays, direct).values())
+    if direct and all(map(operator.is_, results, direct.values())):
+        return targets
+    if results[0] is arrays["X"]:  # The identity's δ, which the caller must not get back.
+        results = [results[0].copy()]
+    if is_flattened:
+        results = [results[0].reshape(shapes[0])]
+    return _delivered(ops, results, targets, first)
+
+
+def _delivered(
+    ops: ArrayBackend, results: list[Array], targets: list[Array], first: Array
+) -> list[Array]:
+    if not targets:
+        return [ops.beside(first, result) for result in results]
+    with np.errstate(all="ignore"):
+        for target, result in zip(targets, results, strict=True):
+            if result is not target:
+                target[...] = ops.beside(target, result)
+    return targets
 
 
 def _common_dtype(arrays: Sequence[Array]) -> DType:

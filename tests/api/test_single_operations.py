@@ -68,3 +68,19 @@ def test_a_custom_activation(backend):
     cube, ops = fastbp.Activation(lambda xp, z: z**3), fastbp.get_backend(backend)
     assert_close(ops.forward(A, W, activation=cube)[1], (A @ W.T) ** 3, 1e-5)
     assert_close(ops.delta(A, A, cube), 3 * A**3, 1e-6)
+
+
+def test_repeated_calls_follow_their_values_layouts_and_activations(backend):
+    ops = fastbp.get_backend(backend)
+    for _ in range(2):
+        for lay_out in np.float32, np.float64, np.asfortranarray, lambda a: a[::-1], np.int16:
+            X, V = (lay_out(3 * random.standard_normal(shape)) for shape in [(6, 4), (4, 4)])
+            x, v = np.float64(X), np.float64(V)
+            for b in None, V[0].copy():
+                Z, activated = ops.forward(X, V, b, "relu")
+                assert_close(Z, x @ v.T + (0 if b is None else v[0]), 1e-5)
+                assert np.array_equal(activated, np.maximum(Z, 0))
+            assert_close(ops.delta(X, X, "relu"), x * (x > 0), 1e-6)
+            assert not np.shares_memory(ops.delta(X, X, "identity"), X)
+            assert_close(ops.backward(X, V, out=np.empty((6, 4))), x @ v, 1e-5)
+            assert_close(ops.reduce(X, X)[0], x.T @ x / 6, 1e-5)

@@ -178,6 +178,7 @@ class _OnOperands(ArrayOperations):
         return self._operands[slot.name]
 
 
+@np.errstate(all="ignore")
 def compute(
     backend: ArrayBackend, operation: SingleOperation, operands: Mapping[str, Array]
 ) -> dict[str, Array]:

@@ -1,7 +1,7 @@
 """The numba backend: engines and single operations that run as programs of microkernels."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from .engine import ROWS_PER_SUM, CpuEngine, source_of
 from .microkernels.copies import CACHE_LINE
 from .planning import single_operations
 from .runtime.native import permutation
-from .runtime.program import Workspace, address_of
+from .runtime.program import Program, Workspace, address_of
 
 
 class CpuBackend(ArrayBackend):
@@ -33,6 +33,7 @@ class CpuBackend(ArrayBackend):
         self.threads = min(thread_count or threads.default_count(), threads.cores())
         self.simd_bits = 8 * self.target.blocking.vector_bytes
         self._spares: list[Workspace] = []
+        self._programs: dict[Hashable, Program] = {}
         self._with_threads: dict[int, CpuBackend] = {}
 
     def divided(self, jobs: int) -> tuple[int, ArrayBackend]:
@@ -84,9 +85,13 @@ class CpuBackend(ArrayBackend):
         return f"{super().device} ({self.target.cpu})"
 
     def _run(self, operation: SingleOperation, arrays: dict[str, Array], dtype: DType) -> None:
-        count, X, y = len(arrays["X"]), source_of(arrays["X"]), arrays.get("y")
-        y = None if y is None else source_of(y)
-        program = single_operations.program(
-            self.target, dtype, operation, count, self.threads, X, y
-        )
-        program.run(self._spares, count, count, arrays)
+        X, y = arrays["X"], arrays.get("y")
+        key = operation.graph, dtype, X.dtype, X.shape, X.strides, y is None or y.strides
+        if not (program := self._programs.get(key)):
+            if len(self._programs) >= 256:
+                self._programs.clear()
+            sources = source_of(X), None if y is None else source_of(y)
+            self._programs[key] = program = single_operations.program(
+                self.target, dtype, operation, len(X), self.threads, *sources
+            )
+        program.run(self._spares, len(X), len(X), arrays)
