@@ -1,5 +1,7 @@
 """Many networks that train and predict as one, and the opening of files of either kind."""
 
+from __future__ import annotations  # So that `help` shows the short names of types.
+
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self

@@ -1,5 +1,7 @@
 """The network, as users call it."""
 
+from __future__ import annotations  # So that `help` shows the short names of types.
+
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, Self
@@ -514,7 +516,7 @@ class Network:
                 restart=restart,
             )
 
-    def assign(self, source: "Network", rate: float = 1.0) -> None:
+    def assign(self, source: Network, rate: float = 1.0) -> None:
         """Move the parameters towards another network's: θ ← θ + rate (source's θ − θ).
 
         Parameters

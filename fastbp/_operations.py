@@ -1,5 +1,7 @@
 """The operations of backpropagation, one by one, as users call them."""
 
+from __future__ import annotations  # So that `help` shows the short names of types.
+
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -50,7 +52,7 @@ class _Call(NamedTuple):
 
 
 @functools.cache
-def _on_card(device: int) -> "Backend":
+def _on_card(device: int) -> Backend:
     return Backend(Placement("cupy", device=device))
 
 
@@ -201,7 +203,7 @@ class Backend:
         dW, db = self._results(_reduce, {"X": D, "y": A_prev}, out)
         return dW, db
 
-    def _beside(self, *arrays: Any) -> "Backend":
+    def _beside(self, *arrays: Any) -> Backend:
         """Under "auto", one operation never repays a trip: it runs where its arrays are."""
         if self._placement.backend == "auto":
             for card in (card for card in map(card_of, arrays) if card is not None):
