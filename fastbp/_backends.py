@@ -80,14 +80,14 @@ def card_count() -> int:
         raise _no_card(error) from error
 
 
-def open_cupy(placement: Placement, turn: int | None = None) -> ArrayBackend:
-    """With a `turn` and no device, processes take the cards in turn."""
+def open_cupy(placement: Placement, local_rank: int | None = None) -> ArrayBackend:
+    """With a `local_rank` and no device, processes take the cards in turn."""
     count, device = card_count(), placement.device
     from fastbp_kernels.cuda.backend import shared_backend
     from fastbp_kernels.cuda.card import open_card
 
-    if device is None and turn is not None:
-        device = turn % count
+    if device is None and local_rank is not None:
+        device = local_rank % count
     try:
         return shared_backend(open_card(device), placement.precision)
     except (ValueError, MemoryError):

@@ -135,8 +135,8 @@ class Dispatcher:
         if repays:
             if not (obstacle := card_failure or _missing_card()):
                 try:
-                    turn = ranks.rank_on_host if ranks.size > 1 else None
-                    return open_cupy(self.placement, turn), reason
+                    local_rank = ranks.rank_on_host if ranks.size > 1 else None
+                    return open_cupy(self.placement, local_rank), reason
                 except (BackendUnavailableError, MemoryError) as error:
                     _give_up_cards(repr(error))
             reason = f"{obstacle or card_failure} ({reason})"

@@ -59,7 +59,7 @@ def compiled(workload: Workload, tuning: Tuning, target: GpuTarget) -> None:
 @functools.cache
 def staged(workload: Workload) -> tuple[Any, Rows]:
     model, (X, y, _, _) = workload.network("cupy")._model, workload.problem()
-    return model, model.engine.stage(Rows(X, y.reshape(len(y), -1)), gathers=False)
+    return model, model.engine.make_resident(Rows(X, y.reshape(len(y), -1)), gathers=False)
 
 
 def measure(workload: Workload, tuning: Tuning) -> tuple[str, dict[str, Any]]:

@@ -114,7 +114,9 @@ class Resident(Dataset):
         self._gathers, self._next_order = gathers, next_order
         self._observe = observe or (lambda: observations)
         observations.positive_weight  # noqa: B018 (It raises if the rows weigh nothing.)
-        self.rows = engine.stage(self.given, gathers=gathers) if len(self.given.X) else self.given
+        self.rows = (
+            engine.make_resident(self.given, gathers=gathers) if len(self.given.X) else self.given
+        )
 
     def parts(self, seeds: Sequence[int], batch_size: int) -> Iterator[Part]:
         indices = None
@@ -127,7 +129,7 @@ class Resident(Dataset):
         super().reread()
         self.rows = self.given
         if len(self.given.X):
-            self.rows = self.engine.stage(self.given, gathers=self._gathers, earlier=copies)
+            self.rows = self.engine.make_resident(self.given, gathers=self._gathers, earlier=copies)
 
 
 class Subset(Dataset):

@@ -21,7 +21,7 @@ def window_part(
 ) -> Part:
     """With no `random`, its rows are not shuffled."""
     seeds = [] if random is None else [int(random.integers(2**63))]
-    return Part(engine.stage(window, gathers=False), mean_weight, seeds=seeds)
+    return Part(engine.make_resident(window, gathers=False), mean_weight, seeds=seeds)
 
 
 def bytes_in_row(rows: Rows, dtype: DType) -> int:

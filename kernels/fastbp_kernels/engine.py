@@ -270,7 +270,7 @@ class Engine(ABC):
         """How many networks `train` takes more quickly together than in turn."""
         return 1
 
-    def stage(self, rows: Rows, *, gathers: bool, earlier: Rows | None = None) -> Rows:
+    def make_resident(self, rows: Rows, *, gathers: bool, earlier: Rows | None = None) -> Rows:
         """The rows, or copies that are quicker to read in many epochs.
 
         `gathers` says whether they will be read by index. `earlier` is the result of an earlier

@@ -103,7 +103,9 @@ def test_training_on_more_rows_than_the_card_holds(cupy, monkeypatch, batch_size
 
     wanted = trained()
     monkeypatch.setattr("fastbp_kernels.cuda.card.Card.free_bytes", lambda card: 0)
-    assert isinstance(CASE.network("cupy")._model.engine.stage(Rows(X), gathers=True).X, np.ndarray)
+    assert isinstance(
+        CASE.network("cupy")._model.engine.make_resident(Rows(X), gathers=True).X, np.ndarray
+    )
     assert_close(trained(), wanted, 1e-5)
 
 

@@ -109,7 +109,7 @@ class CpuEngine(ArrayEngine):
         sharing = self._sharing(graph, rows, self.steps_at_once(rows))
         return programs.steps(self.target, plan, sharing, sources, stages, True)
 
-    def stage(self, rows: Rows, *, gathers: bool, earlier: Rows | None = None) -> Rows:
+    def make_resident(self, rows: Rows, *, gathers: bool, earlier: Rows | None = None) -> Rows:
         """With a row-major copy of an X of moderate size, if its rows would be slow to gather.
 
         From an X that is column-major, as a data frame is, each element is a miss of the cache.

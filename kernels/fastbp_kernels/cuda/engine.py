@@ -98,7 +98,7 @@ class CudaEngine(ArrayEngine):
         )
         return totals.sum()
 
-    def stage(self, rows: Rows, *, gathers: bool, earlier: Rows | None = None) -> Rows:
+    def make_resident(self, rows: Rows, *, gathers: bool, earlier: Rows | None = None) -> Rows:
         """All on the card, unless they would take over half of its free memory."""
         if self.backend.holds(rows.X):
             return rows.refilled([rows.X, *map(self._on_card, rows.arrays[1:])])
