@@ -45,7 +45,7 @@ FEWEST_STEPS = 64
 """In one call of a network with tables, each of which may end in a sweep through them all."""
 
 COPIED_BYTES = 1 << 26
-"""The largest copy of X that `stage` makes."""
+"""The largest copy of X that `make_resident` makes."""
 
 READABLE = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 """The dtypes that `Gather` converts by itself."""
