@@ -190,6 +190,7 @@ def test_a_full_card_means_the_cpu(emulator, is_open):
         ("cudaHostAlloc", Status.OUT_OF_MEMORY, True),
         ("cuModuleLoadData", Status.OUT_OF_MEMORY, True),
         ("cuModuleLoadData", Status.NO_BINARY_FOR_GPU, False),
+        ("cuModuleLoadData", Status.NO_BINARY_FOR_GPU, True),
         ("cudaGraphLaunch", Status.ILLEGAL_ADDRESS, True),
     ],
 )
@@ -202,9 +203,13 @@ def test_a_fit_whose_card_fails_ends_on_the_cpu_which_keeps_later_calls(
     if function == "cuModuleLoadData":
         cupy.clear_memo()
     emulator.failing[function] = status
-    with pytest.warns(RuntimeWarning, match="the GPU failed") as caught:
+    with pytest.warns(RuntimeWarning) as caught:
         history = network.fit(X, Y, callback=lambda history: epochs.append(len(history.loss)))
-    assert len(caught) == 1
+    *earlier, last = (str(warning.message) for warning in caught)
+    assert "the GPU failed" in last
+    # If the card opens, a fused kernel that does not load first gives way to the per-layer route.
+    assert len(earlier) <= (status == Status.NO_BINARY_FOR_GPU)
+    assert all(message.startswith("the fused kernel failed") for message in earlier)
     assert history == on_cpu.fit(X, Y)
     assert epochs == list(range(1, 21))
     assert np.array_equal(parameters(network), parameters(on_cpu))
