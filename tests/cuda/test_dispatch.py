@@ -207,9 +207,9 @@ def test_a_fit_whose_card_fails_ends_on_the_cpu_which_keeps_later_calls(
         history = network.fit(X, Y, callback=lambda history: epochs.append(len(history.loss)))
     *earlier, last = (str(warning.message) for warning in caught)
     assert "the GPU failed" in last
-    # If the card opens, a fused kernel that does not load first gives way to the per-layer route.
-    assert len(earlier) <= (status == Status.NO_BINARY_FOR_GPU)
-    assert all(message.startswith("the fused kernel failed") for message in earlier)
+    # If the card opens, the gradient's and the update's fused kernels each give way first.
+    assert len(set(earlier)) == len(earlier) <= (2 if status == Status.NO_BINARY_FOR_GPU else 0)
+    assert all(message.endswith("takes the per-layer route") for message in earlier)
     assert history == on_cpu.fit(X, Y)
     assert epochs == list(range(1, 21))
     assert np.array_equal(parameters(network), parameters(on_cpu))
