@@ -23,12 +23,10 @@ from fastbp_kernels.graph.single_operations import SingleOperation
 from ._architecture.architecture import ActivationLike, Architecture, LossLike, activation_for
 from ._architecture.blocks import Dense
 from ._backends import Placement
+from ._calls.binding import MOST_CALLS
 from ._data import inputs
 from ._data.observations import Given, observe, shaped_rows
 from ._dispatch import Dispatcher
-
-MOST_CALLS = 256
-"""How many a `Backend` keeps, for different operations and shapes."""
 
 
 class _Checked(NamedTuple):
@@ -220,7 +218,7 @@ class Backend:
         ]
         try:
             call = self._calls.get(key := (check, *options, *kinds))
-        except TypeError:  # That is no activation, and the check says so.
+        except TypeError:  # An unhashable activation is invalid, and `check` will refuse it.
             call = None
         if call and (out is None or card_of(out) is None):
             return _run(call, given | call.defaults, out, given["X"])
@@ -337,6 +335,7 @@ def _run(call: _Call, arrays: dict[str, Array], out: Any, first: Array) -> list[
     direct: dict[str, Array] = {}
     if targets:
         direct = dict(zip(names, _direct(targets, dtype, [*arrays.values()]), strict=False))
+    # An elementwise δ has a graph of width 1, so it sees each array as one long column.
     if is_flattened := next(iter(names.values())).width != shapes[0][1]:
         arrays = {name: array.reshape(-1, 1) for name, array in arrays.items()}
         direct = {name: array.reshape(-1, 1) for name, array in direct.items()}

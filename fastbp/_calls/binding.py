@@ -31,7 +31,7 @@ from .._state.model import Model
 T = TypeVar("T")
 
 MOST_CALLS = 256
-"""How many a network keeps, for different tasks and shapes."""
+"""How many a network or a `Backend` keeps, for different tasks and shapes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def run(
     key = task, loss, *[(a.dtype, a.shape) if type(a) is np.ndarray else a is None for a in arrays]
     try:
         call: Call | None = calls.get(key)
-    except TypeError:  # That is no loss, and binding says so.
+    except TypeError:  # An unhashable loss is invalid, and `_bound` will refuse it.
         call = None
     if call:
         backend = call.engine.backend
