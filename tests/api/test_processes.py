@@ -222,7 +222,7 @@ def test_a_process_that_can_start_no_threads(monkeypatch):
 
 def test_the_default_thread_count(monkeypatch):
     monkeypatch.setattr(threads, "cores", lambda: 16)
-    monkeypatch.setattr(topology, "fast_cores", lambda: 8)
+    monkeypatch.setattr(topology, "cores", lambda: topology.Cores(total=8, fast=2))
     for setting, wanted in [("", 8), ("3", 3), ("2,4", 2), ("99", 8), ("0", 8), ("many", 8)]:
         monkeypatch.setenv("OMP_NUM_THREADS", setting)
         assert fastbp.backends()["numba"].threads == wanted

@@ -17,7 +17,7 @@ from fastbp_kernels.cpu.codegen.target import describe, host
 from fastbp_kernels.cpu.microkernels.elementwise import Elementwise
 from fastbp_kernels.cpu.microkernels.products import OuterProducts
 from fastbp_kernels.cpu.planning import scheduling
-from fastbp_kernels.cpu.runtime import native
+from fastbp_kernels.cpu.runtime import native, workers
 from fastbp_kernels.cpu.runtime.program import Sharing
 from fastbp_kernels.formulas.activations import TANH
 from fastbp_kernels.formulas.tracing import expression_of
@@ -111,13 +111,29 @@ def test_the_bits_are_the_same_whoever_does_the_work(monkeypatch):
     assert np.array_equal(results(), wanted)
 
 
-def test_small_jobs_wake_no_threads_and_steps_take_few():
-    def used(rows, steps=0):
-        demand = scheduling.Demand(np.dtype("f"), 54, ((64, 54), (64, 64), (7, 64)), passes=3)
-        return scheduling.sharing(demand, rows, 64, steps).threads
+@pytest.mark.parametrize("absent", [False, True])
+@settings(max_examples=25)
+@given(
+    case=strategies.cases(),
+    shape=st.sampled_from([(4, 2), (6, 3), (9, 3), (64, 16), (64, 2)]),
+    partitions=st.sampled_from([1, 3]),
+)
+@example(case=Case((4, 70, 3), rows=2 * 48 + 1), shape=(4, 2), partitions=1)
+@example(case=Case((4, 70, 3), rows=5), shape=(64, 16), partitions=1)
+def test_groups_of_threads_on_rows_of_their_own(monkeypatch, absent, case, shape, partitions):
+    count, groups = shape
+    sharing = Sharing(48, count, True, partitions_per_thread=partitions, groups=groups)
+    monkeypatch.setattr(scheduling, "sharing", lambda *_, **__: sharing)
+    monkeypatch.setattr(threads, "limit", 1 if absent else min(count, 6))
+    check(case, "float64")
 
-    assert (used(1), used(32), used(1_000_000)) == (1, 1, 64)
-    assert 2 <= used(256, steps=500) <= 16
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", [(512, 1024, 1024, 10), (784, 128, 10), (20, 32, 1)])
+def test_the_plans_of_64_threads_on_as_many(monkeypatch, layers):
+    monkeypatch.setattr(threads, "cores", lambda: 64)
+    monkeypatch.setattr(workers, "pool", workers.Pool())
+    check(Case(layers, "tanh", rows=1500), "float64", threads=64)
 
 
 @pytest.mark.slow

@@ -228,9 +228,10 @@ def test_each_blocking(monkeypatch, name):
         Sharing(48, 7, False),
         Sharing(48, 3, False, partitions_per_thread=3),
         Sharing(96, 5, True),
+        Sharing(48, 6, True, groups=3),
         Sharing(6, 3, True, packs=False, partitions_per_thread=3),
     ],
-    ids=["own rows", "more partitions", "split steps", "unpacked"],
+    ids=["own rows", "more partitions", "split steps", "groups", "unpacked"],
 )
 def test_any_number_of_threads(monkeypatch, sharing):
     monkeypatch.setattr(scheduling, "sharing", lambda *_, **__: sharing)

@@ -20,8 +20,9 @@ def allowed() -> int:
 
 
 def default_count(processes: int = 1) -> int:
-    """One process's share of the fast physical cores, or fewer if `OMP_NUM_THREADS` says so."""
-    usable = min(cores(), topology.fast_cores() or cores())
+    """One process's share of the physical cores, or fewer if `OMP_NUM_THREADS` says so."""
+    physical = topology.cores()
+    usable = min(cores(), physical.total) if physical else cores()
     share = max(1, usable // processes)
     setting = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(share, int(setting)) if setting.isdecimal() and int(setting) > 0 else share

@@ -1,7 +1,6 @@
-"""The CPU's fast physical cores and its level-2 cache, as each operating system reports them.
+"""The CPU's physical cores and its caches, as each operating system reports them.
 
-The kernels keep a core's vector units busy with one thread, so a hyperthread adds nothing. An
-efficiency core makes the others wait at each barrier.
+The kernels keep a core's vector units busy with one thread, so a hyperthread adds nothing.
 """
 
 import ctypes
@@ -11,6 +10,7 @@ import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 FAST_SHARE = 0.75
 """A core is fast if it has this share of the best one's capacity. Arm chips have up to three kinds
@@ -20,63 +20,71 @@ RELATION_PROCESSOR_CORE, RELATION_CACHE = 0, 2
 """What Windows can be asked to list."""
 
 
+class Cores(NamedTuple):
+    """Counts of physical cores."""
+
+    total: int
+    fast: int
+    """Those that are not efficiency cores."""
+
+
 @functools.cache
-def fast_cores() -> int | None:
+def cores() -> Cores | None:
     """None if the system does not say."""
     if sys.platform == "linux":
-        return on_linux(Path("/sys/devices"), os.sched_getaffinity(0))
-    if sys.platform == "darwin":
-        return _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")
+        return cores_on_linux(Path("/sys/devices"), os.sched_getaffinity(0))
+    if sys.platform == "darwin" and (total := _sysctl("hw.physicalcpu")):
+        return Cores(total, _sysctl("hw.perflevel0.physicalcpu") or total)
     if sys.platform == "win32":
-        return on_windows(_processor_information(RELATION_PROCESSOR_CORE))
+        return cores_on_windows(_processor_information(RELATION_PROCESSOR_CORE))
     return None
 
 
-@functools.cache
-def level_2_bytes() -> int | None:
-    """The size of the smallest level-2 cache, or None if the system does not say."""
+def caches(level: int) -> list[int]:
+    """The bytes in each cache of that level. It is empty if the system does not say."""
     if sys.platform == "linux":
-        return level_2_on_linux(Path("/sys/devices"), os.sched_getaffinity(0))
-    if sys.platform == "darwin":
-        return _sysctl("hw.l2cachesize") or None
+        return caches_on_linux(Path("/sys/devices"), os.sched_getaffinity(0), level)
+    if sys.platform == "darwin" and (size := _sysctl(f"hw.l{level}cachesize")):
+        return [size]
     if sys.platform == "win32":
-        return level_2_on_windows(_processor_information(RELATION_CACHE))
-    return None
+        return caches_on_windows(_processor_information(RELATION_CACHE), level)
+    return []
 
 
-def on_linux(devices: Path, allowed: set[int]) -> int | None:
+def cores_on_linux(devices: Path, allowed: set[int]) -> Cores | None:
     """Among the `allowed` logical CPUs. `devices` is that folder of sysfs."""
-    # Intel's hybrid chips list their performance cores.
-    performance = allowed & _cpu_list(_read(devices / "cpu_core/cpus"))
-    folders = [devices / f"system/cpu/cpu{number}" for number in performance or allowed]
-
-    # Arm's give each core a capacity.
-    capacities = {folder: int(_read(folder / "cpu_capacity") or 0) for folder in folders}
-    least = FAST_SHARE * max(capacities.values())
-    fast = [folder for folder in folders if capacities[folder] >= least]
-
     # The hyperthreads of one core have the same list of siblings.
-    cores = {_read(folder / "topology/thread_siblings_list") for folder in fast}
-    return None if "" in cores else len(cores)
+    core = {n: _read(devices / f"system/cpu/cpu{n}/topology/thread_siblings_list") for n in allowed}
+
+    # Intel's hybrid chips list their performance cores, and Arm's give each core a capacity.
+    listed = allowed & _cpu_list(_read(devices / "cpu_core/cpus")) or allowed
+    capacities = {n: int(_read(devices / f"system/cpu/cpu{n}/cpu_capacity") or 0) for n in listed}
+    fast = {core[n] for n in listed if capacities[n] >= FAST_SHARE * max(capacities.values())}
+    return None if "" in core.values() else Cores(len(set(core.values())), len(fast))
 
 
-def on_windows(records: bytes) -> int | None:
+def cores_on_windows(records: bytes) -> Cores | None:
     """From a record for each core. A higher efficiency class is faster."""
     classes = [efficiency_class for _flags, efficiency_class in _fields(records, "BB")]
-    return classes.count(max(classes)) if classes else None
+    return Cores(len(classes), classes.count(max(classes))) if classes else None
 
 
-def level_2_on_linux(devices: Path, allowed: set[int]) -> int | None:
-    """The arguments are those of `on_linux`."""
-    caches = (cache for n in allowed for cache in devices.glob(f"system/cpu/cpu{n}/cache/index*"))
-    sizes = [_read(cache / "size") for cache in caches if _read(cache / "level") == "2"]
-    return min((1024 * int(size.removesuffix("K")) for size in sizes if size), default=None)
+def caches_on_linux(devices: Path, allowed: set[int], level: int) -> list[int]:
+    """Each CPU lists its caches, so one that is shared is known by the CPUs that share it."""
+    folders = (each for n in allowed for each in devices.glob(f"system/cpu/cpu{n}/cache/index*"))
+    sizes = {
+        _read(folder / "shared_cpu_list"): _read(folder / "size")
+        for folder in folders
+        if _read(folder / "level") == str(level)
+    }
+    return [1024 * int(size.removesuffix("K")) for size in sizes.values() if size]
 
 
-def level_2_on_windows(records: bytes) -> int | None:
+def caches_on_windows(records: bytes, level: int) -> list[int]:
     """From a record for each cache."""
-    caches = _fields(records, "BBHI")
-    return min((size for level, _ways, _line, size in caches if level == 2), default=None)
+    return [
+        size for its_level, _ways, _line, size in _fields(records, "BBHI") if its_level == level
+    ]
 
 
 def _processor_information(relation: int) -> bytes:
@@ -102,7 +110,7 @@ def _fields(records: bytes, layout: str) -> Iterator[list[int]]:
 
 def _sysctl(name: str) -> int:
     """Zero if macOS has no such value. Performance levels came with macOS 12, and 0 is fastest."""
-    value = ctypes.c_int(0)
+    value = ctypes.c_int64(0)  # Sizes take eight bytes, and counts fill only the low four.
     size = ctypes.c_size_t(ctypes.sizeof(value))
     ctypes.CDLL(None).sysctlbyname(
         name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)

@@ -74,21 +74,21 @@ class Allocator:
         )
 
     def scratch(self, rows: Size, columns: Size, shared: bool = False) -> Matrix:
-        """A matrix with contiguous, padded rows. Unless `shared`, each partition has its own."""
+        """A matrix with contiguous, padded rows. Unless `shared`, it is in private memory."""
         pitch = round_up(self.most(columns), self._lanes) * self._itemsize
         if pitch % CONFLICTING_PITCH == 0 and rows != Size(1):
             pitch += CACHE_LINE
-        region = tables.SHARED if shared or self._sharing.splits_steps else tables.PRIVATE
+        region = tables.SHARED if shared else tables.PRIVATE
         offset = self._used[region]
         self._used[region] += round_up(self.most(rows) * pitch, CACHE_LINE)
         return Matrix(region, offset, pitch, self._itemsize, rows, columns, padded=True)
 
     def of_every_partition(self, row: Matrix) -> Matrix:
-        """A matrix of every partition's copy of a private row.
+        """A matrix of all the copies of a private row.
 
         Its stride is the size of the private region, so no private memory may be allocated later.
         """
-        rows = Size(self._sharing.partitions)
+        rows = Size(self._sharing.row_shares)
         return row._replace(region=tables.FIRST_PRIVATE, row_stride=self.private_bytes, rows=rows)
 
     def most(self, size: Size) -> int:

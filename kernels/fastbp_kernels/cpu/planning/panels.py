@@ -31,7 +31,8 @@ def in_panels(recorder: Recorder, memory: Matrix, like: Matrix, paired: bool) ->
 def pack(recorder: Recorder, to: Matrix, source: Matrix) -> Matrix:
     sharing = recorder.sharing
     # Where threads split each product, each packs the panels that it goes on to read.
-    in_columns = sharing.splits_steps and source.columns.fixed >= sharing.threads * recorder.panel
+    is_one_group = sharing.splits_steps and sharing.groups == 1
+    in_columns = is_one_group and source.columns.fixed >= sharing.threads * recorder.panel
     recorder.copy(to, source, in_columns)
     return to
 

@@ -1,14 +1,17 @@
 """How many threads a batch gets, and how they share it: whatever a rough model finds quickest.
 
-Times are in nanoseconds, measured on a pair of Zen 5 cores. Here only their ratios matter.
+Times are in nanoseconds. Those of one or two threads were measured on Zen 5, and how a barrier
+grows with more threads is from published figures.
 """
 
 import functools
+import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...aliases import DType
-from ...graph.nodes import Backward, Forward, Graph, Reduce
+from ...graph.nodes import Backward, Forward, Graph, Read, Reduce
 from ...graph.plan import Plan
 from ...graph.slots import Slot
 from .. import topology
@@ -27,12 +30,12 @@ FEW_ROWS = 6
 LARGEST_CACHE = 1 << 20
 """A larger level-2 cache is often shared among cores, so no more than this is counted on."""
 
-CACHED_BYTES = min(topology.level_2_bytes() or LARGEST_CACHE, LARGEST_CACHE)
+CACHED_BYTES = min([LARGEST_CACHE, *topology.caches(2)])
 """How much a core can keep in its level-2 cache."""
 
 SCRATCH_BYTES, THREAD_BYTES = 1 << 25, 1 << 21
-"""The first bounds the copies of the weights, and also the tiles and gradients of all threads
-together. However many threads there are, each may have the second."""
+"""The first bounds the copies of the weights. It also bounds all the tiles and gradients together,
+with the second added for each thread."""
 
 TILES_PER_PARTITION = {6: 32, 3: 3}
 """For each number of partitions to a thread, the fewest tiles that repay a partition's own memory
@@ -62,8 +65,30 @@ LOOKUP_COST = 16
 GATHERING = 12
 """The time to fetch one shuffled row from memory."""
 
-BARRIER, WAKING = 1500, 1200
-"""The time of a barrier between two threads, and the time to wake one thread."""
+BARRIER, WAKING = 700, 6000
+"""The time of a barrier between two threads, and for the caller to wake each thread in turn."""
+
+THRIFT = 0.25
+"""A time counts for as much more as this power of its threads. So twice the threads must be a fifth
+quicker, which also leaves a margin for the model's errors."""
+
+
+class Machine(NamedTuple):
+    """Up to how many threads the cores are alike. By default, any number."""
+
+    fast: float = math.inf
+    """With more, some are on efficiency cores."""
+    near: float = math.inf
+    """With more, not all share one level-3 cache."""
+
+
+@functools.cache
+def this_machine() -> Machine:
+    cores, caches = topology.cores(), len(topology.caches(3))
+    if not cores:
+        return Machine()
+    fast = cores.fast if cores.fast < cores.total else math.inf
+    return Machine(fast, cores.total / caches if caches > 1 else math.inf)
 
 
 class Demand(NamedTuple):
@@ -83,6 +108,8 @@ class Demand(NamedTuple):
     """How many numbers a row takes from tables."""
     tabled: int = 0
     """How many numbers the shared tables have."""
+    tile_steps: int = 2
+    """About how many steps a tile takes. Threads that split them have a barrier after each."""
 
     @property
     def weights(self) -> int:
@@ -115,10 +142,10 @@ class Demand(NamedTuple):
         """The rows in a tile, where each partition takes rows of its own."""
         return min(TILE, max(ROW_GRAIN, self.cached_rows // ROW_GRAIN * ROW_GRAIN))
 
-    @property
-    def own_bytes(self) -> int:
-        """The memory that such a partition needs for its tile and its gradient."""
-        return self.own_tile * self.row_bytes + self.summed * self.dtype.itemsize
+    def rows_within(self, threads: int, row_shares: int) -> int:
+        """The most rows in a tile, if each share of the rows has that tile and a gradient."""
+        memory = (SCRATCH_BYTES + threads * THREAD_BYTES) // row_shares
+        return (memory - self.summed * self.dtype.itemsize) // self.row_bytes
 
 
 @functools.lru_cache(maxsize=256)
@@ -136,6 +163,7 @@ def demand(plan: Plan, graph: Graph) -> Demand:
         summed=plan.size - tabled if reduced else 0,
         looked_up=plan.looked_up,
         tabled=tabled,
+        tile_steps=sum(bool(node.inputs) or isinstance(node, Read) for node in graph.nodes),
     )
 
 
@@ -161,122 +189,160 @@ def is_large(plan: Plan) -> bool:
     return 2 * padded * plan.dtype.itemsize > SCRATCH_BYTES
 
 
-@functools.lru_cache(maxsize=4096)
 def sharing(demand: Demand, rows: int, threads: int, steps: int = 0) -> Sharing:
     """How to share a batch of `rows`. In training, `steps` is how many batches one call takes."""
-    room, few = demand.room, min(demand.room, _most_unpacked(demand))
-    unpacked = min(rows, room) <= few
-    work = _work(demand, rows, unpacked, steps)
-    _, count, splits_steps = _quickest(demand, rows, threads, steps, work, unpacked)
-    if unpacked:
-        return Sharing(few, count, splits_steps, packs=False)
-    if single := _in_single_tiles(demand, rows, count, splits_steps, steps):
-        return single
-    if count == 1:
-        return Sharing(_tile(demand, rows, demand.own_tile), count, splits_steps=False)
-    splitting = _splitting_steps(demand, rows, count, work)
-    if splits_steps:
-        return splitting
-    own = _on_own_rows(demand, rows, count)
-    # Splitting large products gives enough partitions to balance uneven cores, and adds no
-    # gradients to sum.
-    is_finer = splitting.partitions > own.partitions and demand.summed > 0
-    return splitting if is_finer else own
+    return Batch(demand, rows, steps, this_machine()).sharing(threads)
 
 
 def seconds(demand: Demand, rows: int, threads: int, steps: int = 0) -> float:
-    """The time of one batch, shared as `sharing` shares it."""
-    unpacked = min(rows, demand.room) <= _most_unpacked(demand)
-    work = _work(demand, rows, unpacked, steps)
-    return 1e-9 * _quickest(demand, rows, threads, steps, work, unpacked)[0]
+    """The time of one batch."""
+    batch = Batch(demand, rows, steps, this_machine())
+    return 1e-9 * batch.time(batch.quickest(threads))
+
+
+class Batch(NamedTuple):
+    """The model of one batch on one machine."""
+
+    demand: Demand
+    rows: int
+    steps: int
+    machine: Machine
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 (A batch is a plain value.)
+    def sharing(self, threads: int) -> Sharing:
+        best = self.quickest(threads)
+        if not best.packs:
+            return best
+        if single := self._in_single_tiles(best):
+            return single
+
+        # For a small price, more partitions let a quick core take over from a slow one.
+        others = self._ways(best.threads) if self.demand.summed else []
+        cheap = [way for way in others if self.time(way) < 1.06 * self.time(best)]
+        return max([best, *cheap], key=lambda way: way.partitions)
+
+    def quickest(self, threads: int) -> Sharing:
+        """It leaves out any threads that would gain little."""
+        ways = (way for count in range(1, threads + 1) for way in self._ways(count))
+        return min(filter(self._is_safe, ways), key=lambda w: self.time(w) * w.threads**THRIFT)
+
+    def time(self, way: Sharing, distance: float = 1) -> float:
+        """`distance` is `FAR` to assume that no two threads share a cache."""
+        work, count = self.work(), way.threads
+        if count == 1:
+            return work
+        distance = FAR if count > self.machine.near else distance
+        waiting = self.barriers(way) * BARRIER * (6 + count) / 8
+        together = distance * (waiting + self.bytes_taken_in(way) * SHARING)
+        return work / count + together + (count - 1) * WAKING / max(1, self.steps)
+
+    def work(self) -> float:
+        """One thread's time."""
+        demand, rows, each = self.demand, self.rows, self.demand.dtype.itemsize * MULTIPLYING
+
+        # Reading, packing and updating the weights each cost as much as some more rows.
+        overhead = (16 if self._packs else 4) + (8 if self.steps else 0)
+        one_pass = each * ((rows + overhead) * demand.weights + 12 * rows * demand.units)
+        one_pass *= 1 if self._packs else UNPACKED
+        one_pass += each * LOOKUP_COST * rows * demand.looked_up
+        once = rows * GATHERING + each * 8 * demand.tabled if self.steps else 0
+        return demand.passes * one_pass + once
+
+    def barriers(self, way: Sharing) -> int:
+        """One follows the packing if that is shared, and one the sum of the gradients."""
+        around = (way.packs and way.shares_packing) + bool(self.demand.summed)
+        if not way.splits_steps:
+            return around + 1
+        return around + self.demand.tile_steps * -(-self.rows // (way.groups * way.tile_rows))
+
+    def bytes_taken_in(self, way: Sharing) -> float:
+        """By each thread, of what others have written.
+
+        Within a group, it reads all of the activations, and its own columns of the weights. It has
+        itself written a part of each.
+        """
+        demand, groups = self.demand, way.groups if way.splits_steps else way.threads
+        in_group = way.threads // groups
+        activations = self.rows * demand.units * demand.dtype.itemsize / groups
+        weights = demand.weight_bytes / in_group
+        return demand.passes * (activations * (1 - 1 / in_group) + weights * (1 - 1 / groups))
+
+    @property
+    def _packs(self) -> bool:
+        return min(self.rows, self.demand.room) > _most_unpacked(self.demand)
+
+    def _ways(self, count: int) -> Iterator[Sharing]:
+        """Those for so many threads that scratch memory has room for."""
+        demand = self.demand
+        if not self._packs:
+            yield Sharing(min(demand.room, _most_unpacked(demand)), count, count > 1, packs=False)
+            return
+        if count == 1 or demand.rows_within(count, count) >= demand.own_tile:
+            yield self._on_own_rows(count)
+        for groups in (n for n in range(1, count) if count % n == 0):
+            room = demand.rows_within(count, groups) // ROW_GRAIN * ROW_GRAIN
+            if groups == 1 or room >= demand.own_tile:
+                yield self._in_groups(
+                    count, groups, min(SPLIT_TILE, room) if groups > 1 else SPLIT_TILE
+                )
+
+    def _is_safe(self, way: Sharing) -> bool:
+        """Whether it also holds up on cores that are slower, or further apart, than the model's."""
+        # At each barrier all wait for the slowest core, unless shares are long enough to steal.
+        between_barriers = self.work() / way.threads / self.barriers(way)
+        if way.threads > self.machine.fast and between_barriers < LEAST_SPLIT_SHARE:
+            return False
+        # Splitting packed products may just pay between neighbours, and take twice one thread's
+        # time between far cores, where the system may always put them.
+        return not (way.splits_steps and way.packs) or self.time(way, FAR) <= self.work()
+
+    def _in_groups(self, count: int, groups: int, most: int) -> Sharing:
+        demand, rows = self.demand, -(-self.rows // groups)
+        tile = _tile(demand, rows, most)
+        products = demand.passes * max(1, len(demand.shapes)) * max(1, rows / tile)
+        partitions = 3 if self.work() / products / (3 * count) >= LEAST_SPLIT_SHARE else 1
+        return Sharing(tile, count, True, partitions_per_thread=partitions, groups=groups)
+
+    def _on_own_rows(self, count: int) -> Sharing:
+        demand, partitions = self.demand, 1
+        tile = _tile(demand, self.rows, demand.own_tile)
+        if count == 1:
+            return Sharing(tile, count, splits_steps=False)
+        for each, fewest_tiles in TILES_PER_PARTITION.items():
+            has_room = demand.rows_within(count, each * count) >= demand.own_tile
+            if has_room and each * count * fewest_tiles * tile <= self.rows:
+                partitions = max(partitions, each)
+
+        # With a shared table there is a barrier before the tiles anyway, so shared packing is free.
+        together = demand.weight_bytes > OWN_COPY_BYTES or demand.tabled > 0
+        return Sharing(
+            tile, count, False, partitions_per_thread=partitions, shares_packing=together
+        )
+
+    def _in_single_tiles(self, way: Sharing) -> Sharing | None:
+        """Each thread takes its rows as one tile, if that suits.
+
+        A packed weight is then read only once. So it is best packed just before that, by the thread
+        that reads it, and never leaves that core's cache.
+        """
+        demand, count, steps = self.demand, way.threads, self.steps
+        share = -(-self.rows // count)
+        tile = round_up(share, ROW_GRAIN)
+        gradient_bytes = demand.summed * demand.dtype.itemsize
+        memory = tile * demand.row_bytes + 2 * demand.weight_bytes + gradient_bytes
+        fits = tile <= min(SPLIT_TILE, demand.cached_rows) and count * memory <= 2 * SCRATCH_BYTES
+        # In a run of steps, each thread has in its cache the weights that it has just updated.
+        is_large = demand.weight_bytes > (CACHED_BYTES if steps or count == 1 else OWN_COPY_BYTES)
+        is_plain = demand.passes <= 3 and not demand.looked_up
+        beats_splitting = demand.passes == 1 and share >= FEWEST_OWN_ROWS
+        if fits and is_large and is_plain and (beats_splitting or not way.splits_steps):
+            return Sharing(tile, count, splits_steps=False, shares_packing=False, packs_late=True)
+        return None
 
 
 def _tile(demand: Demand, rows: int, most: int) -> int:
     tile = min(most, round_up(rows, ROW_GRAIN))
     return tile if tile <= demand.room else demand.room // FEW_ROWS * FEW_ROWS
-
-
-def _splitting_steps(demand: Demand, rows: int, count: int, work: float) -> Sharing:
-    tile = _tile(demand, rows, SPLIT_TILE)
-    each_product = work * min(1, tile / rows) / max(1, len(demand.shapes))
-    partitions = 3 if each_product / (3 * count) >= LEAST_SPLIT_SHARE else 1
-    return Sharing(tile, count, splits_steps=True, partitions_per_thread=partitions)
-
-
-def _on_own_rows(demand: Demand, rows: int, count: int) -> Sharing:
-    tile = _tile(demand, rows, demand.own_tile)
-    partitions = 1
-    for each, fewest_tiles in TILES_PER_PARTITION.items():
-        has_room = each * count * demand.own_bytes <= SCRATCH_BYTES
-        if has_room and each * count * fewest_tiles * tile <= rows:
-            partitions = max(partitions, each)
-    # With a shared table there is a barrier before the tiles anyway, so shared packing is free.
-    together = demand.weight_bytes > OWN_COPY_BYTES or demand.tabled > 0
-    return Sharing(tile, count, False, partitions_per_thread=partitions, shares_packing=together)
-
-
-def _work(demand: Demand, rows: int, unpacked: bool, steps: int) -> float:
-    """One thread's time for one pass."""
-    each = demand.dtype.itemsize * MULTIPLYING
-    # Reading, packing and updating the weights each cost as much as some more rows.
-    overhead = (4 if unpacked else 16) + (8 if steps else 0)
-    work = each * ((rows + overhead) * demand.weights + 12 * rows * demand.units)
-    work *= UNPACKED if unpacked else 1
-    work += each * LOOKUP_COST * rows * demand.looked_up
-    return work + ((rows * GATHERING + each * 8 * demand.tabled) / demand.passes if steps else 0)
-
-
-def _quickest(
-    demand: Demand, rows: int, threads: int, steps: int, work: float, unpacked: bool
-) -> tuple[float, int, bool]:
-    """The time, how many threads, and whether they split each product."""
-    activation_bytes = rows * demand.units * demand.dtype.itemsize
-
-    def time(count: int, splits_steps: bool, distance: float = 1) -> float:
-        if count == 1:
-            return demand.passes * work
-        # Threads on their own rows each take in all the weights. Those that split each product have
-        # a barrier at each layer, and exchange their activations instead.
-        barriers = len(demand.shapes) + bool(demand.looked_up) if splits_steps else 1
-        shared = activation_bytes if splits_steps else demand.weight_bytes
-        together = barriers * BARRIER * (6 + count) / 8 + shared * SHARING * distance
-        return demand.passes * (work / count + together) + count * WAKING / max(1, steps)
-
-    own_bytes = demand.own_bytes
-    most_on_own_rows = threads if own_bytes <= THREAD_BYTES else SCRATCH_BYTES // own_bytes
-    options = [(1, False)]
-    for count in range(2, threads + 1):
-        options += [(count, False)] if count <= most_on_own_rows and not unpacked else []
-        options += [(count, True)]
-    count, splits_steps = min(options, key=lambda option: time(*option))
-    # Where splitting packed products only just pays between neighbouring cores, it takes twice one
-    # thread's time between far ones. So it must also pay at that distance.
-    if splits_steps and not unpacked and time(count, splits_steps, FAR) > time(1, False):
-        on_own_rows = (option for option in options if not option[1])
-        count, splits_steps = min(on_own_rows, key=lambda option: time(*option))
-    return time(count, splits_steps), count, splits_steps
-
-
-def _in_single_tiles(
-    demand: Demand, rows: int, count: int, splits_steps: bool, steps: int
-) -> Sharing | None:
-    """Each thread takes its rows as one tile, if that suits.
-
-    A packed weight is then read only once. So it is best packed just before that, by the thread
-    that reads it, and never leaves that core's cache.
-    """
-    share = -(-rows // count)
-    tile = round_up(share, ROW_GRAIN)
-    gradient_bytes = demand.summed * demand.dtype.itemsize
-    memory = tile * demand.row_bytes + 2 * demand.weight_bytes + gradient_bytes
-    fits = tile <= min(SPLIT_TILE, demand.cached_rows) and count * memory <= 2 * SCRATCH_BYTES
-    # In a run of steps, each thread has in its cache the weights that it has just updated.
-    is_large = demand.weight_bytes > (CACHED_BYTES if steps or count == 1 else OWN_COPY_BYTES)
-    is_plain = demand.passes <= 3 and not demand.looked_up
-    beats_splitting = demand.passes == 1 and share >= FEWEST_OWN_ROWS
-    if fits and is_large and is_plain and (beats_splitting or not splits_steps):
-        return Sharing(tile, count, splits_steps=False, shares_packing=False, packs_late=True)
-    return None
 
 
 def _most_unpacked(demand: Demand) -> int:

@@ -180,8 +180,7 @@ class ProgramOperations(Operations[Matrix]):
         Scatters into the shared `tables` go straight to `out`. The `unreached` ranges are zeroed,
         except for the tables that are `left_alone`.
         """
-        recorder, sharing = self.recorder, self.recorder.sharing
-        is_one_sum = sharing.splits_steps or sharing.partitions == 1
+        recorder, is_one_sum = self.recorder, self.recorder.sharing.row_shares == 1
         self._out, self._tables, self._left_alone = out, tables, left_alone
         self._not_in_sums = () if is_one_sum else tables
         summed = outside([range(out.columns.fixed)], tables)

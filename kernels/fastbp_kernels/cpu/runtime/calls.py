@@ -23,7 +23,8 @@ class KernelCall(NamedTuple):
     add: int
     """When a product adds its addend: `NEVER`, `ALWAYS` or `AFTER_FIRST_TILE` of `tables`."""
     split: bool
-    """Whether the partitions divide the step. If not, each runs all of it in its own memory."""
+    """Whether partitions divide the step: a group's in `tile` and `settle`, and otherwise all. If
+    not, each runs all of it in its own memory."""
     waits: bool = True
     """Whether a barrier must come before this step. If not, it shares a phase with the one before.
 
@@ -50,7 +51,15 @@ class Sharing(NamedTuple):
     packs_late: bool = False
     """Whether each tile packs a large W for itself, a block at a time and just before its use."""
 
+    groups: int = 1
+    """If partitions split each step, how many groups of them do so, each on rows of its own."""
+
     @property
     def partitions(self) -> int:
         """How many shares the work is cut into. The result's bits depend on this."""
         return self.threads * self.partitions_per_thread
+
+    @property
+    def row_shares(self) -> int:
+        """How many shares the rows are cut into. Each has private memory, and its own sums."""
+        return self.groups if self.splits_steps else self.partitions

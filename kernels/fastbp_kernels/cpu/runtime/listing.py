@@ -28,6 +28,7 @@ def describe(
     """The text of `Program.listing`. `arguments` are the names of the program's arrays."""
     regions = REGIONS | dict(enumerate(arguments, tables.FIRST_ARGUMENT))
     way = "split each step" if sharing.splits_steps else "take rows of their own"
+    way += f", in {sharing.groups} groups" if sharing.groups > 1 else ""
     partitions = f"{sharing.partitions} partitions on {sharing.threads} threads {way}"
     workers = partitions if sharing.partitions > 1 else "one thread"
     lines = [

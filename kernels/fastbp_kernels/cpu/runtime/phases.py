@@ -44,9 +44,12 @@ def take_part(address: int, thread: int) -> None:
             phase = run_phase(address, thread, phase, Work(0, program.prepare_end, batch, 0))
             first = program.prepare_end
 
-        # Either all partitions work on each tile together, or each takes the tiles of its own rows.
+        # Either a group works on each tile together, or each partition takes tiles of its own.
+        # Groups keep in step with one another, so the same barriers serve them all.
         if program.splits_steps:
-            for tile in range(ceiling(batch_rows(job, batch), program.tile_rows)):
+            for tile in range(
+                ceiling(batch_rows(job, batch), program.row_shares * program.tile_rows)
+            ):
                 phase = run_phases(
                     address, thread, phase, Work(first, program.tile_end, batch, tile)
                 )

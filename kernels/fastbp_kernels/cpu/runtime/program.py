@@ -43,7 +43,7 @@ class Program:
         The name of each array that `run` takes, and the fields of its `tables.Region`. The first
         is region `tables.FIRST_ARGUMENT`.
     scratch_bytes : (int, int)
-        The size of the shared region, and of each partition's private one. Both are whole pages.
+        The size of the shared region, and of each private one. Both are whole pages.
     constants : sequence of arrays
         What operands in the `ABSOLUTE` region point at. The program keeps them alive.
     flush_subnormals : bool
@@ -71,11 +71,18 @@ class Program:
             tables.layout(tables.Partition).itemsize + bases_bytes, tables.APART
         )
         shared_at = round_up(tables.PARTITIONS_AT + sharing.partitions * partition_bytes, PAGE)
-        self._workspace_bytes = shared_at + shared_bytes + sharing.partitions * private_bytes
+        self._workspace_bytes = shared_at + shared_bytes + sharing.row_shares * private_bytes
 
         prepare_end, tile_end, settle_end, finish_end = itertools.accumulate(map(len, sections))
+        in_group = sharing.partitions // sharing.row_shares
+        dividing = sharing.partitions, in_group, in_group, sharing.partitions
+        steps = [
+            self._step(call, parts if call.split else 1)
+            for section, parts in zip(sections, dividing, strict=True)
+            for call in section
+        ]
         header = tables.Header(
-            steps=self._table([self._step(call) for section in sections for call in section]),
+            steps=self._table(steps),
             prepare_end=prepare_end,
             tile_end=tile_end,
             settle_end=settle_end,
@@ -85,6 +92,7 @@ class Program:
             tile_rows=sharing.tile_rows,
             threads=sharing.threads,
             partitions=sharing.partitions,
+            row_shares=sharing.row_shares,
             splits_steps=sharing.splits_steps,
             partition_bytes=partition_bytes,
             shared_at=shared_at,
@@ -164,7 +172,7 @@ class Program:
         kernel, _ = calls[step].kernel.without_constants()
         return compiler.assembly(kernel, self.target)
 
-    def _step(self, call: KernelCall) -> tables.StepRecord:
+    def _step(self, call: KernelCall, parts: int) -> tables.StepRecord:
         kernel, constants = call.kernel.without_constants()
         operands = [(m.region, m.offset, m.row_stride, m.column_stride) for m in call.operands]
         row_grain, column_grain = call.grains
@@ -183,7 +191,7 @@ class Program:
             row_grain=row_grain,
             column_grain=column_grain,
             add=call.add,
-            split=call.split,
+            parts=parts,
             waits=call.waits,
         )
 

@@ -40,18 +40,21 @@ def run_share(address: int, partition: int, work: Work) -> None:
     job, arrays = job_at(address, 0), integers_at(address + JOB_BYTES)
     program = header_at(job.program, 0)
     state = partition_address(job, program, partition)
+    share = partition * program.row_shares // program.partitions
 
     # These regions start at the same place for every tile.
     bases = integers_at(state + PARTITION_BYTES)
     bases[tables.ABSOLUTE] = 0
     bases[tables.SHARED] = job.workspace + program.shared_at
     bases[tables.FIRST_PRIVATE] = job.workspace + program.private_at
-    bases[tables.PRIVATE] = job.workspace + program.private_at + partition * program.private_bytes
+    bases[tables.PRIVATE] = job.workspace + program.private_at + share * program.private_bytes
 
+    # Steps before and after the tiles see the whole batch.
     start, stop = 0, batch_rows(job, work.batch)
+    if work.first < program.tile_end and work.last > program.prepare_end:
+        start, stop = part(stop, 1, share, program.row_shares)
     first_tile, last_tile = work.tile, work.tile
     if work.tile == OWN_TILES:
-        start, stop = part(stop, 1, partition, program.partitions)
         # A partition with no rows still runs one empty tile, which zeroes its sums.
         first_tile, last_tile = 0, maximum(0, ceiling(stop - start, program.tile_rows) - 1)
 
@@ -78,19 +81,16 @@ def run_share(address: int, partition: int, work: Work) -> None:
         last = work.last if tile == last_tile else program.tile_end
         for i in range(first, last):
             step = step_at(program.steps, i)
-            total += run_step(
-                step, state + PARTITION_BYTES, partition, program.partitions, rows, tile
-            )
+            total += run_step(step, state + PARTITION_BYTES, partition, rows, tile)
     partition_at(state, 0).total += total
 
 
 @native
-def run_step(
-    step: StepRecord, bases: int, partition: int, partitions: int, tile_rows: int, tile: int
-) -> float:
+def run_step(step: StepRecord, bases: int, partition: int, tile_rows: int, tile: int) -> float:
     top, bottom = 0, step.rows + step.rows_per_row * tile_rows
     left, right = 0, step.columns + step.columns_per_row * tile_rows
-    if step.split:
+    if step.parts > 1:
+        partition, partitions = partition % step.parts, step.parts
         # Split by rows or by columns, whichever gives the busiest partition less to do.
         _, tallest = part(bottom, step.row_grain, 0, partitions)
         _, widest = part(right, step.column_grain, 0, partitions)

@@ -1,7 +1,7 @@
 """The records through which Python hands work to the driver. Every field takes eight bytes.
 
 A job's scratch memory, its workspace, holds in this order: two counters, a `Partition` for each
-partition, the shared region, and each partition's private region.
+partition, the shared region, and a private region for each share of the rows.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from ...aliases import DType
 ABSOLUTE, SHARED, PRIVATE, FIRST_PRIVATE, FIRST_ARGUMENT = range(5)
 """The numbers of the memory regions that every program has. Its arguments come after them.
 
-An offset in `ABSOLUTE` is an address. `PRIVATE` is the running partition's own memory, and
+An offset in `ABSOLUTE` is an address. `PRIVATE` is the memory of the running partition's rows, and
 `FIRST_PRIVATE` is always partition 0's.
 """
 
@@ -57,9 +57,10 @@ class StepRecord(NamedTuple):
     """The same for columns."""
     add: int
     """`NEVER`, `ALWAYS` or `AFTER_FIRST_TILE`."""
-    split: int
-    """This field and the next are those of `KernelCall`."""
+    parts: int
+    """How many partitions divide it."""
     waits: int
+    """As in `KernelCall`."""
 
 
 class Region(NamedTuple):
@@ -88,9 +89,10 @@ class Header(NamedTuple):
     """The address of a `Region` for each argument."""
     region_count: int
     tile_rows: int
-    """This field and the next three are those of `Sharing`."""
+    """This field and the next four are those of `Sharing`."""
     threads: int
     partitions: int
+    row_shares: int
     splits_steps: int
     partition_bytes: int
     """The size of a `Partition`, with the addresses that follow it."""
