@@ -89,8 +89,8 @@ def guards(request, monkeypatch):
         arrays, workspaces = copies_of(series).of_each(arrays), [GuardedWorkspace(program)]
         return in_series["program"](series, program, workspaces, rows, batch_rows, arrays)
 
-    def adding(name):
-        return lambda series, *given: in_series[name](series, *map(copies_of(series).of, given))
+    def add_copy(series, *given):
+        return in_series["copy"](series, *map(copies_of(series).of, given))
 
     def run_series(series):
         totals = in_series["run"](series)
@@ -102,7 +102,6 @@ def guards(request, monkeypatch):
     monkeypatch.setattr(Program, "run", run)
     monkeypatch.setattr(Series, "program", add_program)
     monkeypatch.setattr(Series, "run", run_series)
-    for name in ("shuffle", "copy"):
-        monkeypatch.setattr(Series, name, adding(name))
+    monkeypatch.setattr(Series, "copy", add_copy)
     yield kinds
     assert kinds, "no program ran under the guard"

@@ -163,7 +163,7 @@ def test_the_inner_loop_is_vector_multiply_adds_with_no_spills(target, multiply_
     assert not re.search(r"%rsp|\[sp", loop)
 
 
-@pytest.mark.parametrize("name", ["DRIVER", "RUN_IN_TEAM", "REPEAT", "COPY", "SHUFFLE"])
+@pytest.mark.parametrize("name", ["DRIVER", "RUN_IN_TEAM", "REPEAT", "COPY"])
 def test_numbas_functions_need_no_library_at_run_time(name):
     function = getattr(native, name)
     module = compiler.optimised(function, host())

@@ -7,7 +7,6 @@ import pytest
 
 import fastbp
 from fastbp import Embedding, Fourier, HashGrid, Network, RowLoss
-from fastbp_kernels.cpu.runtime.native import permutation
 
 from .. import blocks
 from ..blocks import BlockOracle, everything, rows
@@ -96,7 +95,7 @@ def test_shuffled_steps_are_the_steps_of_the_shuffled_rows(guards):
     nets = [Network([first, 9, 2], "tanh", seed=0, backend="numba") for _ in range(2)]
 
     seed = int(nets[0]._model.progress.random.integers(2**62))
-    order = permutation(len(X), seed)
+    order = nets[0]._backend.permutation(X, seed)
     nets[0].fit(X, y, epochs=1, batch_size=900)
     nets[1].fit(X[order], y[order], epochs=1, batch_size=900, shuffle=False)
     assert np.array_equal(*map(everything, nets))

@@ -15,8 +15,7 @@ from .codegen import bfloat16
 from .codegen.target import Target, host
 from .engine import ROWS_PER_SUM, CpuEngine, source_of
 from .microkernels.copies import CACHE_LINE
-from .planning import single_operations
-from .runtime.native import permutation
+from .planning import programs, single_operations
 from .runtime.program import Program, Workspace, address_of
 
 
@@ -63,7 +62,11 @@ class CpuBackend(ArrayBackend):
         return {"sums": sums[0] if len(sums) == 1 else sums.sum(0, np.float64).astype(X.dtype)}
 
     def permutation(self, items: Array, seed: int) -> Array:
-        return permutation(len(items), seed)
+        arrays = {"order": np.empty(len(items), np.int64), "seed": np.array([seed], np.int64)}
+        programs.shuffle(self.target, len(items), self.threads, False).run(
+            self._spares, 1, 1, arrays
+        )
+        return arrays["order"]
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         memory = np.empty(math.prod(shape) + CACHE_LINE, dtype)

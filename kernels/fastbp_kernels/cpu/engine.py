@@ -145,8 +145,16 @@ class CpuEngine(ArrayEngine):
 
         series.copy(table, training.table)
         if training.seeds:
-            order = np.empty(row_count(rows, order), np.int64)
-            series.shuffle(order, list(training.seeds), training.indices)
+            items, order, seed = (
+                order,
+                np.empty(row_count(rows, order), np.int64),
+                np.empty(1, np.int64),
+            )
+            shuffle = programs.shuffle(self.target, len(order), self.threads, items is not None)
+            series.copy(seed, np.array(training.seeds, np.int64))
+            series.program(
+                shuffle, self._spares, 1, 1, {"order": order, "seed": seed, "items": items}
+            )
         series.program(*self._steps_call(training, rows, order, table))
         if training.validation:
             engine, held_out = training.validation
@@ -156,7 +164,7 @@ class CpuEngine(ArrayEngine):
         if training.keeps_thetas:
             series.copy(thetas, result)
 
-        totals = series.run()
+        totals = series.run()[:, bool(training.seeds) :]
         totals[-1, 0] += self._check_finite(*training.working)
         return EpochResults(totals[:, 0].tolist(), totals[:, 1:].ravel().tolist(), list(thetas))
 

@@ -11,6 +11,8 @@ import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ...engine import Stages, coefficient_names
 from ...formulas.tracing import ROW_REDUCTIONS, expression_of
 from ...formulas.updates import state_vectors, with_finiteness_check
@@ -20,6 +22,7 @@ from ...graph.nodes import Scatter
 from ...graph.plan import Plan
 from ...graph.slots import outside
 from ..codegen.target import Target
+from ..microkernels.shuffle import Shuffle, network_for
 from ..runtime.matrix import Matrix, Size
 from ..runtime.program import Program, Sharing
 from .lookups import lazily_updated, shared_tables
@@ -28,6 +31,9 @@ from .scheduling import is_large
 from .sections import Section
 from .sources import Source
 from .tiles import ProgramOperations, table_in
+
+SHUFFLED_BY_A_THREAD = 1 << 15
+"""The fewest rows that repay waking it."""
 
 
 class Sources(NamedTuple):
@@ -111,6 +117,21 @@ def steps(
     _record_stages(ops, plan, stages, out, out_of_place, lazy)
     # Moments that decay towards zero would otherwise stay subnormal, and slow, for good.
     return ops.recorder.program(flush_subnormals=True)
+
+
+@functools.lru_cache(maxsize=256)
+def shuffle(target: Target, count: int, threads: int, of_items: bool) -> Program:
+    """It takes a "seed", and fills "order" with `count` numbers, or with its "items", shuffled."""
+    sharing = Sharing(1, min(threads, max(1, count // SHUFFLED_BY_A_THREAD)), splits_steps=False)
+    recorder = Recorder(target, np.dtype(np.float32), sharing)
+    order, seed, *items = (
+        recorder.memory.argument(name, Size(1), 1)
+        for name in ["order", "seed", *["items"] * of_items]
+    )
+    operands = [order, seed, recorder.memory.integers([[count, *network_for(count)]]), *items]
+    with recorder.during(Section.FINISH):
+        recorder.sections.add(Shuffle(recorder.dtype, of_items), operands, Size(1), Size(count))
+    return recorder.program()
 
 
 def _operations(

@@ -19,7 +19,7 @@ from .primitives import (
     pause,
 )
 from .shares import partition_address
-from .tables import APART, BUSY, DEPARTED_AT, EMPTY, FINISHED_AT
+from .tables import APART, BUSY, DEPARTED_AT, EMPTY, FINISHED_AT, SERIES_COUNT_AT
 
 SPINS_BETWEEN_JOBS, YIELDS_BETWEEN_JOBS = 50, 400
 """A worker waits about 0.1 ms for the next job before it sleeps, so a loop of calls keeps it awake.
@@ -65,7 +65,8 @@ def run(address: int) -> float:
 def serve(post: int) -> None:
     """A worker's loop: run the jobs that come to the mailbox at `post`, until they stop coming."""
     mailbox, idle = mailbox_at(post, 0), 0
-    while idle < SPINS_BETWEEN_JOBS + YIELDS_BETWEEN_JOBS:
+    series_count = post - (mailbox.thread - 1) * APART + SERIES_COUNT_AT
+    while idle < SPINS_BETWEEN_JOBS + YIELDS_BETWEEN_JOBS or atomic_load(series_count):
         idle += 1
         address = atomic_load(post)
         if address != EMPTY and compare_and_swap(post, address, BUSY):

@@ -5,11 +5,8 @@ Numba is slow to import, and is imported only if the cache lacks one of them.
 
 import ctypes
 import functools
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import numpy as np
 
 from ...aliases import Array
 from ..codegen import compiler
@@ -27,14 +24,9 @@ class NumbaFunction:
     def source(self, target: Target) -> tuple[str, str]:
         """LLVM IR, and the name of its entry point."""
         # These are import statements so that a bundler, such as PyInstaller, finds the modules.
-        from . import driver, lowering, openmp_team, repeat, shuffle
+        from . import driver, lowering, openmp_team, repeat
 
-        modules = {
-            "driver": driver,
-            "openmp_team": openmp_team,
-            "repeat": repeat,
-            "shuffle": shuffle,
-        }
+        modules = {"driver": driver, "openmp_team": openmp_team, "repeat": repeat}
         return lowering.llvm_ir(getattr(modules[self.module], self.name)), lowering.ENTRY
 
 
@@ -42,7 +34,6 @@ DRIVER = NumbaFunction("driver", "run")
 RUN_IN_TEAM = NumbaFunction("openmp_team", "run_in_team")
 REPEAT = NumbaFunction("repeat", "repeat")
 COPY = NumbaFunction("repeat", "copy", auto_vectorise=True)
-SHUFFLE = NumbaFunction("shuffle", "shuffle", auto_vectorise=True)
 
 
 @functools.cache
@@ -54,10 +45,3 @@ def loaded(function: NumbaFunction) -> Callable[[bytes], float]:
 def address_of(array: Array) -> int:
     """Where the array's first element is."""
     return int(array.ctypes.data)
-
-
-def permutation(count: int, seed: int) -> Array:
-    """The numbers below `count`, in an order that `seed` decides."""
-    order = np.empty(count, np.int64)
-    loaded(SHUFFLE)(struct.pack("4q", address_of(order), count, seed, 0))
-    return order

@@ -7,9 +7,10 @@ import numpy as np
 from ...aliases import Array
 from ..codegen import compiler
 from ..codegen.target import host
-from . import native
+from . import native, workers
 from .native import NumbaFunction, address_of
 from .program import Program, Workspace
+from .tables import SERIES_COUNT_AT
 
 
 class Series:
@@ -19,14 +20,8 @@ class Series:
         self.times = times
         self._calls: list[int] = []
         self._kept: list[object] = []
+        self._helpers = 0
         self._borrowed: list[tuple[list[Workspace], Workspace]] = []
-
-    def shuffle(self, order: Array, seeds: list[int], indices: Array = None) -> None:
-        """Fill `order` with the next seed's `native.permutation`, or with `indices` so permuted."""
-        items = 0 if indices is None else address_of(indices)
-        arguments = np.array([(address_of(order), len(order), 0, items)] * self.times, np.int64)
-        arguments[:, 2] = seeds
-        self._record(native.SHUFFLE, arguments, order, indices)
 
     def copy(self, to: Array, source: Array) -> None:
         """Copy an array. One of the two has an extra first axis, which the repetition indexes."""
@@ -46,6 +41,7 @@ class Series:
         """Record a `Program.run`. This returns 0, and the real totals come from `run`."""
         workspace, job = program.job(spares, rows, batch_rows, arrays)
         self._borrowed.append((spares, workspace))
+        self._helpers = max(self._helpers, program.sharing.threads - 1)
         self._record(native.DRIVER, np.frombuffer(job, np.int64)[None], program, arrays)
         return 0.0
 
@@ -53,7 +49,9 @@ class Series:
         """Make the calls. Returns a row for each repetition, with the total of each program."""
         functions = self._calls[::3]
         results = np.empty((self.times, len(functions)))
-        header = [self.times, len(functions), address_of(results)]
+        has_helpers = self._helpers > 0 and workers.pool.alert(self._helpers) > 0
+        series_count = workers.pool.address + SERIES_COUNT_AT
+        header = [self.times, len(functions), address_of(results), series_count, has_helpers]
         native.loaded(native.REPEAT)(np.array(header + self._calls, np.int64).tobytes())
         for spares, workspace in self._borrowed:
             spares.append(workspace)

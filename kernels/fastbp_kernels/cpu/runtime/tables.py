@@ -32,6 +32,10 @@ TOTAL_AT, ARRIVED_AT, POST_AT, OVER_AT, JOB_AT = range(8, 48, 8)
 own), a count of the threads that have arrived, a mailbox, a flag for the job's end, and the `Job`.
 """
 
+SERIES_COUNT_AT = -APART
+"""From the pool's first mailbox, the offset of its count of running series. Only Python can wake a
+worker, so none sleeps during a series."""
+
 EMPTY, BUSY = 0, -1
 """What a mailbox holds when it is not the address of a job."""
 

@@ -43,9 +43,9 @@ class Pool:
 
     def reset(self) -> None:
         """Start with no workers, as a forked child does."""
-        memory = np.zeros((MOST_WORKERS + 1) * tables.APART, np.uint8)
+        memory = np.zeros((MOST_WORKERS + 2) * tables.APART, np.uint8)
         start = native.address_of(memory)
-        self.address = round_up(start, tables.APART)
+        self.address = round_up(start, tables.APART) - tables.SERIES_COUNT_AT
         """The address of the first mailbox."""
         self._mailboxes = np.ndarray(
             MOST_WORKERS,
