@@ -37,7 +37,7 @@ def for_avx2() -> dict[str, str]:
     wider = [name for name in found if name.startswith(("AVX512", "X86_V4"))]
     return {
         "NUMBA_CPU_NAME": "x86-64-v3",
-        "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma",
+        "NUMBA_CPU_FEATURES": "+avx,+avx2,+f16c,+fma",
         "NPY_DISABLE_CPU_FEATURES": " ".join(wider),
         "OPENBLAS_CORETYPE": "Haswell",
         "ATEN_CPU_CAPABILITY": "avx2",  # PyTorch's own kernels, and those of `torch.compile`

@@ -212,3 +212,19 @@ def test_validation_gives_the_bits_of_a_gradients_loss(name, classes, monkeypatc
     network, rows = case.network("numba"), case.data()
     history = network.fit(*rows, epochs=1, optimizer=fastbp.SGD(0), validation=rows)
     assert history.validation_loss == [network.gradients(*rows).loss]
+
+
+@pytest.mark.usefixtures("guards")
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_float16_is_read_exactly(monkeypatch, name, dtype):
+    monkeypatch.setattr(backend, "host", lambda: TARGETS[name])
+    values = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    values = values[np.isfinite(values)]
+    for width, order in [(1, "C"), (3, "C"), (31, "C"), (31, "F")]:
+        X = np.array(np.resize(values, (len(values) // width + 1, width)), order=order)
+        net = fastbp.Network.from_arrays([np.eye(width)], [np.zeros(width)], dtype=dtype)
+        assert np.array_equal(net.predict(X), X)
+        X[-1, -1] = np.inf
+        with pytest.raises(ValueError, match="must be finite"):
+            net.predict(X)

@@ -48,7 +48,7 @@ COPIED_BYTES = 1 << 26
 """The largest copy of X that `make_resident` makes."""
 
 READABLE = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
-"""The dtypes that `Gather` converts by itself."""
+"""The dtypes that `Gather` converts by itself on any CPU. Most also convert float16."""
 
 
 ProgramCall: TypeAlias = tuple[Program, list[Workspace], int, int, dict[str, Array]]
@@ -66,6 +66,7 @@ class CpuEngine(ArrayEngine):
     ) -> None:
         super().__init__(plan, backend)
         self.target, self.threads = target, threads
+        self._readable_dtypes = READABLE | {np.dtype("e")} if target.converts_float16 else READABLE
         units = (0 if plan.sparse else plan.n_in) + sum(W.shape[0] for W in plan.matrices)
         self._tabled = sum(slot.size for slot in plan.tables)
         self._row_work = (
@@ -287,7 +288,7 @@ class CpuEngine(ArrayEngine):
 
     def _reads(self, array: Array) -> bool:
         is_plain = isinstance(array, np.ndarray) or (self.plan.sparse and type(array) is SparseRows)
-        return is_plain and array.dtype in READABLE
+        return is_plain and array.dtype in self._readable_dtypes
 
     def _arrays(self, rows: Rows, batch: int, **others: Array) -> dict[str, Array]:
         """A program's arguments."""
@@ -344,7 +345,7 @@ class CpuEngine(ArrayEngine):
         if self.plan.sparse and type(array) is SparseRows:
             return array
         array = np.asarray(array)
-        if array.dtype in READABLE:
+        if array.dtype in self._readable_dtypes:
             return array
         with np.errstate(over="ignore"):  # The kernels report the infinity.
             return array.astype(self.plan.row_dtype)

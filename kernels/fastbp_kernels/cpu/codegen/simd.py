@@ -24,7 +24,7 @@ POINTER = ir.PointerType()
 
 def scalar_type(dtype: DType) -> Raw:
     if dtype.kind == "f":
-        return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+        return {2: ir.HalfType, 4: ir.FloatType, 8: ir.DoubleType}[dtype.itemsize]()
     return ir.IntType(8 * dtype.itemsize)
 
 

@@ -61,6 +61,11 @@ class Target(NamedTuple):
     def is_arm(self) -> bool:
         return self.triple.startswith(ARM)
 
+    @property
+    def converts_float16(self) -> bool:
+        """Whether it has an instruction for that. Otherwise LLVM would call a library."""
+        return self.is_arm or "+f16c" in self.features.split(",")
+
     def lanes(self, dtype: DType) -> int:
         return self.blocking.vector_bytes // dtype.itemsize
 

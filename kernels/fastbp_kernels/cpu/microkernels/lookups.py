@@ -118,7 +118,8 @@ class Entries:
         builder = frame.builder
         if self.stored.kind != "f":
             return (builder.sitofp if self.stored.kind == "i" else builder.uitofp)(value, kind)
-        return (builder.fpext if kind == ir.DoubleType() else builder.fptrunc)(value, kind)
+        is_narrower = self.stored.itemsize == 2 or kind == ir.DoubleType()
+        return (builder.fpext if is_narrower else builder.fptrunc)(value, kind)
 
 
 @dataclass(frozen=True)
