@@ -19,6 +19,7 @@ from threadpoolctl import threadpool_limits
 import fastbp
 from fastbp_kernels.aliases import Array
 
+from .environment import blas_note
 from .harness import Arena, processes
 from .limits import ratio
 from .report import markdown_header, markdown_row, milliseconds
@@ -220,6 +221,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="default: all")
     parser.add_argument("--data", type=Path, help="a folder of letter, adult and mnist .npz files")
     options = parser.parse_args()
+    print(blas_note(), end="\n\n")
     for name in options.parts:
         parts[name]()
         print()

@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_limits
 import fastbp
 
 from . import environment, peak, results, row_sweep, workloads
-from .harness import Arena, new_process
+from .harness import Arena, in_new_process, new_process
 from .operations import OPERATIONS
 from .report import Race
 from .workloads import NAMED, OWN_ROWS, TASKS, Workload
@@ -48,8 +48,9 @@ def command_line() -> argparse.ArgumentParser:
     parser.add_argument(
         "--tasks",
         nargs="+",
-        choices=(*OPERATIONS, *TASKS),
-        help="default: the last three, or in a sweep all. The others are on the first layer.",
+        choices=(*OPERATIONS, *TASKS, "epochs"),
+        help="default: gradients, epoch and predict, and in a sweep also the four operations, on "
+        "the first layer. `epochs` is ten in one call.",
     )
     parser.add_argument("--threads", type=positive, help="the most that any library uses")
     parser.add_argument("--avx2", action="store_true", help="hold what can be held to AVX2")
@@ -174,7 +175,7 @@ def compare(
     peak_flops = peak.flops_per_second() if peers else None
     has_gpu = fastbp.backends()["cupy"].usable
     backends = ["cupy", "numba", "numpy"] if has_gpu else ["numba", "numpy"]
-    remarks = f"{versions()}."
+    remarks = f"{versions()}. {in_new_process(environment.blas_note)}"
     if options.threads:
         remarks += f" Threads: at most {options.threads}."
     if options.avx2:

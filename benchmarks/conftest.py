@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from .environment import blas_note
 from .workloads import OWN_ROWS, STANDARD, Workload
 
 
@@ -11,6 +12,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("fastbp")
     group.addoption("--layers", type=int, nargs="+", help="your own network, such as 54 64 7")
     group.addoption("--rows", type=int, nargs="+", help="instead of each workload's own")
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    terminalreporter.write_line(blas_note())
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

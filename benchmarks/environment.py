@@ -9,6 +9,10 @@ import llvmlite.binding as llvm
 import numpy as np
 from platformdirs import user_cache_path
 
+from fastbp_kernels.arrays import blas
+
+from . import AVX2_MARK
+
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",  # fastbp and PyTorch. ONNX Runtime is given fastbp's count.
     "OPENBLAS_NUM_THREADS",
@@ -36,6 +40,7 @@ def for_avx2() -> dict[str, str]:
     found = np.show_config("dicts")["SIMD Extensions"].get("found", [])
     wider = [name for name in found if name.startswith(("AVX512", "X86_V4"))]
     return {
+        AVX2_MARK: "1",
         "NUMBA_CPU_NAME": "x86-64-v3",
         "NUMBA_CPU_FEATURES": "+avx,+avx2,+f16c,+fma",
         "NPY_DISABLE_CPU_FEATURES": " ".join(wider),
@@ -52,3 +57,7 @@ def for_avx2() -> dict[str, str]:
 def avx2_note(peers: list[str]) -> str:
     exceptions = [NOT_HELD_TO_AVX2[peer] for peer in peers if peer in NOT_HELD_TO_AVX2]
     return ". ".join(["Held to AVX2", *exceptions]) + "."
+
+
+def blas_note() -> str:
+    return f"NumPy's products run on {blas.describe()}."

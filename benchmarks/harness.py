@@ -17,7 +17,7 @@ import numpy as np
 
 from fastbp_kernels.aliases import Array
 
-from .contenders import Forms, ours
+from .contenders import Forms, ours, over_epochs
 from .operations import OPERATIONS
 from .workloads import Workload
 
@@ -72,6 +72,8 @@ def _library_forms(workload: Workload, task: str, device: str, library: str) -> 
     if task in OPERATIONS and not library.startswith("ours"):
         return {}  # The single operations are compared among the backends alone.
     module = importlib.import_module(f"{__package__}.contenders.{library}")
+    if task == "epochs" and not library.startswith("ours"):
+        return over_epochs(module.forms(workload, "epoch", device))
     forms: Forms = module.forms(workload, task, device)
     return forms
 
@@ -127,12 +129,13 @@ def _reference(workload: Workload, task: str, device: str) -> Array:
     if task in OPERATIONS:
         exact = dataclasses.replace(workload, dtype="float64")
         return flat(ours.any_call(exact, "numpy", task, X.astype(np.float64), y)())
+    task = "epoch" if task == "epochs" else task
     network = workload.network("numpy" if device == "cpu" else "cupy", dtype="float64")
     return flat(ours.call(network, task, X, y, workload)())
 
 
 def tolerance_of(workload: Workload, task: str) -> float:
-    return TOLERANCES["epoch" if task == "epoch" else workload.precision]
+    return TOLERANCES["epoch" if task.startswith("epoch") else workload.precision]
 
 
 def agrees(result: Array, expected: Array, tolerance: float) -> bool:

@@ -14,8 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from fastbp_kernels.aliases import Array
+
 from . import operations
 from .contenders import ours
+from .environment import blas_note
 from .harness import SETTLING_SECONDS, median_seconds
 from .report import markdown_header, markdown_row
 from .workloads import STANDARD, Workload
@@ -39,14 +42,16 @@ def ratio(slow: Callable[[], object], fast: Callable[[], object]) -> str:
     return f"{np.median(ratios):.2f}×"
 
 
+def over_numpy(workload: Workload, operation: str, X: Array, y: Array) -> str:
+    ours_call, *numpy_calls = ours.forms_on(workload, operation, X, y).values()
+    return ratio(min(numpy_calls, key=median_seconds), ours_call)
+
+
 def operations_and_cores() -> None:
     print(markdown_header("over NumPy", *operations.OPERATIONS, "`gradients`, two cores over one"))
     for workload in STANDARD:
         X, y, _, _ = workload.problem()
-        cells = [
-            ratio(*(ours.any_call(workload, backend, name, X, y) for backend in ("numpy", "numba")))
-            for name in operations.OPERATIONS
-        ]
+        cells = [over_numpy(workload, name, X, y) for name in operations.OPERATIONS]
         networks = (workload.network("numba", threads=threads) for threads in (1, 2))
         cells.append(ratio(*(functools.partial(each.gradients, X, y) for each in networks)))
         print(markdown_row(workload.name, *cells), flush=True)
@@ -132,6 +137,7 @@ def start_up() -> None:
 
 
 if __name__ == "__main__":
+    print(blas_note(), end="\n\n")
     for table in (operations_and_cores, memory, zeros, strain, start_up):
         table()
         print()

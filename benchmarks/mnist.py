@@ -11,6 +11,7 @@ import numpy as np
 import fastbp
 from fastbp_kernels.aliases import Array
 
+from .environment import blas_note
 from .harness import new_process
 from .report import markdown_header, markdown_row
 
@@ -86,6 +87,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="an .npz file of MNIST's X and y, test rows last")
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
+    print(blas_note(), end="\n\n")
     print(markdown_header("library", "test accuracy, by seed", "median seconds"))
     for library in LIBRARIES:
         with new_process() as process:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .contenders import plain_numpy
 from .contenders.ours import NUMPY
 from .harness import Timing
 from .operations import OPERATIONS
@@ -21,8 +22,15 @@ class Race(NamedTuple):
     def seconds(self, form: str) -> float:
         return next((t.seconds for t in self.timings if t.form == form and t.seconds), float("nan"))
 
+    def numpy_seconds(self) -> float:
+        """Of the quicker of our backend and NumPy by hand."""
+        forms = NUMPY, plain_numpy.NAME
+        times = (t.seconds for t in self.timings if t.seconds and t.form.startswith(forms))
+        return min(times, default=float("nan"))
+
     def fastest_peer(self) -> str:
-        peers = [t.form for t in self.timings if t.seconds and not t.form.startswith("fastbp")]
+        ours = "fastbp", plain_numpy.NAME
+        peers = [t.form for t in self.timings if t.seconds and not t.form.startswith(ours)]
         return min(peers, key=self.seconds, default="none")
 
     def speed_up(self, form: str) -> float:
@@ -78,7 +86,7 @@ def sweep_chart(races: Sequence[Race], backends: Sequence[str], hardware: str, p
             layers = "-".join(map(str, workload.layers if is_whole else workload.layers[:2]))
             subject = "the network" if is_whole else "single operations on the layer"
             panel.set_title(f"{backend}: {subject} {layers}", fontsize=11, pad=24)
-    figure.supxlabel(f"Speed over the NumPy backend (orange)\n{hardware}", fontsize=10)
+    figure.supxlabel(f"Speed over NumPy at its best (orange)\n{hardware}", fontsize=10)
     save_svg(figure, path)
 
 
@@ -90,7 +98,7 @@ def draw_lines(panel: Any, races: Sequence[Race], backend: str) -> None:
     for task, (color, marker) in zip(tasks, LINE_STYLES, strict=False):
         line = [race for race in races if race.task == task]
         rows = [race.workload.rows for race in line]
-        speeds = [race.seconds(NUMPY) / race.seconds(f"fastbp {backend}") for race in line]
+        speeds = [race.numpy_seconds() / race.seconds(f"fastbp {backend}") for race in line]
         panel.loglog(rows, speeds, color=color, marker=marker, markersize=4, label=task)
     panel.axhline(1, color=ORANGE)
     panel.xaxis.set_major_locator(ticker.LogLocator(numticks=99))

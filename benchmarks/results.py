@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from .contenders.ours import IN_FULL, NUMBA, NUMPY
+from .contenders.ours import IN_FULL, NUMBA
 from .harness import Timing
 from .report import Race, chart, markdown_header, markdown_row, milliseconds, sweep_chart
 from .workloads import NAMED, Workload
@@ -34,8 +34,9 @@ def backend_cells(race: Race, setup: Setup) -> dict[str, str]:
     cells = {"task": race.task, "workload": workload.name if is_named else workload.describe()}
     seconds = {name: race.seconds(f"fastbp {name}") for name in setup.backends}
     cells |= {f"{name}, ms": milliseconds(seconds[name]) for name in seconds}
+    cells["best NumPy, ms"] = milliseconds(race.numpy_seconds())
     for name in setup.backends[:-1]:
-        cells[f"{name} over numpy"] = f"{race.seconds(NUMPY) / seconds[name]:.1f}×"
+        cells[f"{name} over that"] = f"{race.numpy_seconds() / seconds[name]:.1f}×"
     if workload.precision != "full":
         cells["over its own float32"] = f"{race.seconds(IN_FULL) / race.seconds(NUMBA):.2f}×"
     return cells
@@ -89,8 +90,10 @@ def write(setup: Setup, races: Iterable[Race], out: Path) -> None:
         print('\nThe chart needs Matplotlib: pip install ".[plot]"')
     elif setup.is_sweep:
         sweep_chart(finished, setup.backends[:-1], setup.machine, out / "backends.svg")
+        print(f"\nThe chart is in {out / 'backends.svg'}")
     else:
         chart(contested, NUMBA, setup.machine, out / "chart.svg")
+        print(f"\nThe chart is in {out / 'chart.svg'}")
 
 
 def save(setup: Setup, races: list[Race], out: Path) -> None:

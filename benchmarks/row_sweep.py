@@ -32,7 +32,7 @@ CHECKED_ROWS = 1000
 
 
 def is_affordable(workload: Workload, task: str) -> bool:
-    if task == "epoch" and workload.rows > MOST_STEPS * workload.batch:
+    if task.startswith("epoch") and workload.rows > MOST_STEPS * workload.batch:
         return False
     n_in, first, n_out = workload.layers[0], workload.layers[1], workload.layers[-1]
     columns = n_in + 3 * (first if task in OPERATIONS else n_out)

@@ -13,6 +13,7 @@ import fastbp
 from fastbp.schedules import Cosine
 from fastbp_kernels.aliases import Array
 
+from .environment import blas_note
 from .report import markdown_header, markdown_row
 from .workloads import STANDARD, Workload
 
@@ -106,6 +107,7 @@ def seconds(call: Callable[[], object]) -> float:
 
 
 def main() -> None:
+    print(blas_note(), end="\n\n")
     print(markdown_header("µs", "fastbp", "plain NumPy", "ONNX Runtime"))
     with threadpool_limits(1, "blas"):  # More threads only slow products this small.
         for name, *calls, count in races():

@@ -17,6 +17,7 @@ import numpy as np
 
 from fastbp_kernels.cpu.threads import default_count
 
+from .environment import blas_note
 from .harness import Arena, processes
 from .report import markdown_header, markdown_row
 
@@ -173,6 +174,7 @@ def main() -> None:
     )
     parser.add_argument("--peer", choices=PEERS, default="boosting")
     options = parser.parse_args()
+    print(blas_note(), end="\n\n")
     if options.one_row:
         compare_one_row()
         return

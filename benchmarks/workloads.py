@@ -12,6 +12,9 @@ import fastbp
 from fastbp_kernels.aliases import Array
 
 TASKS = ("gradients", "epoch", "predict")
+EPOCHS = 10
+"""In the task "epochs". For fastbp they are one call of `fit`, as users run them."""
+
 LOSSES = ("squared_error", "logistic", "cross_entropy")
 LEARNING_RATE = 1e-3
 OWN_ROWS = 65_536
@@ -73,6 +76,8 @@ class Workload:
     def flops(self, task: str) -> int:
         """The floating-point operations of the products alone. The first layer needs no D W."""
         sizes = [n_in * n_out for n_in, n_out in pairwise(self.layers)]
+        if task == "epochs":
+            return EPOCHS * self.flops("epoch")
         if task not in TASKS:  # A single operation, on the first layer.
             return 0 if task == "delta" else 2 * self.rows * sizes[0]
         return 2 * self.rows * (sum(sizes) if task == "predict" else 3 * sum(sizes) - sizes[0])

@@ -1,6 +1,9 @@
 """`python -m fastbp`: the backends found, and one large-batch gradient on each."""
 
 import functools
+import os
+import subprocess
+import sys
 import time
 import timeit
 from collections.abc import Callable
@@ -10,8 +13,12 @@ from threadpoolctl import threadpool_limits
 
 import fastbp
 from fastbp_kernels.aliases import Array
+from fastbp_kernels.arrays import blas
 
 LAYERS, ROWS = [54, 64, 64, 7], 131_072
+
+HOLDING_BACK = {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"}
+"""Some machines set these, which can halve the speed of NumPy's products."""
 
 
 def flat(gradients: fastbp.Gradients) -> Array:
@@ -41,6 +48,8 @@ def main() -> None:
             f"{info.name:<6} {f'{info.device}{simd}' if info.usable else f'missing: {info.reason}'}"
         )
 
+    print(f"NumPy's products run on {blas.describe()}.")
+
     random = np.random.default_rng(0)
     X = random.standard_normal((ROWS, LAYERS[0]), np.float32)
     y = random.integers(LAYERS[-1], size=ROWS)
@@ -69,4 +78,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    if HOLDING_BACK & os.environ.keys():  # NumPy has read them already, so it must be loaded anew.
+        others = {name: value for name, value in os.environ.items() if name not in HOLDING_BACK}
+        sys.exit(subprocess.call([sys.executable, "-m", "fastbp"], env=others))
     main()

@@ -1,6 +1,7 @@
 """The comparison of backends runs where no peer and no tool for benchmarks is installed."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,10 +11,11 @@ import numpy as np
 import pytest
 
 from benchmarks import bounds, environment, results, row_sweep
-from benchmarks.harness import Timing
+from benchmarks.contenders import ours
+from benchmarks.harness import Timing, flat
 from benchmarks.operations import OPERATIONS
 from benchmarks.report import Race
-from benchmarks.workloads import Workload
+from benchmarks.workloads import NARROW, Workload
 from fastbp_kernels.cpu.codegen.target import host
 
 WITHOUT_EXTRAS = """
@@ -106,3 +108,34 @@ def test_the_count_of_a_rows_instructions():
             bounds.instructions(replace(workload, activation="tanh"), "predict")["divide"]
             == 32 / lanes
         )
+
+
+@pytest.mark.parametrize("task", [*OPERATIONS, "gradients", "predict", "epoch"])
+@pytest.mark.parametrize("workload", NARROW[:3], ids=lambda workload: workload.name)
+def test_numpy_by_hand_does_the_same_work(workload, task):
+    workload = replace(workload, rows=5000, batch=5000, dtype="float64")
+    forms = ours.numpy_forms(workload, task, *workload.problem()[:2])
+    assert len(forms) > 1
+    # A second epoch's loss shows the first one's step.
+    (_, wanted), *others = ((form(), flat(form())) for form in forms.values())
+    for _, found in others:
+        np.testing.assert_allclose(found, wanted, rtol=1e-6, atol=1e-12)
+
+
+def test_the_baseline_is_the_quicker_numpy():
+    forms = {"fastbp numpy": 3, "plain NumPy": 4, "plain NumPy, chunks of 2048": 2, "JAX": 5}
+    race = Race(NARROW[0], "predict", [Timing("", *each) for each in forms.items()])
+    assert (race.numpy_seconds(), race.fastest_peer()) == (2, "JAX")
+
+
+@pytest.mark.parametrize(
+    ("first", "is_kept"),
+    [("pass", False), ("import numpy", True), ("os.environ['FASTBP_BENCHMARK_AVX2'] = '1'", True)],
+)
+def test_only_a_benchmark_drops_a_setting_that_holds_numpy_back(first, is_kept):
+    program = f"import os; {first}; import benchmarks; print('ATEN_CPU_CAPABILITY' in os.environ)"
+    settings, root = os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}, Path(__file__).parents[1]
+    answer = subprocess.check_output(
+        [sys.executable, "-c", program], env=settings, cwd=root, text=True
+    )
+    assert answer.strip() == str(is_kept)

@@ -8,6 +8,8 @@ loss, or with the predictions.
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from ..workloads import EPOCHS
+
 Forms: TypeAlias = dict[str, Callable[[], Any]]
 
 CHUNKS = (2048, 4096)
@@ -20,3 +22,12 @@ def chunk_sizes(rows: int, device: str) -> list[int]:
 
 def named(name: str, chunk: int, rows: int) -> str:
     return name if chunk == rows else f"{name}, chunks of {chunk}"
+
+
+def over_epochs(forms: Forms) -> Forms:
+    """From forms that take one epoch, those of the task "epochs". Each gives its first loss."""
+
+    def repeated(epoch: Callable[[], Any]) -> Callable[[], Any]:
+        return lambda: [epoch() for _ in range(EPOCHS)][0]  # noqa: RUF015
+
+    return {name: repeated(epoch) for name, epoch in forms.items()}

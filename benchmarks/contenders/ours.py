@@ -10,12 +10,11 @@ import fastbp
 from fastbp_kernels.aliases import Array
 
 from .. import operations
-from ..workloads import LEARNING_RATE, Workload
-from . import Forms
+from ..workloads import EPOCHS, LEARNING_RATE, Workload
+from . import CHUNKS, Forms, plain_numpy
 
 NUMBA, NUMPY = "fastbp numba", "fastbp numpy"
 IN_FULL = "fastbp numba, full precision"
-CPU_BACKENDS = ("numba", "numpy")
 
 
 def call(
@@ -25,12 +24,19 @@ def call(
         g = network.gradients(X, y)
         return g.weights + g.biases
 
-    def epoch() -> float:
+    def fit(epochs: int) -> float:
         adam, batch, dropout = fastbp.Adam(LEARNING_RATE), workload.batch, workload.dropout
-        history = network.fit(X, y, epochs=1, batch_size=batch, optimizer=adam, dropout=dropout)
+        history = network.fit(
+            X, y, epochs=epochs, batch_size=batch, optimizer=adam, dropout=dropout
+        )
         return history.loss[0]
 
-    calls: Forms = {"gradients": gradients, "epoch": epoch, "predict": lambda: network.predict(X)}
+    calls: Forms = {
+        "gradients": gradients,
+        "epoch": lambda: fit(1),
+        "epochs": lambda: fit(EPOCHS),
+        "predict": lambda: network.predict(X),
+    }
     return calls[task]
 
 
@@ -67,17 +73,29 @@ def forms(workload: Workload, task: str, device: str) -> Forms:
     return forms_on(workload, task, X, y)
 
 
-def forms_on(workload: Workload, task: str, X: Array, y: Array) -> Forms:
-    is_operation = task in operations.OPERATIONS
-    if is_operation:
+def numpy_forms(workload: Workload, task: str, X: Array, y: Array) -> Forms:
+    """Our backend, and NumPy by hand, so that the backend's overhead cannot flatter the others."""
+    if task in operations.OPERATIONS:
         arrays = operations.operands(workload, task, X)
-        fused, plain = (operations.call(workload, name, task, arrays) for name in CPU_BACKENDS)
-    else:
-        fused, plain = (any_call(workload, name, task, X, y) for name in CPU_BACKENDS)
-    few = slice(max(workload.batch, len(X) // 16))
-    trial = any_call(workload, "numpy", task, X[few], y[few])
-    found = {NUMBA: fused}
-    if workload.precision != "full" and not is_operation:
+        found = {NUMPY: operations.call(workload, "numpy", task, arrays)}
+        if plain_numpy.can_do(workload):
+            found[plain_numpy.NAME] = plain_numpy.operation(task, workload.activation, arrays)
+        return found
+    by_hand = plain_numpy.forms_on(workload, task, X, y) if plain_numpy.can_do(workload) else {}
+    return {NUMPY: any_call(workload, "numpy", task, X, y), **by_hand}
+
+
+def tuned_numpy_forms(workload: Workload, task: str, X: Array, y: Array) -> Forms:
+    """Each with its better number of BLAS threads, by a trial on some of the rows."""
+    few = slice(max(workload.batch, 2 * max(CHUNKS), len(X) // 16))
+    trials = numpy_forms(workload, "epoch" if task == "epochs" else task, X[few], y[few])
+    forms = numpy_forms(workload, task, X, y)
+    return {name: with_best_blas_threads(form, trials[name]) for name, form in forms.items()}
+
+
+def forms_on(workload: Workload, task: str, X: Array, y: Array) -> Forms:
+    found = {NUMBA: any_call(workload, "numba", task, X, y)}
+    if workload.precision != "full" and task not in operations.OPERATIONS:
         found[IN_FULL] = call(workload.network("numba", precision="full"), task, X, y, workload)
     # NumPy goes last, since its BLAS threads spin on and would slow the next form.
-    return found | {NUMPY: with_best_blas_threads(plain, trial)}
+    return found | tuned_numpy_forms(workload, task, X, y)

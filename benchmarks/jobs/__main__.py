@@ -7,6 +7,7 @@ import pkgutil
 import sys
 
 from .. import jobs
+from ..environment import blas_note
 from ..harness import Arena, flat
 from ..report import markdown_header, markdown_row, milliseconds
 
@@ -44,6 +45,7 @@ def main() -> int:
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(known)}")
     parser.add_argument("--verbose", action="store_true", help="give every form's time")
     options = parser.parse_args()
+    print(blas_note(), end="\n\n")
     print(markdown_header("job", "fastbp, ms", "fastest peer, ms", "which", "ratio"))
     return int(not all([race(known[name], options.verbose) for name in options.jobs or known]))  # noqa: C419
 

@@ -4,6 +4,7 @@ import argparse
 import math
 import statistics
 
+from ..environment import blas_note
 from ..harness import in_new_process
 from ..report import markdown_header, markdown_row
 from .contenders import CONTENDERS
@@ -18,6 +19,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="how many, from 0")
     parser.add_argument("--limit", type=float, help="seconds for a run; by default the problem's")
     options = parser.parse_args()
+    print(blas_note(), end="\n\n")
     print(markdown_header("problem", "goal", "contender", "median, s", "× fastbp", "each seed"))
     for name in options.problems:
         problem, ours = PROBLEMS[name](), math.inf
