@@ -93,7 +93,7 @@ class BaseMLP(Fitted):
         X, y = unmasked("X", X), unmasked("y", y)
         X, y = validate_data(self, X, y, reset=afresh, multi_output=True, **ACCEPTED)
         targets, n_outputs, loss = self._targets(y, afresh and not incremental, incremental)
-        rows = Rows(X, targets, self._row_weights(y, _checked_weights(sample_weight, X)))
+        rows = Rows(X, targets, self._row_weights(y, checked_weights(sample_weight, X)))
         if not (incremental and hasattr(self, "_random_state")):
             self._random_state = check_random_state(self.random_state)
         if afresh:
@@ -106,7 +106,7 @@ class BaseMLP(Fitted):
             X_val, y_val = validate_data(
                 self, *validation[:2], reset=False, multi_output=True, **ACCEPTED
             )
-            validation = X_val, y_val, _checked_weights(validation[2], X_val)
+            validation = X_val, y_val, checked_weights(validation[2], X_val)
         elif self.early_stopping and not self._uses_lbfgs:
             rows, validation = self._split(rows, y)
 
@@ -368,7 +368,7 @@ class BaseMLP(Fitted):
         return None
 
 
-def _checked_weights(sample_weight: Any, X: Array) -> Array:
+def checked_weights(sample_weight: Any, X: Array) -> Array:
     if sample_weight is None:
         return None
     if np.isscalar(sample_weight):

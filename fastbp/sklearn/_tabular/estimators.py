@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_array, check_consistent_length, check_random_state
+from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
@@ -15,7 +16,8 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import spans
 
 from ... import _arguments
-from ..._adapting import Columns, Names, by_label, names_of, refuse_misplaced_in_rows, unmasked
+from ..._adapting import Columns, by_label, names_of, refuse_misplaced_in_rows, unmasked
+from .._base import checked_weights
 from . import old_pickles, targets
 from .cells import Kind
 from .features import BLOCK_ROWS, Features, encode
@@ -28,28 +30,58 @@ SUMMARY_COLUMNS = 8
 """The features see at most so many mixtures of the classes or the targets."""
 
 
-class _CheckedInput(NamedTuple):
-    """What `fit` was given, checked and read, without the rows that weigh 0."""
-
-    reader: Reader
-    table: Table
-    y: Array
-    weights: Array
-    groups: Array | None
-    of_targets: dict[str, Any]
-    """The attributes by which `score` reads y."""
-
-
+@dataclass(eq=False, repr=False, kw_only=True)
 class _Tabular(BaseEstimator):  # type: ignore[misc]
-    effort: float
-    kinds: Mapping[Any, Kind] | None
-    random_state: Any
-    backend: str
-    threads: int | None
-    _reader: Reader
-    _target_names: Names = None
-    _target_forms: tuple[str, ...] = ()
-    """The text around each target's numbers, such as "$#". Older pickles have neither."""
+    effort: float = 1.0
+    kinds: Mapping[Any, Kind] | None = None
+    random_state: Any = None
+    backend: str = "auto"
+    threads: int | None = None
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Train afresh. A fit that fails leaves the last one whole.
+
+        Parameters
+        ----------
+        X : data frame, list of dicts, or array-like of shape (m, n)
+        y : array-like of shape (m,), or (m, k) for several targets
+            The classifier takes labels, and trains networks for each target. The regressor takes
+            numbers at any scale, and trains for the least squared error.
+        sample_weight : array-like of shape (m,), optional
+        groups : array-like of shape (m,), optional
+            Rows that share a value, such as one patient's, are held out together in validation.
+
+        Returns
+        -------
+        self
+        """
+        _arguments.positive("effort", self.effort)
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
+        frame, target_names, regresses = Frame(X), names_of(y), isinstance(self, RegressorMixin)
+        y, target_forms = targets.numbers(y) if regresses else (targets.labels(y), ())
+        weights = checked_weights(1 if sample_weight is None else sample_weight, frame)
+        check_consistent_length(weights, y, groups)
+        if weights.min() < 0 or not weights.any():
+            raise ValueError("sample_weight must have a weight above zero, and none below 0")
+        kept = np.flatnonzero(weights)
+        groups = None if groups is None else targets.group_codes(groups, kept)
+        reader, table, notes = Reader.fit(frame, y, weights, self.kinds)
+        if regresses:
+            notes += targets.far_rows(y[kept], kept)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+
+        self._learn(reader, table, y[kept], weights[kept], groups)
+        self._reader, self._target_names, self._target_forms = reader, target_names, target_forms
+        self.n_features_in_, self.ignored_columns_ = len(reader.formats), reader.ignored
+        self.column_kinds_ = [each.kind for each in reader.formats]
+        self.__dict__.pop("feature_names_in_", None)
+        if reader.names and all(isinstance(name, str) for name in reader.names):
+            self.feature_names_in_ = np.array(reader.names, object)
+        return self
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -66,45 +98,9 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
             state["_reader"] = Reader.from_stored(state["_reader"])
         super().__setstate__(state)
 
-    def _start_fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> _CheckedInput:
-        _arguments.positive("effort", self.effort)
-        if y is None:
-            raise ValueError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None"
-            )
-        frame, of_targets = Frame(X), dict[str, Any](_target_names=names_of(y))
-        if isinstance(self, RegressorMixin):
-            y, of_targets["_target_forms"] = targets.numbers(y)
-        else:
-            y = targets.labels(y)
-        weights = np.ones(len(y))
-        if (sample_weight := unmasked("sample_weight", sample_weight)) is not None:
-            weights = check_array(
-                sample_weight, dtype=np.float64, ensure_2d=False, input_name="sample_weight"
-            )
-        check_consistent_length(range(frame.shape[0]), y, weights, groups)
-        if weights.ndim != 1 or weights.min() < 0:
-            raise ValueError("sample_weight must have one number for each row, and none below 0")
-        if not (kept := weights > 0).any():
-            raise ValueError("sample_weight must have a weight that is not zero, got all zeros")
-        groups = None if groups is None else targets.group_codes(groups, np.flatnonzero(kept))
-        reader, table, notes = Reader.fit(frame, y, weights, self.kinds)
-        if isinstance(self, RegressorMixin):
-            notes += targets.far_rows(y[kept], np.flatnonzero(kept))
-        for note in notes:
-            warnings.warn(note, stacklevel=3)
-        return _CheckedInput(reader, table, y[kept], weights[kept], groups, of_targets)
-
-    def _end_fit(self, reader: Reader, **learned: Any) -> Self:
-        """Nothing changes before this, so a fit that fails leaves the last one whole."""
-        self.__dict__.pop("feature_names_in_", None)
-        if reader.names and all(isinstance(name, str) for name in reader.names):
-            self.feature_names_in_ = np.array(reader.names, object)
-        self._reader, self.n_features_in_ = reader, len(reader.formats)
-        self.column_kinds_ = [each.kind for each in reader.formats]
-        self.ignored_columns_ = reader.ignored
-        self.__dict__.update(learned)
-        return self
+    def _learn(self, reader: Reader, table: Table, y: Array, weights: Array, groups: Array) -> None:
+        """Train, and only then set the attributes that hold the networks."""
+        raise NotImplementedError
 
     def _trained(self, reader: Reader, rows: TrainingRows, outputs: int) -> tuple[Features, Blend]:
         random = np.random.default_rng(check_random_state(self.random_state).randint(2**31 - 1))
@@ -136,6 +132,7 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
         return map(table.select, spans(len(table.numbers), BLOCK_ROWS))
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
     """A classifier for a raw table, which needs no preparation and no tuning.
 
@@ -164,36 +161,9 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
         As in scikit-learn.
     """
 
-    def __init__(
-        self,
-        *,
-        effort: float = 1.0,
-        kinds: Mapping[Any, Kind] | None = None,
-        class_weight: Any = None,
-        random_state: Any = None,
-        backend: str = "auto",
-        threads: int | None = None,
-    ) -> None:
-        self.effort, self.class_weight, self.random_state = effort, class_weight, random_state
-        self.kinds, self.backend, self.threads = kinds, backend, threads
+    class_weight: Any = None
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Train afresh.
-
-        Parameters
-        ----------
-        X : data frame, list of dicts, or array-like of shape (m, n)
-        y : array-like of shape (m,), or (m, k) for several targets
-            Labels. Each target gets networks of its own.
-        sample_weight : array-like of shape (m,), optional
-        groups : array-like of shape (m,), optional
-            Rows that share a value, such as one patient's, are held out together in validation.
-
-        Returns
-        -------
-        self
-        """
-        reader, table, y, weights, groups, of_targets = self._start_fit(X, y, sample_weight, groups)
+    def _learn(self, reader: Reader, table: Table, y: Array, weights: Array, groups: Array) -> None:
         columns, every_classes, models = y.reshape(len(y), -1).T, [], []
         class_weights = self.class_weight
         if not isinstance(class_weights, list):
@@ -216,8 +186,8 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
             rows = rows.reweighted(by_class[rows.y])
             models.append(self._trained(reader, rows, outputs=max(2, len(classes))))
             every_classes.append(classes)
-        classes_ = every_classes if len(columns) > 1 else every_classes[0]
-        return self._end_fit(reader, classes_=classes_, _models=models, **of_targets)
+        self.classes_: Any = every_classes if len(columns) > 1 else every_classes[0]
+        self._models = models
 
     def predict_proba(self, X: Any) -> Any:
         """The probability of each class.
@@ -305,41 +275,11 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
         As in scikit-learn.
     """
 
-    def __init__(
-        self,
-        *,
-        effort: float = 1.0,
-        kinds: Mapping[Any, Kind] | None = None,
-        random_state: Any = None,
-        backend: str = "auto",
-        threads: int | None = None,
-    ) -> None:
-        self.effort, self.random_state = effort, random_state
-        self.kinds, self.backend, self.threads = kinds, backend, threads
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Train afresh, for the least squared error.
-
-        Parameters
-        ----------
-        X : data frame, list of dicts, or array-like of shape (m, n)
-        y : array-like of shape (m,), or (m, k) for several targets
-            At any scale.
-        sample_weight : array-like of shape (m,), optional
-        groups : array-like of shape (m,), optional
-            Rows that share a value, such as one patient's, are held out together in validation.
-
-        Returns
-        -------
-        self
-        """
-        reader, table, y, weights, groups, of_targets = self._start_fit(X, y, sample_weight, groups)
+    def _learn(self, reader: Reader, table: Table, y: Array, weights: Array, groups: Array) -> None:
         rows = TrainingRows.merged(table, y.reshape(len(y), -1), weights, groups)
         standardised, mean, spread = targets.standardised(rows.y, rows.weights)
-        model = self._trained(reader, rows._replace(y=standardised), outputs=len(mean))
-        return self._end_fit(
-            reader, _model=model, _mean=mean, _spread=spread, _row_shape=y.shape[1:], **of_targets
-        )
+        self._model = self._trained(reader, rows._replace(y=standardised), outputs=len(mean))
+        self._mean, self._spread, self._row_shape = mean, spread, y.shape[1:]
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The expected targets.

@@ -19,12 +19,12 @@ from .reader import Reader
 
 def converted(state: dict[str, Any]) -> dict[str, Any]:
     """An estimator's attributes, as a fit would now leave them."""
-    state = {"kinds": None, **state}
+    if "column_kinds_" not in state:  # It is not fitted.
+        return state
+    state = {"_target_names": None, "_target_forms": (), **state}
     if "_reader" in state:
         formats = [_format(*stored) for stored in state["_reader"]["formats"]]
         return state | {"_reader": state["_reader"] | {"formats": formats}}
-    if "_names" not in state:  # It is not fitted.
-        return state
     models = state["_models"] if "_models" in state else [state["_model"]]
     reader = _reader(state.pop("_names"), state["column_kinds_"], [old for old, _ in models])
     models = [(_features(old, reader), blend) for old, blend in models]
