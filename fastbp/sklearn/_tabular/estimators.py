@@ -18,7 +18,7 @@ from fastbp_kernels.engine import spans
 from ... import _arguments
 from ..._adapting import Columns, by_label, names_of, refuse_misplaced_in_rows, unmasked
 from .._base import checked_weights
-from . import old_pickles, targets
+from . import pickles, targets
 from .cells import Kind
 from .features import BLOCK_ROWS, Features, encode
 from .frames import Frame
@@ -90,13 +90,10 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
-        return state | {"_reader": self._reader.stored()} if "_reader" in state else state
+        return state | {"_reader": pickles.stored(self._reader)} if "_reader" in state else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = old_pickles.converted(state)
-        if "_reader" in state:
-            state["_reader"] = Reader.from_stored(state["_reader"])
-        super().__setstate__(state)
+        super().__setstate__(pickles.opened(state) if "column_kinds_" in state else state)
 
     def _learn(self, reader: Reader, table: Table, y: Array, weights: Array, groups: Array) -> None:
         """Train, and only then set the attributes that hold the networks."""
@@ -251,6 +248,7 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
         return classifier_graph(self._reader, self._models, list(map(len, self._every_classes)))
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
     """A regressor for a raw table, which needs no preparation and no tuning.
 
@@ -278,7 +276,7 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
     def _learn(self, reader: Reader, table: Table, y: Array, weights: Array, groups: Array) -> None:
         rows = TrainingRows.merged(table, y.reshape(len(y), -1), weights, groups)
         standardised, mean, spread = targets.standardised(rows.y, rows.weights)
-        self._model = self._trained(reader, rows._replace(y=standardised), outputs=len(mean))
+        self._models = [self._trained(reader, rows._replace(y=standardised), outputs=len(mean))]
         self._mean, self._spread, self._row_shape = mean, spread, y.shape[1:]
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -297,7 +295,7 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
         array of shape (m,) or (m, k), as y was; with `return_std`, two of them
         """
         blocks, means, variances = self._row_blocks(X), [], []
-        features, blend = self._model
+        features, blend = self._models[0]
         for coded in map(features.transform, blocks):
             mean, each = blend.predict(coded)
             means.append(mean)
@@ -321,4 +319,4 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
         from .export import regressor_graph  # It needs the onnx package.
 
         check_is_fitted(self)
-        return regressor_graph(self._reader, self._model, self._mean, self._spread)
+        return regressor_graph(self._reader, self._models[0], self._mean, self._spread)

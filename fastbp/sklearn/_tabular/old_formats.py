@@ -1,4 +1,4 @@
-"""How the models of earlier versions read their cells. Only `old_pickles` makes these formats."""
+"""How the models of earlier versions read their cells. Only `pickles` makes these formats."""
 
 import contextlib
 import datetime

@@ -1,6 +1,5 @@
 """Reading a raw table as arrays, with the formats that `fit` settled for its columns."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,20 +17,6 @@ from .dates import DateFormat
 from .frames import Frame, Name, place_of
 from .kinds import Format, Ignored, settle
 from .labels import CategoryFormat, WordsFormat
-from .old_formats import ExactCategories, LenientDates, LenientNumbers, NumbersInUnit
-
-STORED_FORMATS: dict[str, type[Format]] = {
-    "amount": NumberFormat,
-    "date": DateFormat,
-    "category": CategoryFormat,
-    "words": WordsFormat,
-    "ignored": Ignored,
-    "number in unit": NumbersInUnit,
-    "lenient number": LenientNumbers,
-    "lenient date": LenientDates,
-    "exact category": ExactCategories,
-}
-"""Pickles hold these keys and the formats' fields, so those names must stay."""
 
 
 class Table(NamedTuple):
@@ -129,17 +114,6 @@ class Reader:
     @property
     def ignored(self) -> list[Name]:
         return [self.name_at(i) for i, each in enumerate(self.formats) if isinstance(each, Ignored)]
-
-    def stored(self) -> dict[str, Any]:
-        """Of built-in types alone, so that a pickle names no private module."""
-        keys = {kind: key for key, kind in STORED_FORMATS.items()}
-        formats = [(keys[type(each)], dataclasses.asdict(each)) for each in self.formats]
-        return {"names": self.names, "formats": formats, "order": self.order}
-
-    @classmethod
-    def from_stored(cls, stored: dict[str, Any]) -> Self:
-        formats = [STORED_FORMATS[key](**fields) for key, fields in stored["formats"]]
-        return cls(stored["names"], formats, stored["order"])
 
     @cached_property
     def _has_only_plain_numbers(self) -> bool:

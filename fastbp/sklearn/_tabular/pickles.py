@@ -1,45 +1,65 @@
-"""Converting older pickles as they open.
+"""An estimator's attributes as a pickle holds them, and the upgrade of older ones as they open."""
 
-Those of 0.2 hold scikit-learn's fitted transformers. Only their attributes are read, since their
-methods may not run in another version.
-"""
-
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from fastbp_kernels.aliases import Array
 
+from .amounts import NumberFormat
+from .dates import DateFormat
 from .features import Features, ScaledNumbers, ramps_between
 from .kinds import Format, Ignored
 from .labels import CategoryFormat, WordsFormat
-from .old_formats import ExactCategories, LenientDates, LenientNumbers
+from .old_formats import ExactCategories, LenientDates, LenientNumbers, NumbersInUnit
 from .reader import Reader
 
+STORED_FORMATS: dict[str, type[Format]] = {
+    "amount": NumberFormat,
+    "date": DateFormat,
+    "category": CategoryFormat,
+    "words": WordsFormat,
+    "ignored": Ignored,
+    "number in unit": NumbersInUnit,
+    "lenient number": LenientNumbers,
+    "lenient date": LenientDates,
+    "exact category": ExactCategories,
+}
+"""Pickles hold these keys and the formats' fields, so those names must stay."""
 
-def converted(state: dict[str, Any]) -> dict[str, Any]:
-    """An estimator's attributes, as a fit would now leave them."""
-    if "column_kinds_" not in state:  # It is not fitted.
-        return state
+
+def stored(reader: Reader) -> dict[str, Any]:
+    """Of built-in types alone, so that a pickle names no private module."""
+    keys = {kind: key for key, kind in STORED_FORMATS.items()}
+    formats = [(keys[type(each)], dataclasses.asdict(each)) for each in reader.formats]
+    return {"names": reader.names, "formats": formats, "order": reader.order}
+
+
+def opened(state: dict[str, Any]) -> dict[str, Any]:
+    """A fitted estimator's attributes, as a fit would now leave them."""
     state = {"_target_names": None, "_target_forms": (), **state}
-    if "_reader" in state:
-        formats = [_format(*stored) for stored in state["_reader"]["formats"]]
-        return state | {"_reader": state["_reader"] | {"formats": formats}}
-    models = state["_models"] if "_models" in state else [state["_model"]]
+    if "_model" in state:
+        state["_models"] = [state.pop("_model")]
+    if fields := state.get("_reader"):
+        formats = [_format(*each) for each in fields["formats"]]
+        return state | {"_reader": Reader(fields["names"], formats, fields["order"])}
+    # Version 0.2 held scikit-learn's fitted transformers. Only their attributes are read, since
+    # their methods may not run in another version.
+    models = state["_models"]
     reader = _reader(state.pop("_names"), state["column_kinds_"], [old for old, _ in models])
     models = [(_features(old, reader), blend) for old, blend in models]
-    state |= {"_models": models} if "_models" in state else {"_model": models[0]}
-    return state | {"_reader": reader.stored(), "ignored_columns_": reader.ignored}
+    return state | {"_reader": reader, "_models": models, "ignored_columns_": reader.ignored}
 
 
-def _format(key: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _format(key: str, fields: dict[str, Any]) -> Format:
     """Version 0.3 had the key "number", and stored the formats of 0.2 with no `gap_words`."""
     if fields.get("gap_words", ()) is None:
-        return f"lenient {key}", {"orders": fields["orders"]} if key == "date" else {}
-    if key != "number":
-        return key, fields
-    fields = dict(fields)
-    return "number in unit", {"has_thousands": fields.pop("groups_integers"), **fields}
+        return LenientDates(fields["orders"]) if key == "date" else LenientNumbers()
+    if key == "number":
+        fields = dict(fields)
+        return NumbersInUnit(has_thousands=fields.pop("groups_integers"), **fields)
+    return STORED_FORMATS[key](**fields)
 
 
 def _reader(names: Any, kinds: list[str], every_features: list[Any]) -> Reader:
