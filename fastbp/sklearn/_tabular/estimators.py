@@ -118,6 +118,12 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
         )
         return encoded.features, recipe.run()
 
+    def _onnx_graph(self) -> Any:
+        from .export import table_graph  # It needs the onnx package.
+
+        check_is_fitted(self)
+        return table_graph(self)
+
     def _in_fitted_order(self, y: Any) -> Any:
         return Columns(y=self._target_names).matched(None, y)[1]
 
@@ -241,12 +247,6 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
     def _every_classes(self) -> list[Array]:
         return [self.classes_] if len(self._models) == 1 else self.classes_
 
-    def _onnx_graph(self) -> Any:
-        from .export import classifier_graph  # It needs the onnx package.
-
-        check_is_fitted(self)
-        return classifier_graph(self._reader, self._models, list(map(len, self._every_classes)))
-
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
@@ -314,9 +314,3 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
         y, forms = targets.numbers(self._in_fitted_order(y))
         targets.refuse_other_forms(forms, self._target_forms)
         return float(super().score(X, y, weights))
-
-    def _onnx_graph(self) -> Any:
-        from .export import regressor_graph  # It needs the onnx package.
-
-        check_is_fitted(self)
-        return regressor_graph(self._reader, self._models[0], self._mean, self._spread)

@@ -1,13 +1,11 @@
 """A fitted estimator as one ONNX graph, from the raw columns to the prediction."""
 
 import contextlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
-
-from fastbp_kernels.aliases import Array
+from sklearn.base import is_regressor
 
 from ...onnx._graphs import GraphBuilder, refuse_too_large
 from .amounts import MARKS, NumberFormat
@@ -15,54 +13,40 @@ from .cells import GAPS, CellError
 from .features import HARD_LIMIT, SOFT_LIMIT, Features
 from .labels import UNSEEN, CategoryFormat
 from .reader import Reader
-from .recipe import Blend
 
 
-def regressor_graph(
-    reader: Reader, model: tuple[Features, Blend], mean: Array, spread: Array
-) -> Any:
-    graph, (standardised,) = _predictions(reader, [model])
-    graph.output("A", graph.add("Add", graph.add("Mul", standardised, spread), mean), len(mean))
-    return graph.finished("table")
-
-
-def classifier_graph(
-    reader: Reader, models: Sequence[tuple[Features, Blend]], class_counts: list[int]
-) -> Any:
-    graph, predictions = _predictions(reader, models)
-    for i, (A, count) in enumerate(zip(predictions, class_counts, strict=True)):
-        if count == 1:  # The networks have a second class that never occurs.
-            A = graph.add("ReduceSum", A, np.array([1]))
-        elif count == 2:
-            A = _columns(graph, A, [1])
-        graph.output(f"A.{i}" if len(models) > 1 else "A", A, count if count > 2 else 1)
-    return graph.finished("table")
-
-
-def _predictions(
-    reader: Reader, models: Sequence[tuple[Features, Blend]]
-) -> tuple[GraphBuilder, list[str]]:
-    """A graph with the inputs, and the name of each model's weighted mean over its networks."""
-    for place, each in zip(reader.order, reader.used, strict=True):
-        is_number = isinstance(each, NumberFormat) and len(each.affixes) == 1
-        if not (is_number or isinstance(each, CategoryFormat)):
-            raise ValueError(
-                "ONNX takes columns of categories and of numbers in one form, got "
-                f"{reader.name_at(place)!r} ({each.kind}): turn it into numbers before fit"
-            )
+def table_graph(estimator: Any) -> Any:
+    """Each of its models gives an output, from the weighted mean over that model's networks."""
+    models = estimator._models
     refuse_too_large([member for _, blend in models for member in blend.ensemble.members])
-    graph, numbers, codes = _inputs(reader)
-    predictions = []
-    for features, blend in models:
+    graph, numbers, codes = _inputs(estimator._reader)
+    for i, (features, blend) in enumerate(models):
         X = _transform(graph, features, numbers, codes)
         pairs = zip(blend.ensemble.members, blend.shares, strict=True)
         terms = [graph.add("Mul", graph.network(member, X), share) for member, share in pairs]
-        predictions.append(graph.add("Sum", *terms))
-    return graph, predictions
+        A, width = graph.add("Sum", *terms), 1
+        if is_regressor(estimator):
+            A = graph.add("Add", graph.add("Mul", A, estimator._spread), estimator._mean)
+            width = len(estimator._mean)
+        elif (count := len(estimator._every_classes[i])) > 2:
+            width = count
+        elif count == 2:
+            A = _columns(graph, A, [1])
+        else:  # The networks have a second class that never occurs.
+            A = graph.add("ReduceSum", A, np.array([1]))
+        graph.output(f"A.{i}" if len(models) > 1 else "A", A, width)
+    return graph.finished("table")
 
 
 def _inputs(reader: Reader) -> tuple[GraphBuilder, list[str], list[str]]:
     """A new graph, and the names of the table's numbers and of its codes, in the table's order."""
+    for place, each in zip(reader.order, reader.used, strict=True):
+        has_one_form = isinstance(each, NumberFormat) and len(each.affixes) == 1
+        if not (has_one_form or isinstance(each, CategoryFormat)):
+            raise ValueError(
+                "ONNX takes columns of categories and of numbers in one form, got "
+                f"{reader.name_at(place)!r} ({each.kind}): turn it into numbers before fit"
+            )
     is_number = [each.kind in MARKS.values() for each in reader.formats]
     if all(is_number):
         graph = GraphBuilder({"X": (TensorProto.DOUBLE, len(is_number))})
