@@ -20,14 +20,11 @@ from ..._adapting import Columns, by_label, names_of, refuse_misplaced_in_rows, 
 from .._base import checked_weights
 from . import pickles, targets
 from .cells import Kind
-from .features import BLOCK_ROWS, Features, encode
+from .features import BLOCK_ROWS, Features
 from .frames import Frame
 from .reader import Reader, Table
 from .recipe import Blend, Recipe
 from .training_rows import TrainingRows
-
-SUMMARY_COLUMNS = 8
-"""The features see at most so many mixtures of the classes or the targets."""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -101,22 +98,9 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
 
     def _trained(self, reader: Reader, rows: TrainingRows, outputs: int) -> tuple[Features, Blend]:
         random = np.random.default_rng(check_random_state(self.random_state).randint(2**31 - 1))
-        y, mixing = rows.y, np.eye(outputs)
-        if outputs > SUMMARY_COLUMNS:
-            mixing = random.standard_normal((outputs, SUMMARY_COLUMNS))
-        elif y.ndim == 1 and outputs == 2:  # The first class follows from the second.
-            mixing = mixing[:, 1:]
-        summary = mixing[y] if y.ndim == 1 else y @ mixing
-        encoded = encode(rows, summary, reader.category_counts, random)
-        recipe = Recipe(
-            rows=rows,
-            encoded=encoded,
-            outputs=outputs,
-            effort=self.effort,
-            random=random,
-            placement={"backend": self.backend, "threads": self.threads},
-        )
-        return encoded.features, recipe.run()
+        placement = {"backend": self.backend, "threads": self.threads}
+        recipe = Recipe(rows, reader.category_counts, outputs, self.effort, random, placement)
+        return recipe.features, recipe.run()
 
     def _onnx_graph(self) -> Any:
         from .export import table_graph  # It needs the onnx package.

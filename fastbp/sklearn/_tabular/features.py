@@ -4,7 +4,7 @@ Numbers are scaled robustly and clipped softly, as in RealMLP, and also get a pi
 as in TabM. A small forest says how much each column matters, and one that matters gets more bins.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -74,57 +74,48 @@ class Features:
 
     def transform(self, table: Table) -> Array:
         means = [lookup[table.categories[:, [i]]] for i, lookup in self.target_means]
-        base = _base_columns(table, np.hstack([table.numbers, *means]), self.numbers, self.levels)
-        return self._from_base(base)
-
-    def _from_base(self, base: Array) -> Array:
+        table = table._replace(numbers=np.hstack([table.numbers, *means]))
+        base = _base_columns(table, self.numbers, self.levels)
         if not len(self.kept):  # A network needs a column, even if the table has none that varies.
             return np.zeros((len(base), 1))
         ramps = (self.ramp_ends - base[:, self.ramp_columns]) / (self.ramp_ends - self.ramp_starts)
         return np.hstack([base[:, self.kept], ramps.clip(0, 1)])
 
 
-@dataclass
-class Encoded:
-    """The training rows as X, and for each of its columns what the recipe needs to know."""
-
-    features: Features
-    X: Array
-    importances: Array
-    """Of the base column that it comes from. They are about 1 on average, and at least 0.1."""
-    is_ramp: Array
-
-
 def encode(
     rows: TrainingRows, targets: Array, category_counts: list[int], random: np.random.Generator
-) -> Encoded:
-    """Fit the features. `targets` is a few columns of numbers that summarise y."""
-    table, count = rows.table, len(targets)
+) -> tuple[Features, Array, Array]:
+    """The features, the training rows as X, and the importance of each of its columns.
+
+    `targets` is a few columns of numbers that summarise y. The importances are those of the base
+    columns, which are about 1 on average and at least 0.1.
+    """
     target_means, held_out_means = _fit_target_means(rows, targets, category_counts, random)
-    numbers = np.hstack([table.numbers, *held_out_means])
-    scaler = ScaledNumbers.fit(numbers)
+    table = rows.table._replace(numbers=np.hstack([rows.table.numbers, *held_out_means]))
+    count = len(targets)
+    scaler = ScaledNumbers.fit(table.numbers)
     levels = [
         _one_hot_levels(codes, categories, 1 if rows.has_few_rows else FEWEST_USES)
         for codes, categories in zip(table.categories.T, category_counts, strict=True)
     ]
 
     sample = random.permutation(count)[:FOREST_ROWS]
-    base = _base_columns(table.select(sample), numbers[sample], scaler, levels)
+    base = _base_columns(table.select(sample), scaler, levels)
     importances = (base != base[0]).any(axis=0).astype(float)
     kept = np.flatnonzero(importances)
     if len(kept) and not rows.has_few_rows:
         importances[kept] = _importances(
             base[:, kept], targets[sample], rows.weights[sample], random
         )
-    ramps = _fit_ramps(base[:, : table.numbers.shape[1]], importances, count)
-    features = Features(target_means, scaler, levels, kept, *ramps)
+    ramps = _fit_ramps(base[:, : rows.table.numbers.shape[1]], importances, count)
+    # The training rows already have their target means.
+    features = Features([], scaler, levels, kept, *ramps)
 
     importances = importances[[*kept, *features.ramp_columns]] if len(kept) else np.ones(1)
     X = np.empty((count, len(importances)), np.float32)
     for span in spans(count, BLOCK_ROWS):
-        base = _base_columns(table.select(span), numbers[span], scaler, levels)
-        X[span] = features._from_base(base)
-    return Encoded(features, X, importances, np.arange(len(importances)) >= max(1, len(kept)))
+        X[span] = features.transform(table.select(span))
+    return replace(features, target_means=target_means), X, importances
 
 
 def ramps_between(knots: dict[int, Array]) -> tuple[Array, Array, Array]:
@@ -135,14 +126,12 @@ def ramps_between(knots: dict[int, Array]) -> tuple[Array, Array, Array]:
     return np.array(columns, int), np.array(starts), np.array(ends)
 
 
-def _base_columns(
-    table: Table, numbers: Array, scaler: ScaledNumbers, levels: list[Array]
-) -> Array:
+def _base_columns(table: Table, scaler: ScaledNumbers, levels: list[Array]) -> Array:
     one_hot = [
         lookup[codes, None] == np.arange(lookup.max() + 1)
         for lookup, codes in zip(levels, table.categories.T, strict=True)
     ]
-    return np.hstack([*scaler.transform(numbers), *one_hot, table.words])
+    return np.hstack([*scaler.transform(table.numbers), *one_hot, table.words])
 
 
 def _centre_and_scale(column: Array) -> tuple[float, float]:

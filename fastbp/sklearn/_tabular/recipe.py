@@ -6,17 +6,15 @@ The bag has the styles in that proportion, on other folds. All of them make the 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastbp_kernels.aliases import Array
-from fastbp_kernels.forks import cached_property
 
 from ... import AdamW, Ensemble, Loss, Network, Scaled
 from ...schedules import Cosine, WarmUp
-from .features import Encoded
+from .features import encode
 from .training_rows import TrainingRows
 
 HIDDEN, ACTIVATION, RATE = (128, 128, 128), "silu", 6e-3
@@ -33,6 +31,9 @@ AVERAGED_SHARE = 1 / 30
 BLEND_VOTES = 16
 
 NOISE_MEMBERS = 4
+
+SUMMARY_COLUMNS = 8
+"""The features see at most so many mixtures of the classes or the targets."""
 
 
 class Style(NamedTuple):
@@ -72,17 +73,29 @@ class Blend(NamedTuple):
         return np.tensordot(self.shares, each, 1), each
 
 
-@dataclass(kw_only=True)
 class Recipe:
     """One fit. For regression, the targets are standardised."""
 
-    rows: TrainingRows
-    encoded: Encoded
-    outputs: int
-    effort: float
-    random: np.random.Generator
-    placement: dict[str, Any]
-    """Keywords for `Network`."""
+    def __init__(
+        self,
+        rows: TrainingRows,
+        category_counts: list[int],
+        outputs: int,
+        effort: float,
+        random: np.random.Generator,
+        placement: dict[str, Any],
+    ) -> None:
+        """This fits the features. `placement` has keywords for `Network`."""
+        self.rows, self.y, self.weights = rows, rows.y, rows.weights
+        self.outputs, self.effort, self.random, self.placement = outputs, effort, random, placement
+        self._classifies, mixing = rows.y.ndim == 1, np.eye(outputs)
+        if outputs > SUMMARY_COLUMNS:
+            mixing = random.standard_normal((outputs, SUMMARY_COLUMNS))
+        elif self._classifies and outputs == 2:  # The first class follows from the second.
+            mixing = mixing[:, 1:]
+        summary = mixing[self.y] if self._classifies else self.y @ mixing
+        self.features, self.X, self._importances = encode(rows, summary, category_counts, random)
+        self._centre = self.X.mean(axis=0, dtype=np.float64)
 
     def run(self) -> Blend:
         if self.rows.has_few_rows:
@@ -106,22 +119,6 @@ class Recipe:
         shares[search.diverged + bag.diverged] = 0
         noise = None if self._classifies else self._noise(bag, bag_folds)
         return self._blend(search.members + bag.members, shares, noise)
-
-    @property
-    def X(self) -> Array:
-        return self.encoded.X
-
-    @property
-    def y(self) -> Array:
-        return self.rows.y
-
-    @property
-    def weights(self) -> Array:
-        return self.rows.weights
-
-    @property
-    def _classifies(self) -> bool:
-        return bool(self.y.ndim == 1)
 
     def _run_on_few_rows(self) -> Blend:
         """No rows can be spared for early stopping, so the members train on all of them."""
@@ -260,15 +257,12 @@ class Recipe:
 
     def _first_layer(self, style: Style) -> Scaled:
         """It centres X and scales each column for the style, so that all styles can share one X."""
-        sizes, is_ramp = self.encoded.importances**style.focus, self.encoded.is_ramp
-        sizes /= np.sqrt(np.mean(sizes[~is_ramp] ** 2))
-        sizes[is_ramp] *= style.ramps
+        sizes = self._importances**style.focus
+        first_ramp = len(sizes) - len(self.features.ramp_columns)
+        sizes /= np.sqrt(np.mean(sizes[:first_ramp] ** 2))
+        sizes[first_ramp:] *= style.ramps
         # Two rows are enough to give `Scaled` any mean and spread.
         return Scaled([self._centre - 1 / sizes, self._centre + 1 / sizes])
-
-    @cached_property
-    def _centre(self) -> Array:
-        return self.X.mean(axis=0, dtype=np.float64)
 
     def _blend(self, members: list[Network], shares: Array, noise: Ensemble | None) -> Blend:
         kept = np.flatnonzero(shares)
