@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, ClassVar, Self
@@ -103,29 +103,24 @@ class WordsFormat:
 
     @classmethod
     def settle(cls, column: Column) -> Self:
-        from sklearn.feature_extraction.text import CountVectorizer
-
-        vectorizer = CountVectorizer(
-            analyzer=cls(())._words_in, binary=True, min_df=FEWEST_USES, max_features=MOST_WORDS
-        )
-        try:
-            vectorizer.fit(map(text_of, column.cells()))
-        except ValueError:  # No word is common enough.
-            return cls(())
-        return cls(tuple(sorted(vectorizer.vocabulary_)))
+        uses = Counter(word for cell in column.cells() for word in cls(())._words_in(cell))
+        words = sorted(word for word in uses if uses[word] >= FEWEST_USES)
+        commonest = np.argsort([-uses[word] for word in words])[:MOST_WORDS]
+        return cls(tuple(words[i] for i in sorted(commonest)))
 
     def read(self, column: Column) -> list[Array]:
         """For each word, a column that says which rows have it."""
         places = {word: place for place, word in enumerate(self.vocabulary)}
         flags = np.zeros((len(column.values), len(places)), bool)
         for row, cell in zip(flags, column.cells(), strict=True):
-            row[[places[word] for word in self._words_in(text_of(cell)) if word in places]] = True
+            row[[places[word] for word in self._words_in(cell) if word in places]] = True
         return [flags]
 
-    def _words_in(self, text: str) -> list[str]:
+    def _words_in(self, cell: Any) -> set[str]:
+        text = text_of(cell)
         if not self.is_folded:
-            return WORD.findall(text.lower())
-        return [] if text.lower() in GAPS else WORD.findall(folded(text))
+            return set(WORD.findall(text.lower()))
+        return set() if text.lower() in GAPS else set(WORD.findall(folded(text)))
 
 
 def folded(text: str) -> str:
