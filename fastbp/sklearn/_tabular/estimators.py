@@ -284,6 +284,7 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
             mean, each = blend.predict(coded)
             means.append(mean)
             if return_std:
+                assert blend.noise is not None
                 noise = np.exp(blend.noise.predict(coded))
                 variances.append(noise + np.tensordot(blend.shares, (each - mean) ** 2, 1))
         shape = -1, *self._row_shape
