@@ -25,7 +25,8 @@ class Frame:
 
     def __init__(self, X: Any) -> None:
         refuse_query("X", X)
-        self._records = self._frame = self._array = None
+        self._records: Sequence[Mapping[Any, Any]] = ()
+        self._frame = self._array = None
         if isinstance(X, Mapping) and not hasattr(X, "shape"):  # A sparse matrix can be a dict.
             raise TypeError("X must be a table, got one dict: for a single row, pass [row]")
         if isinstance(X, list | tuple) and X and all(isinstance(row, Mapping) for row in X):
@@ -61,25 +62,26 @@ class Frame:
         return None
 
     def has_names(self, fitted: tuple[Name, ...] | None) -> bool:
-        """Whether columns are found by the `fitted` names, and not by position.
+        """Whether columns must be looked up by the `fitted` names, and not taken by position.
 
         The numbers that pandas gives to columns with no names count only if both sides have them.
         """
-        if fitted is None and self._records is not None:
+        if fitted is None and self._records:
             raise ValueError("X must not be a list of dicts, as the columns had no names in fit")
-        if fitted is None or self.names is None:
+        if fitted is None or self.names is None or self.names == fitted:
             return False
-        if self._records is not None:
-            return True
         is_numbered = any(names == tuple(range(len(names))) for names in (fitted, self.names))
-        return self.names != fitted and (not is_numbered or set(self.names) == set(fitted))
+        return bool(self._records) or not is_numbered or set(self.names) == set(fitted)
 
     def column_at(self, place: int, name: Name) -> Column:
         rows = range(self.shape[0])
         if self._array is not None:
             return Column(name, self._array[:, place], rows)
         if self._frame is None:
-            return self.column_named(name)
+            for i, row in enumerate(self._records):
+                if name not in row:
+                    raise ValueError(f"row {i} of X must have one column {name!r}, got 0")
+            return Column(name, _objects([row[name] for row in self._records]), rows)
         series = self._frame.get_column(self._frame.columns[place])
         values, dtype = series.to_numpy(), series.dtype
         # NumPy would round long whole numbers that have a gap among them, and make arrays of lists.
@@ -87,14 +89,6 @@ class Frame:
             values = _objects(series.to_list())
         is_categorical = isinstance(dtype, narwhals.Categorical | narwhals.Enum)
         return Column(name, values, rows, is_categorical, getattr(dtype, "time_zone", None))
-
-    def column_named(self, name: Name) -> Column:
-        if self._records is None:
-            return self.column_at(place_of(name, self.names or (), "X"), name)
-        for i, row in enumerate(self._records):
-            if name not in row:
-                raise ValueError(f"row {i} of X must have one column {name!r}, got 0")
-        return Column(name, _objects([row[name] for row in self._records]), range(self.shape[0]))
 
 
 def place_of(name: Name, names: Sequence[Any], owner: str) -> int:

@@ -77,17 +77,17 @@ class Reader:
     def read(self, frame: Frame, estimator: str) -> Table:
         """Each row is read alone: nothing depends on the other rows, or on the columns' dtypes."""
         frame.unpack_single_row()
+        places, names = self.order, [self.name_at(place) for place in self.order]
         if frame.has_names(self.names):
-            columns = [frame.column_named(self.name_at(place)) for place in self.order]
-        elif frame.shape[1] == len(self.formats):
-            if self._has_only_plain_numbers and (floats := frame.as_floats()) is not None:
-                return self._table([[floats[:, self.order]]], len(floats))
-            columns = [frame.column_at(place, self.name_at(place)) for place in self.order]
-        else:
+            places = [place_of(name, frame.names or (), "X") for name in names]
+        elif frame.shape[1] != len(self.formats):
             raise ValueError(
                 f"X has {frame.shape[1]} features, but {estimator} is expecting "
                 f"{len(self.formats)} features as input"
             )
+        if self._has_only_plain_numbers and (floats := frame.as_floats()) is not None:
+            return self._table([[floats[:, places]]], len(floats))
+        columns = map(frame.column_at, places, names)
         blocks = (each.read(column) for each, column in zip(self.used, columns, strict=True))
         return self._table(blocks, frame.shape[0])
 
