@@ -19,7 +19,7 @@ from fastbp_kernels.graph.plan import Plan
 
 from .._architecture.architecture import LossLike
 from .._architecture.description import describe
-from .._architecture.units import gradient_magnitude
+from .._architecture.magnitude import gradient_magnitude
 from .._data import inputs
 from .._data.columns import Columns, ElementError
 from .._data.observations import Given, shaped_rows

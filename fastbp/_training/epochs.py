@@ -12,7 +12,7 @@ from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import KEY, Engine, EpochResults, Training, Validation, row_count, spans
 from fastbp_kernels.formulas.dropout import KEYS
 
-from .._architecture.units import gradient_magnitude
+from .._architecture.magnitude import gradient_magnitude
 from .._calls.diagnosis import divergence
 from .._data.datasets import Dataset, Part
 from .._state.engines import EngineChoice

@@ -10,7 +10,7 @@ from fastbp_kernels.graph.listing import describe
 
 from .. import _arguments
 from .._architecture.architecture import LossLike
-from .._architecture.units import gradient_magnitude
+from .._architecture.magnitude import gradient_magnitude
 from .._dispatch import CallSize
 from .._state.model import Model
 from .optimizers import Adam, Optimizer

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.engine import Validation
 
-from .._architecture.units import gradient_magnitude
+from .._architecture.magnitude import gradient_magnitude
 from .._calls.diagnosis import bad_row
 from .._calls.gradients import Gradients, to_flat
 from .._data.datasets import Dataset

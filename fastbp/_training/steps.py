@@ -9,7 +9,7 @@ import numpy as np
 
 from fastbp_kernels.formulas.updates import GRADIENT
 
-from .._architecture.units import gradient_magnitude
+from .._architecture.magnitude import gradient_magnitude
 from .._calls.diagnosis import before_any_step, divergence
 from .._calls.gradients import Gradients, packed, to_flat
 from .._state.model import Model

@@ -200,16 +200,19 @@ class Engine(ABC):
         return gradient, float(total * scale + penalty)
 
     def sums(
-        self, theta: Array, rows: Rows, coefficients: Array, dX: Array = None
+        self, theta: Array, rows: Rows, coefficients: Array, per_row: Array = None
     ) -> tuple[Array, Array]:
-        """The rows' share of the gradient, and of the cost."""
+        """The rows' share of the gradient, and of the cost.
+
+        `per_row` gets ∂J/∂X, or each row's L if the plan is `forward_only`.
+        """
         if not len(rows.X):
             return self.xp.zeros(self.plan.size, self.plan.dtype), 0.0
         gradient = self.xp.empty(self.plan.size, self.plan.dtype)
         if len(rows.X) <= self.chunk_rows and self._reads_all(rows):
-            return gradient, self._gradient(theta, rows, coefficients, gradient, dX)
+            return gradient, self._gradient(theta, rows, coefficients, gradient, per_row)
         exact, total, own = None, 0.0, coefficients
-        for span, chunk, part in self._chunks(rows, dX):
+        for span, chunk, part in self._chunks(rows, per_row):
             if span.start:
                 # Chunks add up in float64, so that the error does not grow with the rows.
                 exact = self.xp.zeros(len(gradient), np.float64) if exact is None else exact
@@ -304,9 +307,9 @@ class Engine(ABC):
 
     @abstractmethod
     def _gradient(
-        self, theta: Array, rows: Rows, coefficients: Array, out: Array, dX: Array
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array
     ) -> Array:
-        """Fill `out`, and any `dX`, for one chunk. Returns its share of the cost."""
+        """Fill `out`, and any `per_row`, for one chunk. Returns its share of the cost."""
 
     @abstractmethod
     def _apply_stages(

@@ -88,15 +88,15 @@ class ArrayEngine(Engine):
 
     @np.errstate(all="ignore")
     def _gradient(
-        self, theta: Array, rows: Rows, coefficients: Array, out: Array, dX: Array
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array
     ) -> Array:
-        graph = tasks.gradient(self.plan, rows.observed, dX is not None)
+        graph = tasks.gradient(self.plan, rows.observed, per_row is not None)
         ops = self._operations(theta, rows, coefficients, out)
         results = ops.run(graph, self.plan.slots)
         for span in tasks.unreached(self.plan, graph):
             out[span.start : span.stop] = 0
-        if dX is not None:
-            dX[:] = self.backend.beside(dX, results["dX"])
+        if per_row is not None:
+            per_row[:] = self.backend.beside(per_row, *results.values())
         return ops.cost + self._check_rows(ops.rows.X)
 
     def _operations(self, theta: Array, rows: Rows, *others: Array) -> ArrayOperations:

@@ -223,9 +223,9 @@ class CpuEngine(ArrayEngine):
         return program.run(self._spares, count, count, arrays)
 
     def _gradient(
-        self, theta: Array, rows: Rows, coefficients: Array, out: Array, dX: Array
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array
     ) -> float:
-        return Program.run(*self._gradient_call(theta, rows, coefficients, out, dX))
+        return Program.run(*self._gradient_call(theta, rows, coefficients, out, per_row))
 
     def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
         if training.batch_size > self._rows_at_once(rows.X):
@@ -233,9 +233,9 @@ class CpuEngine(ArrayEngine):
         return Program.run(*self._steps_call(training, rows, order, table))
 
     def _gradient_call(
-        self, theta: Array, rows: Rows, coefficients: Array, out: Array, dX: Array
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array
     ) -> ProgramCall:
-        rows, count, inputs = rows.map(self._readable), len(rows.X), dX is not None
+        rows, count, inputs = rows.map(self._readable), len(rows.X), per_row is not None
         key = inputs, *self._forms(rows, count)
         program = self._programs.get(key) or self._remember(
             key,
@@ -245,7 +245,7 @@ class CpuEngine(ArrayEngine):
             inputs,
         )
         arrays = self._arrays(
-            rows, count, theta=theta, coefficients=coefficients, gradient=out, dX=dX
+            rows, count, theta=theta, coefficients=coefficients, gradient=out, dX=per_row, L=per_row
         )
         if self.plan.lookups:
             graph = tasks.gradient(self.plan, rows.observed, inputs)

@@ -76,15 +76,15 @@ class CudaEngine(ArrayEngine):
         return super().predict(theta, X)
 
     def sums(
-        self, theta: Array, rows: Rows, coefficients: Array, dX: Array = None
+        self, theta: Array, rows: Rows, coefficients: Array, per_row: Array = None
     ) -> tuple[Array, Array]:
         # A fused kernel needs no chunks, unless more than a column has to be converted for it.
         if self._reads(rows.X) and all(self._reads(a) or a.shape[1] == 1 for a in rows.arrays):
-            fused = self._kernels(rows.observed, inputs=dX is not None).fused
+            fused = self._kernels(rows.observed, inputs=per_row is not None).fused
             if fused and 0 < len(rows.X) <= fused.most_rows:
                 gradient = self.xp.empty_like(theta)
-                return gradient, self._gradient(theta, rows, coefficients, gradient, dX)
-        return super().sums(theta, rows, coefficients, dX)
+                return gradient, self._gradient(theta, rows, coefficients, gradient, per_row)
+        return super().sums(theta, rows, coefficients, per_row)
 
     def _apply_stages(
         self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
@@ -184,12 +184,12 @@ class CudaEngine(ArrayEngine):
         return fused.run(theta, Rows(self._on_card(X)), out=out).sum()
 
     def _gradient(
-        self, theta: Array, rows: Rows, coefficients: Array, out: Array, dX: Array
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array
     ) -> Array:
-        fused, update, _ = self._kernels(rows.observed, inputs=dX is not None)
+        fused, update, _ = self._kernels(rows.observed, inputs=per_row is not None)
         if not (fused and update):
-            return super()._gradient(theta, rows, coefficients, out, dX)
-        partials = fused.run(theta, rows.map(self._on_card), coefficients, dX)
+            return super()._gradient(theta, rows, coefficients, out, per_row)
+        partials = fused.run(theta, rows.map(self._on_card), coefficients, per_row)
         totals = update.new_totals()
         update.run(partials, coefficients, totals, theta=theta, gradient=out)
         return totals.sum()

@@ -115,9 +115,11 @@ def _reference(
     if job.observed is None:
         out, finiteness = engine.predict(theta.astype(dtype), rows.X)
         return np.zeros(0), finiteness, out
-    dX: Array = np.zeros((len(rows.X), 1 if job.plan.forward_only else job.plan.n_in), dtype)
+    per_row: Array = np.zeros((len(rows.X), 1 if job.plan.forward_only else job.plan.n_in), dtype)
     coefficients: Array = COEFFICIENTS.astype(dtype)
-    return *engine.sums(theta.astype(dtype), rows, coefficients, dX if job.inputs else None), dX
+    return *engine.sums(
+        theta.astype(dtype), rows, coefficients, per_row if job.inputs else None
+    ), per_row
 
 
 def _distance(got: Array, wanted: Array) -> float:

@@ -31,12 +31,13 @@ def prediction(plan: Plan) -> Graph:
 def gradient(plan: Plan, observed: Observed, inputs: bool = False) -> Graph:
     """The graph of the cost and its gradient. With `inputs`, its result "dX" is ∂J/∂X.
 
-    If the plan is `forward_only` there is no backward pass, and that result is each row's L.
+    If the plan is `forward_only` there is no backward pass, and its result is each row's "L"
+    instead.
     """
     network = _forward_pass(plan, plan.dropout)
     graph, (seeds, terms) = network.graph, _head(network, plan, observed)
     if plan.forward_only:
-        return graph.finish({"dX": graph.row_sums(lambda xp, x: x, terms)} if inputs else {})
+        return graph.finish({"L": graph.row_sums(lambda xp, x: x, terms)} if inputs else {})
     adjoints = backpropagate(graph, list(graph.nodes), seeds, set(plan.learning))
     return graph.finish({"dX": adjoints.of(network.X)} if inputs else {})
 

@@ -61,7 +61,7 @@ def prediction(target: Target, plan: Plan, sharing: Sharing, source: Source) -> 
 def gradient(
     target: Target, plan: Plan, sharing: Sharing, sources: Sources, inputs: bool
 ) -> Program:
-    """It takes "coefficients". It writes "gradient", and with `inputs` also "dX"."""
+    """It takes "coefficients". It writes "gradient", and with `inputs` also the graph's result."""
     ops = _operations(target, plan, sharing)
     ops.coefficients = _coefficients(ops.recorder, ())
     out = ops.memory.argument("gradient", Size(1), plan.size)
