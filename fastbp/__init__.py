@@ -25,12 +25,13 @@ from ._row_functions import RowLoss
 from ._training.bfgs import BFGS
 from ._training.history import History
 from ._training.lbfgs import LBFGS
-from ._training.optimizers import SGD, Adam, AdamW, Optimizer
+from ._training.optimizers import SGD, SOAP, Adam, AdamW, Optimizer
 
 __all__ = [
     "BFGS",
     "LBFGS",
     "SGD",
+    "SOAP",
     "Activation",
     "Adam",
     "AdamW",

@@ -64,7 +64,7 @@ class Model:
         return self.engines.engine(self.plan)
 
     def freeze(self, frozen: Frozen) -> None:
-        """What a quasi-Newton method has learned goes, since it was of other parameters."""
+        """What SOAP or a quasi-Newton method has learned goes, since it was of other parameters."""
         if frozen != self.progress.frozen:
             self.progress = self.progress.without_curvature()._replace(frozen=frozen)
             self.plan, self.calls = self.architecture.plan_with(frozen), {}

@@ -41,7 +41,7 @@ class Progress(NamedTuple):
     kind: str | None = None
     """Of the optimizer that `state`, `steps` and `pairs` belong to."""
     state: Array = None
-    """A row for each of its vectors: none, a velocity, or Adam's two moments."""
+    """A row for each of its vectors: none, a velocity, or Adam's two moments and any of SOAP's."""
     steps: int = 0
     """Taken with that state."""
     missed_steps: Mapping[str, int] = {}
@@ -65,11 +65,14 @@ class Progress(NamedTuple):
 
     def without_state(self) -> Self:
         """With no memory of any optimizer."""
-        return self.without_curvature()._replace(
+        return self._replace(
             kind=None, state=None, steps=0, missed_steps={}, average=None
-        )
+        ).without_curvature()
 
     def without_curvature(self) -> Self:
+        """All of SOAP's state depends on its bases, and so goes with them."""
+        if self.kind == "soap":
+            return self.without_state()
         return self._replace(pairs=(), inverse_hessian=None)
 
     def restarted(self) -> Self:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fastbp_kernels import soap
 from fastbp_kernels.aliases import Array
 
 from .. import _arguments
@@ -19,7 +20,7 @@ from .._state.snapshots import RunRecord, Snapshot
 from .migrations import Documents, Tensors, upgrade
 
 STATE_VECTORS = {None: 0, "descent": 0, "momentum": 1, "adam": 2, "lbfgs": 0, "bfgs": 0}
-"""For each kind of optimizer, the rows of `Progress.state`."""
+"""For each kind of optimizer but SOAP, the rows of `Progress.state`."""
 
 
 def encoded(snapshot: Snapshot) -> tuple[Array, Documents, Tensors]:
@@ -78,8 +79,6 @@ def encoded_progress(progress: Progress) -> tuple[dict[str, Any], Tensors]:
 
 def _decoded_progress(document: dict[str, Any], tensors: Tensors) -> Progress:
     kind, state, pairs = document["optimizer"], tensors.get("optimizer"), tensors.get("pairs")
-    if STATE_VECTORS[kind] != (0 if state is None else len(state)):
-        raise ValueError(f"the optimizer's state does not suit its kind, {kind!r}")
     columns = {name: names and tuple(names) for name, names in document["columns"].items()}
     frozen = document["frozen"]
     progress = Progress(
@@ -145,11 +144,14 @@ def _refuse_inconsistent(snapshot: Snapshot) -> None:
             )
 
     spreads = [slot.view(theta) for name, slot in plan.slots.items() if name.endswith(".spread")]
-    learning = architecture.plan_with(architecture.checked_frozen(progress.frozen)).learning
-    count = sum(slot.size for slot in learning.values())
+    plan, kind = architecture.plan_with(architecture.checked_frozen(progress.frozen)), progress.kind
+    vectors = soap.state_rows(plan) if kind == "soap" else STATE_VECTORS[kind]
+    if vectors != (0 if state is None else len(state)):
+        raise ValueError(f"the optimizer's state does not suit its kind, {kind!r}")
+    count = sum(slot.size for slot in plan.learning.values())
     requirements = {
         "spreads must be above 0": all((spread > 0).all() for spread in spreads),
-        "mean squares must not be negative": progress.kind != "adam" or (state[1] >= 0).all(),
+        "mean squares must not be negative": vectors < 2 or (state[1] >= 0).all(),
         "missed steps must be among the steps": all(
             count <= progress.steps for count in progress.missed_steps.values()
         ),

@@ -138,7 +138,9 @@ def _fit_on(
     train = functools.partial(train_alone, runs[0])
     if is_ensemble:
         train = functools.partial(train_members, runs, threads, ranks)
-    uses_blas = backend.threads and not all(each.takes_steps for each in settings)
+    uses_blas = backend.threads and any(
+        not each.takes_steps or each.optimizer.kind == "soap" for each in settings
+    )
     try:
         with QUIET_BLAS if uses_blas else contextlib.nullcontext():
             loop(runs, train, callbacks, checkpoint, ranks.rank == 0 and common.progress_bar)

@@ -8,12 +8,21 @@ import numpy as np
 
 from fastbp_kernels.aliases import Array, DType
 from fastbp_kernels.engine import Stages
-from fastbp_kernels.formulas.updates import ADAM, CLIP, DECAY, DESCENT, MOMENTUM, PENALTY, RESCALE
+from fastbp_kernels.formulas.updates import (
+    ADAM,
+    CLIP,
+    DECAY,
+    DESCENT,
+    DIRECTION,
+    MOMENTUM,
+    PENALTY,
+    RESCALE,
+)
 
 from .. import _arguments
 from ..schedules import Schedule, built_in_value
 
-_KINDS = {DESCENT: "descent", MOMENTUM: "momentum", ADAM: "adam"}
+_KINDS = {DESCENT: "descent", MOMENTUM: "momentum", ADAM: "adam", DIRECTION: "soap"}
 
 
 class Batches(NamedTuple):
@@ -32,7 +41,7 @@ class Batches(NamedTuple):
 
 @dataclass(frozen=True)
 class Optimizer:
-    """The base of `SGD`, `Adam` and `AdamW`. It holds settings, and the network holds the state.
+    """The base of `SGD`, `Adam`, `AdamW` and `SOAP`. It holds settings, and no state.
 
     Parameters
     ----------
@@ -54,7 +63,7 @@ class Optimizer:
     def stages(self, *, l2: float = 0.0, magnitude: float = 1.0) -> Stages:
         """The formulas of one update, in order. Adam divides the gradient by its `magnitude`."""
         stages = self._rule()
-        if magnitude != 1 and self.kind == "adam":
+        if magnitude != 1 and self.kind in ("adam", "soap"):
             stages = RESCALE, *stages
         if self.clip_norm is not None:
             stages = CLIP, *stages
@@ -63,7 +72,7 @@ class Optimizer:
     @property
     def kind(self) -> str:
         """Optimizers of one kind carry on from each other's state."""
-        return _KINDS[self._rule()[-1]]
+        return next(_KINDS[stage] for stage in self._rule() if stage in _KINDS)
 
     @property
     def is_predictable(self) -> bool:
@@ -197,6 +206,55 @@ class AdamW(Adam):
 
     def _coefficients(self, rate: Array, steps: Batches) -> dict[str, Array]:
         return super()._coefficients(rate, steps) | {"shrinkage": rate * self.weight_decay}
+
+
+@dataclass(frozen=True)
+class SOAP(AdamW):
+    """AdamW in the eigenbases of each dense layer's gradients (Vyas et al. 2024).
+
+    A step costs more than Adam's, but a smooth function takes far fewer of them. A side of a layer
+    with over 1,024 units is left unrotated, and all that is not a dense layer takes Adam's step.
+    Changing `Network.frozen` starts its state afresh.
+
+    Parameters
+    ----------
+    learning_rate : float or callable, default 3e-3
+        The rate η, or a schedule that gives it.
+    beta1, beta2 : float, default 0.95
+        The share that each step keeps of the gradient's mean, and of its squares.
+    epsilon : float, default 1e-8
+        What is added to the root of the mean square.
+    weight_decay : float, default 0
+        The share of each weight that a step at rate 1 would take away.
+    refresh : int, default 10
+        The steps from one update of the bases to the next. The first few come sooner.
+    clip_norm : float, optional
+        Scale each gradient down to at most this length.
+    """
+
+    learning_rate: float | Schedule = 3e-3
+    beta1: float = 0.95
+    beta2: float = 0.95
+    weight_decay: float = 0.0
+    refresh: int = 10
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _arguments.whole("refresh", self.refresh, 1)
+
+    def _rule(self) -> Stages:
+        return (DIRECTION, DECAY, DESCENT) if self.weight_decay else (DIRECTION, DESCENT)
+
+    def _coefficients(self, rate: Array, steps: Batches) -> dict[str, Array]:
+        # The bases start as the identity. Until the first whole interval they are refreshed after
+        # 1, 2, 4 and so on steps.
+        taken = steps.numbers - 1
+        is_early = (taken < self.refresh) & (taken & (taken - 1) == 0)
+        refreshes = is_early | (taken % self.refresh == 0)
+        return super()._coefficients(rate, steps) | {
+            "gram_decay": self.beta2,
+            "refreshes": refreshes,
+        }
 
 
 def _prescale(limit: float, dtype: DType) -> float:

@@ -98,7 +98,7 @@ class FitSettings(NamedTuple):
             raise ValueError(f"dropout must be 0 for {name}, whose line search needs a fixed cost")
         if checked.average and not self.takes_steps:
             name = type(self.optimizer).__name__
-            raise ValueError(f"average needs SGD or Adam, whose steps are noisy, got {name}")
+            raise ValueError(f"average needs SGD, Adam or SOAP, whose steps are noisy, got {name}")
         is_listed = isinstance(validation, tuple | list) and 1 <= len(validation) <= 4
         if isinstance(validation, numbers.Real):
             _arguments.positive("a share for validation", validation, below=1)
@@ -188,7 +188,7 @@ class FitSettings(NamedTuple):
 def check_optimizer_and_callback(optimizer: object, callback: object) -> None:
     if not isinstance(optimizer, Optimizer | QuasiNewton):
         raise TypeError(
-            f"optimizer must be fastbp's SGD, Adam, AdamW, LBFGS or BFGS, got {optimizer!r}"
+            f"optimizer must be fastbp's SGD, Adam, AdamW, SOAP, LBFGS or BFGS, got {optimizer!r}"
         )
     if not (callback is None or callable(callback)):
         raise TypeError(f"callback must be a function of the history, got {callback!r}")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fastbp_kernels import soap
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.backend import ArrayBackend, on_host
 from fastbp_kernels.engine import Stages, Vectors, coefficient_names
@@ -34,6 +35,8 @@ def stages_for(
     frozen for a while, its stage comes once for each group, with coefficients of its own.
     """
     stages, progress = optimizer.stages(l2=l2, magnitude=magnitude), model.progress
+    if optimizer.kind == "soap":
+        return soap.with_rotations(stages, model.plan), []
     groups: dict[int, set[str]] = {}
     if progress.missed_steps and progress.kind == optimizer.kind:
         for name in model.plan.learning:

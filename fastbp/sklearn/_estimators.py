@@ -35,7 +35,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         One rate for all the hidden layers, or one for each.
     class_weight : mapping, Series or "balanced", optional
         A weight for each label.
-    optimizer : SGD, Adam, AdamW, LBFGS or BFGS, optional
+    optimizer : SGD, Adam, AdamW, SOAP, LBFGS or BFGS, optional
         One of fastbp's, with any schedule, in place of `solver` and its settings.
     **others
         Every parameter of scikit-learn's, with the same meaning and default.
@@ -225,7 +225,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
     backend : {"auto", "cupy", "numba", "numpy"}, default "auto"
     dropout : float or sequence of float, default 0
         One rate for all the hidden layers, or one for each.
-    optimizer : SGD, Adam, AdamW, LBFGS or BFGS, optional
+    optimizer : SGD, Adam, AdamW, SOAP, LBFGS or BFGS, optional
         One of fastbp's, with any schedule, in place of `solver` and its settings.
     **others
         Every parameter of scikit-learn's, with the same meaning and default.

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from . import soap
 from .aliases import Array
 from .backend import ArrayBackend
 from .formulas import Namespace
-from .formulas.updates import PENALTY, Stage
+from .formulas.updates import PENALTY, Stage, rotates
 from .graph.heads import Observed
 from .graph.plan import Plan
 from .sparse import SparseRows
@@ -231,6 +232,7 @@ class Engine(ABC):
     ) -> Array:
         """Apply the stages once. Returns their share of the cost, or NaN on overflow."""
         to.assign(start)
+        self._refresh_if_due(stages, to.state, coefficients)
         return self._apply_stages(stages, gradient, *to, coefficients) + self._check_finite(*to)
 
     def train(self, trainings: Sequence[Training], rows: Rows) -> list[EpochResults]:
@@ -321,6 +323,13 @@ class Engine(ABC):
         """0, or NaN unless both are finite."""
         return nan_unless_finite(self.xp, theta) + nan_unless_finite(self.xp, state)
 
+    def _refresh_if_due(self, stages: Stages, state: Array, coefficients: Array) -> None:
+        """SOAP's bases, before the step that has these coefficients."""
+        if rotates(stages) and coefficients[coefficient_names(stages).index("refreshes")]:
+            soap.refresh(self.plan, on_host := self.backend.to_host(state))
+            if on_host is not state:
+                state[:] = self.xp.asarray(on_host)
+
     def _started(self, training: Training, rows: Rows) -> Training:
         """Copy the start to the working vectors, unless this engine can step out of place."""
         return training.in_place()
@@ -349,6 +358,7 @@ class Engine(ABC):
         for span, coefficients in zip(batches, table, strict=True):
             batch = rows.select(span if order is None else order[span])
             gradient, cost = self.sums(theta, batch, coefficients)
+            self._refresh_if_due(training.stages, state, coefficients)
             penalty = self._apply_stages(training.stages, gradient, theta, state, coefficients)
             total += cost + penalty
         return total

@@ -14,6 +14,8 @@ from scipy.special import expit, log_softmax, softmax
 import fastbp
 from fastbp_kernels.formulas import dropout
 
+from .plain_soap import PlainSoap
+
 
 class TooCloseToCall(Exception):
     """Rounding could decide which epoch is the best."""
@@ -50,6 +52,8 @@ class Reference:
         self._use(None)
 
     def freeze(self, names):
+        if self.kind is fastbp.SOAP and set(names) != set(self.frozen):
+            self._use(None)
         self.frozen = self._searcher.frozen = names
 
     def take_rounding_of(self, network):
@@ -164,11 +168,12 @@ class Reference:
 
     def _use(self, optimizer):
         """The state starts afresh when the kind of optimizer changes."""
-        kind = fastbp.Adam if isinstance(optimizer, fastbp.Adam) else type(optimizer)
+        kind = fastbp.Adam if type(optimizer) is fastbp.AdamW else type(optimizer)
         kind = (kind, bool(optimizer.momentum)) if kind is fastbp.SGD else kind
         if kind != self.kind:
             self.kind, self.own = kind, None
             self.state = {name: [0, 0, 0] for name in self.parameters}
+            self.soap = PlainSoap()
 
     def _unaveraged(self):
         if self.own is None:
@@ -182,6 +187,9 @@ class Reference:
         (rate,), names = self.rates_to_come(optimizer, [fraction]), self._learning()
         norm = np.sqrt(sum((gradient[name] ** 2).sum() for name in names))
         share = min(1, optimizer.clip_norm / (norm + 1e-6)) if optimizer.clip_norm else 1
+        if isinstance(optimizer, fastbp.SOAP):
+            self.soap.step(theta, {name: share * gradient[name] for name in names}, optimizer, rate)
+            return
         for name in names:
             g, state = share * gradient[name], self.state[name]
             if isinstance(optimizer, fastbp.SGD):

@@ -49,6 +49,9 @@ CLIPPING = either(None, 0.3)
 STEPPING = st.one_of(
     st.builds(fastbp.Adam, RATES, clip_norm=CLIPPING),
     st.builds(fastbp.AdamW, RATES, weight_decay=st.just(0.1), clip_norm=CLIPPING),
+    st.builds(
+        fastbp.SOAP, RATES, weight_decay=either(0, 0.1), refresh=either(2, 10), clip_norm=CLIPPING
+    ),
     st.builds(fastbp.SGD, RATES, either(0, 0.8), clip_norm=CLIPPING),
     st.builds(fastbp.SGD, RATES, st.just(0.5), st.just(True)),
 )

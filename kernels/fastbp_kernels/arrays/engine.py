@@ -19,6 +19,7 @@ from ..graph import tasks
 from ..graph.indexing import Corners
 from ..graph.plan import Plan
 from ..graph.single_operations import SingleOperation
+from ..soap import ArrayMatrices
 from .operations import ArrayOperations, compute
 
 
@@ -66,6 +67,10 @@ class ArrayEngine(Engine):
         vectors, total = [gradient, theta, *(() if state is None else state)], 0.0
         numbers = dict(zip(coefficient_names(stages), coefficients, strict=False))
         for stage in stages:
+            if stage.on_matrices:
+                ops = ArrayMatrices(self.xp, self.backend.exact_matmul, gradient, state)
+                stage.formula(ops, self.plan, *map(numbers.get, stage.coefficients))
+                continue
             for span in self.plan.ranges(stage):
                 part = None, slice(span.start, span.stop)
                 operands = [vectors[i][part] for i in stage.reads]

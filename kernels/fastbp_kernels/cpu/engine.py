@@ -1,5 +1,6 @@
 """A network's engine on the CPU: each call is one run of a recorded program."""
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
@@ -16,10 +17,12 @@ from ..engine import (
     Stages,
     Training,
     Vectors,
+    coefficient_names,
     plain_coefficients,
     row_count,
     spans,
 )
+from ..formulas.updates import rotates
 from ..graph import single_operations, tasks
 from ..graph.nodes import Forward, Graph
 from ..graph.plan import Plan
@@ -137,7 +140,8 @@ class CpuEngine(ArrayEngine):
         held_out = training.validation.rows.arrays if training.validation else []
         most_rows = max([training.batch_size, *map(len, held_out)])
         is_readable = all(map(self._reads, rows.arrays + held_out))
-        return len(training.table) > 1 and most_rows <= self.chunk_rows and is_readable
+        is_one_run = most_rows <= self.chunk_rows and not rotates(training.stages)
+        return len(training.table) > 1 and is_one_run and is_readable
 
     def _train_natively(self, training: Training, rows: Rows) -> EpochResults:
         theta, epochs, order = training.working.theta, len(training.table), training.indices
@@ -177,12 +181,14 @@ class CpuEngine(ArrayEngine):
         is_lazy = plan.lookups and lookups.lazily_updated(
             plan, tasks.gradient(plan, rows.observed, False), training.stages
         )
-        is_one_run = self._reads_all(rows)
+        is_one_run = self._reads_all(rows) and not rotates(training.stages)
         return training if is_one_run and not is_lazy else training.in_place()
 
     def update(
         self, stages: Stages, gradient: Array, start: Vectors, to: Vectors, coefficients: Array
     ) -> float:
+        if rotates(stages):
+            return float(super().update(stages, gradient, start, to, coefficients))
         arrays = {"gradient": gradient, "coefficients": coefficients, **_vectors(start, to)}
         cost = self._run_without_rows(programs.finish, arrays, stages, start is not to)
         return cost + self._check_finite(*to) if start is to else cost
@@ -230,7 +236,18 @@ class CpuEngine(ArrayEngine):
     def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
         if training.batch_size > self._rows_at_once(rows.X):
             return super()._steps(training, rows, order, table)
-        return Program.run(*self._steps_call(training, rows, order, table))
+        if not rotates(training.stages):
+            return Program.run(*self._steps_call(training, rows, order, table))
+
+        # Each run of steps goes from one refresh of the bases to the next.
+        refreshes = table[1:, coefficient_names(training.stages).index("refreshes")]
+        total, edges = 0.0, [0, *(np.flatnonzero(refreshes) + 1).tolist(), len(table)]
+        for first, last in itertools.pairwise(edges):
+            span = slice(first * training.batch_size, last * training.batch_size)
+            own, indices = (rows.select(span), None) if order is None else (rows, order[span])
+            self._refresh_if_due(training.stages, training.working.state, table[first])
+            total += Program.run(*self._steps_call(training, own, indices, table[first:last]))
+        return total
 
     def _gradient_call(
         self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array

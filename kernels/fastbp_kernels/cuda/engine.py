@@ -12,6 +12,7 @@ from ..aliases import Array
 from ..arrays.engine import ArrayEngine
 from ..backend import ArrayBackend
 from ..engine import FEWEST_IN_CHUNK, Route, Rows, Stages, Training, row_count, spans
+from ..formulas.updates import rotates
 from ..graph import tasks
 from ..graph.heads import Observed
 from ..graph.plan import Plan
@@ -153,6 +154,7 @@ class CudaEngine(ArrayEngine):
 
     def _kernels_for(self, task: str, stages: Stages, inputs: bool) -> CallKernels:
         if task != "predict":
+            stages = () if rotates(stages) else stages  # SOAP's update is apart from the gradient.
             return self._kernels(tasks.usual_rows(self.plan), stages, inputs)
         fused = self._predictor()
         return (
@@ -195,7 +197,7 @@ class CudaEngine(ArrayEngine):
         return totals.sum()
 
     def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
-        if not self._replays(rows, training.batch_size):
+        if rotates(training.stages) or not self._replays(rows, training.batch_size):
             return super()._steps(training, rows, order, table)
         steps = functools.partial(self._queue_steps, self._kernels(rows.observed, training.stages))
         graphs: replay.Replay = self._cache(training)["replay"]

@@ -23,6 +23,13 @@ class Stage(NamedTuple):
     summed: bool = False
     slots: frozenset[str] | None = None
     """The names of those that it acts on, if not all."""
+    on_matrices: bool = False
+    """Whether it is `formula(ops, plan, *coefficients)` instead, with `soap.Matrices` as `ops`."""
+
+
+def rotates(stages: tuple[Stage, ...]) -> bool:
+    """Whether these are SOAP's stages, whose bases the host refreshes between runs of steps."""
+    return any(stage.on_matrices for stage in stages)
 
 
 def state_vectors(stages: tuple[Stage, ...]) -> int:
@@ -96,11 +103,27 @@ def adam(
     one_minus_beta1: Quantity,
     one_minus_beta2: Quantity,
     epsilon: Quantity,
-) -> tuple[Quantity, Quantity, Quantity]:
+) -> tuple[Quantity, ...]:
     """The caller has folded the bias corrections into `rate` and `epsilon`."""
+    step, *moments = direction(
+        xp, mean, square, gradient, one_minus_beta1, one_minus_beta2, epsilon
+    )
+    return theta - rate * step, *moments
+
+
+def direction(
+    xp: Namespace,
+    mean: Quantity,
+    square: Quantity,
+    gradient: Quantity,
+    one_minus_beta1: Quantity,
+    one_minus_beta2: Quantity,
+    epsilon: Quantity,
+) -> tuple[Quantity, Quantity, Quantity]:
+    """Adam's step at a rate of 1, and its new moments."""
     mean = mean + one_minus_beta1 * (gradient - mean)
     square = square + one_minus_beta2 * (gradient * gradient - square)
-    return theta - rate * mean / (xp.sqrt(square) + epsilon), mean, square
+    return mean / (xp.sqrt(square) + epsilon), mean, square
 
 
 def average(xp: Namespace, mean: Quantity, theta: Quantity, share: Quantity) -> tuple[Quantity]:
@@ -136,4 +159,7 @@ ADAM = Stage(
     (THETA, STATE, STATE + 1, GRADIENT),
     (THETA, STATE, STATE + 1),
     ("rate", "one_minus_beta1", "one_minus_beta2", "epsilon"),
+)
+DIRECTION = Stage(
+    direction, (STATE, STATE + 1, GRADIENT), (GRADIENT, STATE, STATE + 1), ADAM.coefficients[1:]
 )

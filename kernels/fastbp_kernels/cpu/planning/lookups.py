@@ -247,7 +247,9 @@ def _as_one_formula(stages: Stages, table: str | None) -> Expression:
     xp, names = Tracer(), coefficient_names(stages)
     vectors, numbers = xp.inputs(STATE + state_vectors(stages)), xp.inputs(len(names))
     inputs, named, cost = [*vectors, *numbers], dict(zip(names, numbers, strict=True)), 0
-    for stage in (each for each in stages if each.slots is None or table in each.slots):
+    for stage in stages:
+        if stage.on_matrices or not (stage.slots is None or table in stage.slots):
+            continue
         operands = [*(vectors[i] for i in stage.reads), *map(named.get, stage.coefficients)]
         results = stage.formula(xp, *operands)
         for i, result in zip(stage.writes, results, strict=False):

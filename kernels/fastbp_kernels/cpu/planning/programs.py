@@ -31,6 +31,7 @@ from .scheduling import is_large
 from .sections import Section
 from .sources import Source
 from .tiles import ProgramOperations, table_in
+from .whole_matrices import ProgramMatrices
 
 SHUFFLED_BY_A_THREAD = 1 << 15
 """The fewest rows that repay waking it."""
@@ -86,8 +87,9 @@ def check_finite(target: Target, plan: Plan, sharing: Sharing, count: int) -> Pr
     """Its total is NaN unless "theta" and `count` rows of "state" are finite."""
     ops = _operations(target, plan, sharing)
     with ops.recorder.during(Section.FINISH):
-        for vector in _vectors(ops, count):
-            ops.recorder.check_finite(vector)
+        ops.recorder.check_finite(ops.theta)
+        if count:
+            ops.recorder.check_finite(ops.memory.argument("state", Size(count), plan.size))
     return ops.recorder.program()
 
 
@@ -104,7 +106,7 @@ def steps(
     """It takes a training step for each row of "coefficients", and updates "state" too.
 
     If `shuffled`, both "order" and "next_order" hold the indices of the rows. Only a single step
-    with no lazy update can be `out_of_place`.
+    with no lazy update and no rotation can be `out_of_place`.
     """
     ops = _operations(target, plan, sharing, shuffled)
     ops.coefficients = _coefficients(ops.recorder, stages)
@@ -194,6 +196,10 @@ def _record_stages(
     with recorder.during(Section.FINISH):
         for stage in map(with_finiteness_check, stages) if out_of_place else stages:
             numbers = [ops.coefficients[name] for name in stage.coefficients]
+            if stage.on_matrices:
+                stage.formula(ProgramMatrices(recorder, results), plan, *numbers)
+                barriers = _Barriers(recorder)
+                continue
             expression = expression_of(stage.formula, len(stage.reads) + len(numbers))
             spans = outside(plan.ranges(stage), [plan.slots[node.slot] for node in lazy])
             for span in spans:

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from ...engine import Stages, coefficient_names
 from ...formulas.tracing import ROW_REDUCTIONS, Expression, expression_of
-from ...formulas.updates import GRADIENT, STATE, THETA, Stage, state_vectors
+from ...formulas.updates import GRADIENT, STATE, THETA, Stage, rotates, state_vectors
 from .triton_source import DOUBLES, FLOATS, INTEGER, Kernel, TritonListing, indented
 
 PROGRAMS_AT_ONCE = 32
@@ -27,7 +27,7 @@ def block_size(summing: bool) -> int:
 
 def is_supported(stages: Stages) -> bool:
     """Whether each stage has at most one reduction over the whole gradient, and that a sum."""
-    return all(_reductions(stage) in ([], ["sum"]) for stage in stages)
+    return not rotates(stages) and all(_reductions(stage) in ([], ["sum"]) for stage in stages)
 
 
 @functools.cache
