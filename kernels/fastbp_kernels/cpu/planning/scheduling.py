@@ -163,7 +163,7 @@ def demand(plan: Plan, graph: Graph) -> Demand:
         summed=plan.size - tabled if reduced else 0,
         looked_up=plan.looked_up,
         tabled=tabled,
-        tile_steps=sum(bool(node.inputs) or isinstance(node, Read) for node in graph.nodes),
+        tile_steps=sum(bool(n.inputs) or isinstance(n, Read) for n in graph.nodes) or 1,
     )
 
 
