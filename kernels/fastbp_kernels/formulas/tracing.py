@@ -18,6 +18,9 @@ FUNCTIONS = frozenset({
     "abs", "cos", "erf", "exp", "expm1", "log", "log1p", "maximum", "minimum", "sin", "sqrt",
     "tanh", "where",
 })  # fmt: skip
+COMPOSED = frozenset({"clip", "logsumexp", "sigmoid", "softplus"})
+"""These are written in terms of the others, so no backend sees them."""
+
 ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide", "negative"})
 COMPARISONS = frozenset({"greater", "greater_equal", "less", "less_equal", "equal", "not_equal"})
 ROW_REDUCTIONS = frozenset({"max", "sum"})
@@ -130,11 +133,19 @@ class Symbol:
         return self.tracer.apply("abs", self)
 
     def __pow__(self, exponent: object) -> Any:
-        if not isinstance(exponent, int | float) or exponent not in range(1, 17):
-            raise TypeError(
-                "a formula's powers are 1 to 16: write xp.sqrt(x) or xp.exp(p * xp.log(x))"
-            )
-        return self if exponent == 1 else self ** (exponent - 1) * self
+        if not (isinstance(exponent, numbers.Real) and math.isfinite(exponent)):
+            raise TypeError("a formula's exponent must be a number: write xp.exp(p * xp.log(x))")
+        xp, power = self.tracer, float(exponent)
+        if power == 0.5:
+            return xp.sqrt(self)
+        if not power.is_integer():
+            return xp.exp(power * xp.log(self))
+        # Whole powers are products, so that a negative number may have them too.
+        if power <= 0:
+            return (1 / self) ** -power if power else xp.number(1)
+        if power > 16 and power % 2 == 0:
+            return (self ** (power / 2)) ** 2
+        return self if power == 1 else self ** (power - 1) * self
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any) -> Any:
         return getattr(self.tracer, {"absolute": "abs"}.get(ufunc.__name__, ufunc.__name__))(
@@ -192,8 +203,30 @@ class Tracer:
             return functools.partial(self.apply, name)
         raise TypeError(
             f"a formula cannot use {name}: write it with arithmetic, comparisons and "
-            + ", ".join(f"xp.{function}" for function in sorted(FUNCTIONS))
+            + ", ".join(f"xp.{function}" for function in sorted(FUNCTIONS | COMPOSED))
         )
+
+    def clip(self, z: Symbol, low: Symbol | float | None, high: Symbol | float | None) -> Symbol:
+        z = z if low is None else self.maximum(z, low)
+        return z if high is None else self.minimum(z, high)
+
+    def sigmoid(self, z: Symbol) -> Quantity:
+        odds = self._lesser_odds(z)
+        return self.where(z > 0, 1, odds) / (1 + odds)
+
+    def softplus(self, z: Symbol) -> Quantity:
+        return self.where(z > 0, z, 0) + self.log1p(self._lesser_odds(z))
+
+    def logsumexp(self, terms: Sequence[Symbol | float]) -> Quantity:
+        if isinstance(terms, Symbol) or not (terms := list(terms)):
+            raise TypeError("xp.logsumexp takes a list of values, such as [a, b, c]")
+        largest = self.number(functools.reduce(self.maximum, terms))
+        shift = self.where(abs(largest) < math.inf, largest, 0)
+        return shift + self.log(sum(self.exp(term - shift) for term in terms))
+
+    def _lesser_odds(self, z: Symbol) -> Symbol:
+        """exp(−|z|), which cannot overflow. Unlike `abs`, this has every derivative right at 0."""
+        return self.exp(self.where(z > 0, -z, z))
 
     def astype(self, operand: Symbol | Word, dtype: type) -> Symbol | Word:
         symbol = self.intern(
