@@ -87,6 +87,9 @@ class Architecture:
         blocks, hidden = list(map(_block, self.layers)), iter(self.hidden)
         if isinstance(blocks[-1], Scaled) and self.loss == "gaussian":
             blocks[-1] = blocks[-1]._with_log_variances()
+        multiplies = False
+        if isinstance(blocks[-1], Scaled) and self._output() is activations.EXP:
+            blocks[-1], multiplies = blocks[-1]._as_factors(), True
         entries = []
         for block, place in zip(blocks, self.places, strict=True):
             if place == "last":
@@ -97,9 +100,11 @@ class Architecture:
                 entries.append(LayerEntry(block, activation_for("activation", next(hidden))))
             else:
                 entries.append(LayerEntry(block))
-        if not isinstance(blocks[-1], Dense | Formula) and self._output() is not IDENTITY:
+        if not (
+            multiplies or isinstance(blocks[-1], Dense | Formula) or self._output() is IDENTITY
+        ):
             raise ValueError(
-                f"{self.layers[-1]!r} as the last layer needs the identity as output, got "
+                f"{self.layers[-1]!r} as the last layer needs the identity or exp as output, got "
                 f"{self.output!r}: end in a width, or choose a loss for regression"
             )
         n_in, dtype = blocks[0]._n_in, np.dtype(self.dtype)

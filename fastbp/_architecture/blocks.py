@@ -28,6 +28,9 @@ MAX_WIDTH = 1 << 24
 MOST_ROUNDING = 0.01
 """The share of a column's spread that a network's dtype may blur."""
 
+LEAST_MEAN = 1e-30
+"""It stands in for the mean of counts that are all zero, which has no logarithm."""
+
 LEAST_LOG_VARIANCE = -87.0
 """That of a constant column. Its exponential is about the least normal number in float32."""
 
@@ -125,6 +128,8 @@ class Scaled(Block):
 
     First, it gives (X − mean) / spread. Last, it is a dense layer times the spread, plus the mean,
     so predictions are in y's own units. A built-in loss is then taken on the standardised targets.
+    With the output "exp", as for "poisson", it multiplies by the mean instead, and the loss is
+    taken on y over its mean.
 
     Parameters
     ----------
@@ -200,6 +205,15 @@ class Scaled(Block):
             spread=self.spread + (1.0,) * width,
             constant=(*self.constant, *(width + column for column in self.constant)),
         )
+
+    def _as_factors(self) -> Self:
+        """Before an exponential, each column's scale is its mean."""
+        if min(self.mean) < 0:
+            raise ValueError(
+                f"{self!r} with the output 'exp' multiplies by each column's mean, which must not "
+                f"be negative, got {min(self.mean):.3g}"
+            )
+        return self._with(spread=tuple(max(mean, LEAST_MEAN) for mean in self.mean))
 
     def _as_first(self) -> Self:
         """A constant column of X needs no care, so a first layer does not record them."""

@@ -270,7 +270,7 @@ X, Y = rows(6, 3), rows(6, 2)
         (lambda: Network([LayerNorm(), 3, 1]), r"LayerNorm\(\) must be a hidden .* layers\[0\]"),
         (lambda: Network([3, 4, Residual(2)]), r"Residual\(hidden=2\) must be .* layers\[2\]"),
         (lambda: Network([3, Scaled(X), 1]), r"Scaled.* must be a first or last .* layers\[1\]"),
-        (lambda: Network([3, Scaled(Y)], loss="logistic"), "needs the identity as output"),
+        (lambda: Network([3, Scaled(Y)], loss="logistic"), "needs the identity or exp as output"),
         (lambda: Network([3, 3], loss="gaussian"), "an even number of outputs, got 3"),
         (lambda: Scaled([[1, np.inf]]), "finite numbers, got inf to inf in column 1"),
         (lambda: Scaled([[np.nan, 1]]), "only NaN in column 0"),

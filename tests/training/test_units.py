@@ -139,3 +139,31 @@ def test_float32_refuses_a_loss_of_ones_own_whose_squares_vanish():
     with pytest.raises(ValueError, match=r"spread is .*e-2.*float64"):
         fit(network(1e-20, loss=SQUARES), 1e-20 * Y)
     assert_same_but_for_units(fit, 2.0**-70, loss=SQUARES, dtype="float64")
+
+
+@pytest.mark.parametrize("loss", ["poisson", "squared_error"])
+def test_behind_an_exponential_it_multiplies_by_the_mean(backend, loss):
+    random = np.random.default_rng(0)
+    X = random.standard_normal((60, 3))
+    y = random.poisson(np.exp(X[:, :2]) * [5e4, 3]) * 1.0
+    options = {"output": "exp", "seed": 0, "dtype": "float64", "backend": backend}
+    scaled, plain = (
+        fastbp.Network([3, 6, last], "tanh", loss, **options) for last in (fastbp.Scaled(y), 2)
+    )
+    losses = [
+        net.fit(X, own, epochs=3, batch_size=20).loss
+        for net, own in ((scaled, y), (plain, y / y.mean(axis=0)))
+    ]
+    np.testing.assert_allclose(*losses, rtol=1e-10, equal_nan=False)
+    np.testing.assert_allclose(
+        scaled.predict(X), plain.predict(X) * y.mean(axis=0), rtol=1e-10, equal_nan=False
+    )
+
+
+def test_counts_that_are_constant_or_have_a_negative_mean():
+    X, y = np.eye(4), np.c_[np.zeros(4), np.full(4, 7), np.arange(4)]
+    net = fastbp.Network([4, fastbp.Scaled(y)], loss="poisson", seed=0)
+    net.fit(X, y, epochs=5)
+    np.testing.assert_allclose(net.predict(X)[:, :2], y[:, :2], rtol=1e-6, atol=1e-29)
+    with pytest.raises(ValueError, match="must not be negative"):
+        fastbp.Network([4, fastbp.Scaled(-y)], loss="poisson")

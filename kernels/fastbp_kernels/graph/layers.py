@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from ..formulas import Namespace, Quantity, dropout
-from ..formulas.activations import IDENTITY, SIN, ActivationFormula
+from ..formulas.activations import EXP, IDENTITY, SIN, ActivationFormula
 from .builder import Builder
 from .indexing import Indexing, Nonzeros
 from .nodes import Coefficient, Count, Forward, Lookup, Read, Value
@@ -148,11 +148,16 @@ class Layer:
     def scale_output(self, Z: Value, mean: Value, spread: Value, varies: Value | None) -> Value:
         """Z × spread + mean. A built-in loss then compares Z with the standardised targets.
 
-        In a column where `varies` is 0, the output is just the mean.
+        In a column where `varies` is 0, the output is just the mean. Before an exponential, it is
+        Z + log(spread) instead, and the targets are not centred.
         """
         kept = Z if varies is None else self.apply(lambda xp, z, varies: z * varies, Z, varies)
-        self._network.scaling = Scaling(kept, mean, spread)
-        A = self.apply(lambda xp, z, mean, spread: z * spread + mean, kept, mean, spread)
+        if self._activation is EXP:
+            self._network.scaling = Scaling(kept, self.graph.number(0), spread)
+            A = self.apply(lambda xp, z, spread: z + xp.log(spread), kept, spread)
+        else:
+            self._network.scaling = Scaling(kept, mean, spread)
+            A = self.apply(lambda xp, z, mean, spread: z * spread + mean, kept, mean, spread)
         self.activated[A] = Z
         return A
 
