@@ -4,6 +4,8 @@ import secrets
 
 import numpy as np
 
+from fastbp_kernels.graph.slots import Aside
+
 from .._architecture.architecture import Architecture, initial_parameters
 from .progress import Progress
 from .snapshots import Snapshot
@@ -27,6 +29,16 @@ def redrawn(original: Snapshot, count: int) -> list[Snapshot]:
         progress = new.progress._replace(columns=before.columns, frozen=before.frozen)
         snapshots.append(new._replace(progress=progress))
     return snapshots
+
+
+def without_drawn_biases(snapshot: Snapshot) -> Snapshot:
+    """As the same program would have had it when format 3 was current, and hidden biases were 0."""
+    plan, seed, theta = snapshot.architecture.plan, snapshot.progress.seed, snapshot.theta.copy()
+    if seed is not None:
+        first = initial_parameters(plan, np.random.default_rng(seed))
+        for slot in (slot for slot in plan.slots.values() if isinstance(slot.initialise, Aside)):
+            slot.view(theta)[slot.view(theta) == slot.view(first)] = 0
+    return snapshot._replace(theta=theta)
 
 
 def _drawn(architecture: Architecture, seed: int, is_chosen: bool) -> Snapshot:

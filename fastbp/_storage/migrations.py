@@ -150,6 +150,7 @@ def _from_version_3(theta: Array, documents: Documents, tensors: Tensors) -> Non
         "evaluations": len(tensors["history.loss"]) + 1,
     }
     documents["run"] = defaults | run | {"score": float(scores[-1]) if has_score else None}
+    documents["run"]["drew_no_biases"] = True
 
 
 def _forget_state(documents: Documents, tensors: Tensors) -> None:

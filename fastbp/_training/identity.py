@@ -13,6 +13,7 @@ from .._data.chunks import Chunks
 from .._data.datasets import Dataset
 from .._data.digests import whole_digests
 from .._state.clocks import Clock, with_own_clock_last
+from .._state.drawing import without_drawn_biases
 from .._state.model import Model
 from .._state.snapshots import Snapshot
 from .._storage.documents import encoded_progress
@@ -46,6 +47,7 @@ class Identity:
             "precision": model.placement.precision,
         }
         self.digests = self._digests(known)
+        self._restarts = settings.restart
         self._start = _start(model.snapshot(training=not settings.restart))
         self._rows_vary = False
 
@@ -76,6 +78,9 @@ class Identity:
         """
         assert snapshot.run is not None
         record, own_start = snapshot.run.record, self._start
+        if record.get("drew_no_biases"):
+            now = self._model.snapshot(training=not self._restarts)
+            own_start = _start(without_drawn_biases(now)) | {"drew_no_biases": True}
         self._start = {name: record[name] for name in own_start}
         self._rows_vary, doubts = record["rows_vary"], []
         if describe(snapshot.architecture) != describe(self._model.architecture):

@@ -54,3 +54,19 @@ def test_an_average_that_was_edited_in_version_3_goes_on_as_it_did():
     net = fastbp.load(STORED / "version3_edited_average.safetensors", "numpy")
     history = net.fit(X, Y / 1000, epochs=1, average=0.9, batch_size=8)
     assert_close(history.loss, [0.1762704618351909], 1e-12)
+
+
+def test_a_checkpoint_from_before_biases_were_drawn_resumes(tmp_path):
+    path = shutil.copyfile(STORED / "version3_checkpoint.safetensors", tmp_path / "run")
+    X = np.linspace(-1, 1, 24).reshape(8, 3)
+
+    def fit(epochs, zeroes=False, bias=None, **options):
+        net = fastbp.Network([3, 4, 1], "tanh", seed=0, dtype="float64")
+        net.biases[0] = 0 * net.biases[0] if zeroes else bias or net.biases[0]
+        net.fit(X, X.prod(axis=1), epochs=epochs, batch_size=4, shuffle=False, **options)
+        return net.predict(X)
+
+    for epochs in (3, 5):  # The second call resumes what the first has saved.
+        np.testing.assert_allclose(fit(epochs, checkpoint=path), fit(epochs, zeroes=True), 1e-12)
+    with pytest.raises(ValueError, match="other weights"):
+        fit(6, bias=[1, 0, 0, 0], checkpoint=path)

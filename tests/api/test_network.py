@@ -123,3 +123,11 @@ def test_the_command_compares_the_backends():
     assert lines[0].startswith("cupy")
     assert errors["numba"] < 1e-5
     assert errors["numpy"] < 1e-5
+
+
+def test_hidden_biases_are_drawn_and_the_others_are_zero():
+    net = fastbp.Network([25, 4000, fastbp.Residual(3000), 3], seed=0)
+    for W, b in zip(net.weights[:2], net.biases, strict=False):
+        assert 0.99 < abs(b).max() * W.shape[1] ** 0.5 <= 1.0001
+        assert abs(b.mean()) < 0.05 * b.std()
+    assert not any(b.any() for b in net.biases[2:])

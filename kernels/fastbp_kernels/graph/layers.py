@@ -10,7 +10,7 @@ from ..formulas.activations import EXP, IDENTITY, SIN, ActivationFormula
 from .builder import Builder
 from .indexing import Indexing, Nonzeros
 from .nodes import Coefficient, Count, Forward, Lookup, Read, Value
-from .slots import Initialiser, Role, Slot, constant, uniform
+from .slots import Aside, Initialiser, Role, Slot, constant, uniform
 
 SIREN_FREQUENCY = 30
 """ω₀ of Sitzmann et al. 2020. Here it is part of the first layer's initial weights."""
@@ -132,17 +132,19 @@ class Layer:
 
     def linear(self, A: Value, width: int, gain: float = 1) -> Value:
         """A Wᵀ + b. W starts with Glorot's variance times `gain`, and b at zero."""
-        return self._product(A, width, uniform(math.sqrt(6 * gain / (A.width + width))))
+        return self._product(A, width, _glorot(A.width, width, gain), constant(0))
 
     def dense(self, A: Value, width: int) -> Value:
         """f(A Wᵀ + b), followed by any dropout. The output layer gives only Z."""
         network, f = self._network, self._activation
-        if f is not SIN:
-            Z = self.linear(A, width, f.gain)
-        elif network.dense_layers:
-            Z = self._product(A, width, uniform(math.sqrt(6 / A.width)))
-        else:
-            Z = self._product(A, width, uniform(SIREN_FREQUENCY / A.width), uniform(math.pi))
+        weights = (
+            _glorot(A.width, width, f.gain) if f is not SIN else uniform(math.sqrt(6 / A.width))
+        )
+        # With biases of zero, every hidden unit's edge would pass through the origin.
+        biases = constant(0) if self._is_output else Aside(uniform(A.width**-0.5))
+        if f is SIN and not network.dense_layers:
+            weights, biases = uniform(SIREN_FREQUENCY / A.width), uniform(math.pi)
+        Z = self._product(A, width, weights, biases)
         return Z if self._is_output else self.activate(Z)
 
     def scale_output(self, Z: Value, mean: Value, spread: Value, varies: Value | None) -> Value:
@@ -179,15 +181,13 @@ class Layer:
         network.hidden_units += A.width
         return A
 
-    def _product(
-        self, A: Value, width: int, weights: Initialiser, biases: Initialiser | None = None
-    ) -> Value:
+    def _product(self, A: Value, width: int, weights: Initialiser, biases: Initialiser) -> Value:
         network, number = self._network, self._network.dense_layers
         network.dense_layers += 1
         takes_X, shape = A is network.X, (width, A.width)
         transposed = takes_X and A.width > WIDE and width > 1
         W = self._declare(f"weights.{number}", shape, Role.PENALISED, weights, transposed)
-        b = self._declare(f"biases.{number}", (width,), Role.FREE, biases or constant(0))
+        b = self._declare(f"biases.{number}", (width,), Role.FREE, biases)
         if takes_X and network.sparse:
             return self.graph.value(Lookup(W, Nonzeros(), b, inputs=(A,)), width)
         return self.graph.value(Forward(W, b, inputs=(A,)), width)
@@ -203,3 +203,7 @@ class Layer:
         slot = Slot(name, shape, role, self._place, initialise, transposed=transposed)
         self._network.slots.append(slot)
         return name
+
+
+def _glorot(n_in: int, n_out: int, gain: float) -> Initialiser:
+    return uniform(math.sqrt(6 * gain / (n_in + n_out)))

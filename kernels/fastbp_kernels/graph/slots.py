@@ -87,6 +87,16 @@ def uniform(bound: float) -> Callable[[Any, Any], None]:
     return fill
 
 
+@dataclass(frozen=True)
+class Aside:
+    """Draws from a stream of its own, so that a seed gives the same weights with it as without."""
+
+    initialise: Initialiser
+
+    def __call__(self, random: Any, out: Any) -> None:
+        self.initialise(np.random.Generator(random.bit_generator.jumped()), out)
+
+
 def normal(deviation: float) -> Initialiser:
     return lambda random, out: np.copyto(out, random.normal(0, deviation, len(out)), "same_kind")
 
