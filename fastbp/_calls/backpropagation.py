@@ -1,16 +1,17 @@
 """`gradients`, `backward`, `evaluate` and `trace`: the calls that take a loss."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from fastbp_kernels.aliases import Array
-from fastbp_kernels.engine import Rows, plain_coefficients
+from fastbp_kernels.engine import Bound, Engine, Rows, plain_coefficients
 from fastbp_kernels.formulas.losses import UPSTREAM
 
 from .._data.observations import ClassWeight, observe, refuse_bad_rows
 from .._ranks import ALONE, Ranks
 from .._state.model import Model
-from .binding import Call, Task
+from .binding import Call, T, Task
 from .diagnosis import bad_row
 from .gradients import Gradients, from_flat
 from .trace import Trace
@@ -40,7 +41,7 @@ def _gradients(
         ranks.insist_on("settings", (l2, takes_mean, plan.loss.name))
         ranks.copy_first(model.backend, model.theta)
         theta, l2 = backend.asarray(model.theta, plan.dtype), 0 if ranks.rank else l2
-    flat, cost = ranks.add_up(backend, *engine.gradients(theta, rows, scale, l2, dX))
+    flat, cost = ranks.add_up(backend, *engine.gradients(theta, rows, scale, l2, dX, call.bound))
     if not math.isfinite(cost):
         refuse_bad_rows(plan, rows)
         fault = bad_row(engine, theta, rows) or ""
@@ -56,7 +57,7 @@ def _evaluate(model: Model, call: Call, theta: Array, rows: Rows) -> Array:
     engine, plan = call.engine, call.engine.plan
     observe(plan, engine.backend, rows)
     losses = engine.backend.empty_beside(rows.X, 1, plan.dtype)
-    _, total = engine.sums(theta, rows, plain_coefficients(engine, scale=1), losses)
+    _, total = call.bound(theta, rows, plain_coefficients(engine, scale=1), losses)
     if not math.isfinite(total):
         refuse_bad_rows(plan, rows)
     return losses[:, 0]
@@ -72,9 +73,15 @@ def _trace(model: Model, call: Call, theta: Array, rows: Rows, with_loss: bool) 
     return Trace(Z, A, D or None)
 
 
-EVALUATE = Task(_evaluate, (("forward_only", True),), has_loss=True)
+def _task(compute: Callable[..., T], has_per_row: bool, is_dense: bool, **changes: Any) -> Task[T]:
+    def bind(engine: Engine, rows: Rows) -> Bound:
+        return engine.bound_sums(rows, has_per_row)
 
+    return Task(compute, tuple(changes.items()), has_loss=True, makes_dense=is_dense, bind=bind)
+
+
+EVALUATE = _task(_evaluate, has_per_row=True, is_dense=False, forward_only=True)
 # Each of these has the task for False and the task for True. ∂J/∂X is dense, and needs a dense X.
-GRADIENTS = [Task(_gradients, (), True, with_inputs) for with_inputs in (False, True)]
-BACKWARD = [Task(_gradients, (("loss", UPSTREAM),), True, dense) for dense in (False, True)]
+GRADIENTS = [_task(_gradients, inputs, inputs) for inputs in (False, True)]
+BACKWARD = [_task(_gradients, inputs, inputs, loss=UPSTREAM) for inputs in (False, True)]
 TRACE = [Task(_trace, has_loss=with_loss) for with_loss in (False, True)]

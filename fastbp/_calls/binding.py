@@ -1,7 +1,7 @@
 """The one way into every call: it chooses the backend, checks the arrays, and finds the engine.
 
-For NumPy's arrays all of that depends only on their dtypes and shapes. So the network keeps it, and
-a repeated call only looks at its arrays and runs.
+For NumPy's arrays all of that depends only on their dtypes, shapes and strides. So the network
+keeps it, and a repeated call only looks at its arrays and runs.
 """
 
 import functools
@@ -14,7 +14,7 @@ import numpy as np
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.backend import ArrayBackend
-from fastbp_kernels.engine import Engine, Rows
+from fastbp_kernels.engine import Bound, Engine, Rows
 from fastbp_kernels.graph.plan import Plan
 
 from .._architecture.architecture import LossLike
@@ -46,6 +46,8 @@ class Task(Generic[T]):
     """Whether it reads y. It may then be part of an objective, and so sees a trial's weights."""
     makes_dense: bool = False
     """Whether it needs all of a sparse X, and not only the nonzeros."""
+    bind: Callable[[Engine, Rows], Bound] = lambda engine, rows: engine.predict
+    """It gives the call's `bound`."""
 
 
 class Call(NamedTuple):
@@ -56,6 +58,9 @@ class Call(NamedTuple):
     plan: Plan
     """The network's own, of which the engine's is a variant."""
     gradient_magnitude: float
+    bound: Bound
+    has_vectors: bool = False
+    """Whether any of the user's arrays has one axis, and so must be made a column."""
 
 
 def run(
@@ -70,7 +75,9 @@ def run(
     """The task's result, at the parameters of one whole epoch. `arrays` are those of `Given`."""
     # Freezing replaces the dict after the plan, so a call of the earlier plan cannot get into it.
     calls, plan = model.calls if ranks is ALONE and backend is None else {}, model.plan
-    key = task, loss, *[(a.dtype, a.shape) if type(a) is np.ndarray else a is None for a in arrays]
+    key: tuple[Any, ...] = task, loss
+    for a in arrays:
+        key += (a.dtype, a.shape, a.strides) if type(a) is np.ndarray else (a is None,)
     try:
         call: Call | None = calls.get(key)
     except TypeError:  # An unhashable loss is invalid, and `_bound` will refuse it.
@@ -90,14 +97,17 @@ def run(
 
     with backend.active():
         try:
-            if call:
+            if call and not call.has_vectors:
+                rows = Rows(*arrays)
+            elif call:
                 rows = Rows(*[a if a is None or a.ndim == 2 else a[:, None] for a in arrays])
             else:
                 call, rows = _bound(model, plan, task, Given(*arrays), loss, ranks, backend)
                 if all(map(_is_read_in_place, arrays, rows)):
                     if len(calls) >= MOST_CALLS:
                         calls.clear()
-                    calls[key] = call
+                    has_vectors = any(a is not None and a.ndim == 1 for a in arrays)
+                    calls[key] = call._replace(has_vectors=has_vectors)
             # A reader takes no lock. If a commit comes between, it computes again on a copy.
             if stamp := model.stamp:
                 theta = backend.asarray(model.theta, plan.dtype)
@@ -138,9 +148,8 @@ def _bound(
     if not task.makes_dense:
         engine = choice.engine(plan, rows) if task.has_loss else choice.predictor(plan, rows.X)
     takes_gradient = task.has_loss and not engine.plan.forward_only
-    return Call(
-        engine, choice, plan, gradient_magnitude(engine.plan) if takes_gradient else 1
-    ), rows
+    magnitude = gradient_magnitude(engine.plan) if takes_gradient else 1
+    return Call(engine, choice, plan, magnitude, task.bind(engine, rows)), rows
 
 
 def _is_read_in_place(given: object, checked: Array) -> bool:

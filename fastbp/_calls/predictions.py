@@ -1,6 +1,7 @@
 """`predict`, and the Jacobian and the Hessian, which are predictions of a differentiated graph."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ STREAMS = 16
 def _predict(model: Model, call: Call, theta: Array, rows: Rows, out: Any) -> Any:
     engine, X = call.engine, rows.X
     if out is None:
-        result, check = engine.predict(theta, X)
+        result, check = call.bound(theta, X)
         if check != 0:
             inputs.refuse_bad_features(engine.plan, X)
         return result
@@ -59,7 +60,8 @@ def _hessian(model: Model, call: Call, theta: Array, rows: Rows, given: Any) -> 
     return model.progress.columns.unmatched(flat.reshape(-1, n_out, n_in, n_in), given, axes=2)
 
 
-PREDICT, LOGITS = Task(_predict), Task(_predict, (("query", Query(logits=True)),))
+PREDICT = Task(_predict, bind=lambda engine, rows: engine.bound_predict(rows.X))
+LOGITS = replace(PREDICT, changes=(("query", Query(logits=True)),))
 JACOBIAN, HESSIAN = Task(_jacobian, makes_dense=True), Task(_hessian, makes_dense=True)
 
 

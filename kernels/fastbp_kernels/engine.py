@@ -36,6 +36,9 @@ FEWEST_IN_CHUNK = 256
 
 Stages: TypeAlias = tuple[Stage, ...]
 
+Bound: TypeAlias = Callable[..., tuple[Array, Array]]
+"""A method of an engine, which has worked out beforehand what it can for one kind of arrays."""
+
 
 @cache
 def coefficient_names(stages: Stages) -> tuple[str, ...]:
@@ -191,12 +194,29 @@ class Engine(ABC):
         chunks = self._chunks(Rows(X), out)
         return out, sum(self._predict(theta, rows.X, part) for _, rows, part in chunks)
 
+    def bound_predict(self, X: Array) -> Bound:
+        """`predict`, for any X of this one's dtype, shape and strides."""
+        return self.predict
+
+    def bound_sums(self, rows: Rows, has_per_row: bool) -> Bound:
+        """`sums`, for any rows of these ones' dtypes, shapes and strides."""
+        return self.sums
+
     def gradients(
-        self, theta: Array, rows: Rows, scale: float, l2: float, dX: Array = None
+        self,
+        theta: Array,
+        rows: Rows,
+        scale: float,
+        l2: float,
+        dX: Array = None,
+        sums: Bound | None = None,
     ) -> tuple[Array, float]:
-        """The flat gradient of J = scale Σ s L + (λ/2) Σ‖W‖², and J. `dX` gets ∂J/∂X."""
+        """The flat gradient of J = scale Σ s L + (λ/2) Σ‖W‖², and J. `dX` gets ∂J/∂X.
+
+        `sums` may be from `bound_sums`.
+        """
         coefficients = plain_coefficients(self, scale, l2)
-        gradient, total = self.sums(theta, rows, coefficients, dX)
+        gradient, total = (sums or self.sums)(theta, rows, coefficients, dX)
         penalty = self._apply_stages((PENALTY,), gradient, theta, None, coefficients) if l2 else 0
         return gradient, float(total * scale + penalty)
 
@@ -387,7 +407,7 @@ class Engine(ABC):
         return min(self.chunk_rows, max(FEWEST_IN_CHUNK, CONVERTED_ELEMENTS // X.shape[1]))
 
     def _reads_all(self, rows: Rows) -> bool:
-        return all([array is None or self._reads(array) for array in rows])  # noqa: C419
+        return all(map(self._reads, rows.arrays))
 
     def _reads(self, array: Array) -> bool:
         """Whether the engine can read the array where it is, with no conversion."""

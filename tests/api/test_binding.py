@@ -54,3 +54,11 @@ def test_a_repeated_call_still_checks_its_values(backend):
         network.gradients(X, labels + 1)
     with pytest.raises(ValueError, match="X must be finite"):
         network.gradients(X + np.inf, labels)
+
+
+def test_a_repeated_call_follows_the_strides():
+    network, wide = Network([3, 8, 1], backend="numba", dtype="float64"), np.hstack([X, X])
+    wanted, losses = network.to("numpy").predict(X), network.to("numpy").evaluate(X, Y)
+    for same in (X, np.asfortranarray(X), wide[:, 3:], X[::-1].copy()[::-1]) * 2:
+        assert_close(network.predict(same), wanted, 1e-12)
+        assert_close(network.evaluate(same, np.c_[Y, Y][:, 1]), losses, 1e-12)

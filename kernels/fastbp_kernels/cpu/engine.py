@@ -11,6 +11,7 @@ from ..aliases import Array
 from ..arrays.engine import ArrayEngine
 from ..backend import ArrayBackend
 from ..engine import (
+    Bound,
     EpochResults,
     Route,
     Rows,
@@ -131,17 +132,18 @@ class CpuEngine(ArrayEngine):
         return rows._replace(X=copied)
 
     def train(self, trainings: Sequence[Training], rows: Rows) -> list[EpochResults]:
-        if not all(self._is_one_native_call(training, rows) for training in trainings):
+        has_epochs = len(trainings[0].table) > 1
+        if not (has_epochs and all(self._is_one_native_call(each, rows) for each in trainings)):
             return super().train(trainings, rows)
         return [self._train_natively(training.in_place(), rows) for training in trainings]
 
     def _is_one_native_call(self, training: Training, rows: Rows) -> bool:
-        """Whether there are several epochs, and each is one run of a program on these arrays."""
+        """Whether each epoch is one run of a program on these arrays."""
         held_out = training.validation.rows.arrays if training.validation else []
         most_rows = max([training.batch_size, *map(len, held_out)])
         is_readable = all(map(self._reads, rows.arrays + held_out))
         is_one_run = most_rows <= self.chunk_rows and not rotates(training.stages)
-        return len(training.table) > 1 and is_one_run and is_readable
+        return is_one_run and is_readable
 
     def _train_natively(self, training: Training, rows: Rows) -> EpochResults:
         theta, epochs, order = training.working.theta, len(training.table), training.indices
@@ -165,7 +167,10 @@ class CpuEngine(ArrayEngine):
             engine, held_out = training.validation
             assert isinstance(engine, CpuEngine)
             coefficients, unused = plain_coefficients(engine, scale=1), np.empty_like(theta)
-            series.program(*engine._gradient_call(result, held_out, coefficients, unused, None))
+            program = engine._gradient_program(held_out, has_per_row=False)
+            series.program(
+                *engine._gradient_call(program, result, held_out, coefficients, unused, None)
+            )
         if training.keeps_thetas:
             series.copy(thetas, result)
 
@@ -214,24 +219,58 @@ class CpuEngine(ArrayEngine):
         )
         return program.run(self._spares, 1, 1, arrays)
 
+    def bound_predict(self, X: Array) -> Bound:
+        if not self._has_one_program(Rows(X)):
+            return self.predict
+        run, spares, count = self._prediction_program(X).run, self._spares, len(X)
+        shape, dtype = (count, self.plan.prediction_width), self.plan.dtype
+
+        def predict(theta: Array, X: Array) -> tuple[Array, float]:
+            out = np.empty(shape, dtype)
+            return out, run(spares, count, count, {"theta": theta, "X": X, "out": out})
+
+        return predict
+
+    def bound_sums(self, rows: Rows, has_per_row: bool) -> Bound:
+        if not self._has_one_program(rows):
+            return self.sums
+        program = self._gradient_program(rows, has_per_row)
+
+        def sums(
+            theta: Array, rows: Rows, coefficients: Array, per_row: Array
+        ) -> tuple[Array, float]:
+            out = np.empty(len(theta), theta.dtype)
+            call = self._gradient_call(program, theta, rows, coefficients, out, per_row)
+            return out, Program.run(*call)
+
+        return sums
+
+    def _has_one_program(self, rows: Rows) -> bool:
+        """Whether they are one chunk that is read in place, whatever its values are."""
+        count = len(rows.X)
+        is_plain = all(type(array) is np.ndarray for array in rows.arrays) and self._reads_all(rows)
+        return is_plain and 0 < count <= self.chunk_rows and count < self._sampled_rows
+
     def _predict(self, theta: Array, X: Array, out: Array) -> float:
-        X, count = self._readable(X), len(X)
-        key = "predict", *self._forms(Rows(X), count)
-        program = self._programs.get(key) or self._remember(
+        X = self._readable(X)
+        arrays = {"theta": theta, "X": X, "out": out} | (_nonzeros(X) if self.plan.sparse else {})
+        return self._prediction_program(X).run(self._spares, len(X), len(X), arrays)
+
+    def _prediction_program(self, X: Array) -> Program:
+        key = "predict", *self._forms(Rows(X), len(X))
+        return self._programs.get(key) or self._remember(
             key,
             programs.prediction,
-            self._sharing(tasks.prediction(self.plan), count),
-            self._entering(X, count),
+            self._sharing(tasks.prediction(self.plan), len(X)),
+            self._entering(X, len(X)),
         )
-        arrays = {"theta": theta, "X": X, "out": out}
-        if self.plan.sparse:
-            arrays |= _nonzeros(X)
-        return program.run(self._spares, count, count, arrays)
 
     def _gradient(
         self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array
     ) -> float:
-        return Program.run(*self._gradient_call(theta, rows, coefficients, out, per_row))
+        rows = rows.map(self._readable)
+        program = self._gradient_program(rows, per_row is not None)
+        return Program.run(*self._gradient_call(program, theta, rows, coefficients, out, per_row))
 
     def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
         if training.batch_size > self._rows_at_once(rows.X):
@@ -249,23 +288,31 @@ class CpuEngine(ArrayEngine):
             total += Program.run(*self._steps_call(training, own, indices, table[first:last]))
         return total
 
-    def _gradient_call(
-        self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array
-    ) -> ProgramCall:
-        rows, count, inputs = rows.map(self._readable), len(rows.X), per_row is not None
-        key = inputs, *self._forms(rows, count)
-        program = self._programs.get(key) or self._remember(
+    def _gradient_program(self, rows: Rows, has_per_row: bool) -> Program:
+        key = has_per_row, *self._forms(rows, len(rows.X))
+        return self._programs.get(key) or self._remember(
             key,
             programs.gradient,
-            self._sharing(tasks.gradient(self.plan, rows.observed, inputs), count),
-            self._sources(rows, count),
-            inputs,
+            self._sharing(tasks.gradient(self.plan, rows.observed, has_per_row), len(rows.X)),
+            self._sources(rows, len(rows.X)),
+            has_per_row,
         )
+
+    def _gradient_call(
+        self,
+        program: Program,
+        theta: Array,
+        rows: Rows,
+        coefficients: Array,
+        out: Array,
+        per_row: Array,
+    ) -> ProgramCall:
+        count = len(rows.X)
         arrays = self._arrays(
             rows, count, theta=theta, coefficients=coefficients, gradient=out, dX=per_row, L=per_row
         )
-        if self.plan.lookups:
-            graph = tasks.gradient(self.plan, rows.observed, inputs)
+        if self._tabled:
+            graph = tasks.gradient(self.plan, rows.observed, per_row is not None)
             arrays |= lookups.room_for_scatters(self.plan, graph, count, count)
         return program, self._spares, count, count, arrays
 

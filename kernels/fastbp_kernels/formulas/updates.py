@@ -1,6 +1,7 @@
 """What happens to the parameters once the gradient sums are in: a list of stages."""
 
 import functools
+import operator
 from typing import NamedTuple
 
 from . import Formula, Namespace, Quantity
@@ -29,7 +30,7 @@ class Stage(NamedTuple):
 
 def rotates(stages: tuple[Stage, ...]) -> bool:
     """Whether these are SOAP's stages, whose bases the host refreshes between runs of steps."""
-    return any(stage.on_matrices for stage in stages)
+    return any(map(operator.attrgetter("on_matrices"), stages))
 
 
 def state_vectors(stages: tuple[Stage, ...]) -> int:
