@@ -12,9 +12,9 @@ from fastbp_kernels.formulas.activations import ACTIVATIONS
 from fastbp_kernels.formulas.tracing import Expression, Instruction, expression_of
 from fastbp_kernels.graph.indexing import ArrayLibrary, Corners, Indexing, Nonzeros
 from fastbp_kernels.graph.slots import Slot
+from fastbp_kernels.graph.terms import Arithmetic, Term
 
 from .._adapting import ForwardOperations
-from ._arithmetic import Arithmetic, Term
 
 _NATIVE = {
     expression_of(ACTIVATIONS[name.lower()].activate, 1): name
@@ -31,6 +31,7 @@ _OPERATORS = {
     "minimum": "Min",
     "greater_equal": "GreaterOrEqual",
     "less_equal": "LessOrEqual",
+    "xor": "BitwiseXor",
 }
 """Where ONNX's name is not NumPy's with a capital."""
 
@@ -70,7 +71,7 @@ class OnnxOperations(ForwardOperations[Tensor]):
     def lookup(self, X: Tensor, indexing: Indexing, table: Tensor, b: Tensor | None) -> Tensor:
         """A row that is out of range gives NaN, as ONNX cannot raise."""
         assert not isinstance(indexing, Nonzeros)
-        xp, own = Arithmetic(self._add, self._constant), self._element
+        xp, own = Arithmetic(self._operation, self._constant), self._element
         # Categories come from the input itself, which may be more exact than the network's dtype.
         source = X if isinstance(indexing, Corners) else X._replace(name="X")
         source = self._add("Cast", source, to=TensorProto.DOUBLE)
@@ -79,8 +80,8 @@ class OnnxOperations(ForwardOperations[Tensor]):
         library = ArrayLibrary(xp, xp.to_integers, lambda grid: grid.levels.map(xp.constant))
         terms = []
         for rows, weights in indexing.weighted_indices(library, point):
-            factors = self._add("Unsqueeze", weights.tensor, self._constant([2], np.int64))
-            selected = self._add("Gather", table, rows.tensor)
+            factors = self._add("Unsqueeze", weights.value, self._constant([2], np.int64))
+            selected = self._add("Gather", table, rows.value)
             terms.append(self._add("Mul", selected, self._add("Cast", factors, to=own)))
         total = functools.reduce(functools.partial(self._add, "Add"), terms)
         levels = len(indexing.grid.resolutions) if isinstance(indexing, Corners) else 1
@@ -130,7 +131,12 @@ class OnnxOperations(ForwardOperations[Tensor]):
             case "max":
                 row = self._filling(operands[0], width)
                 return self._add("ReduceMax", row, axes=[1])._replace(width=1)
-        return self._add(_OPERATORS.get(instruction.op, instruction.op.capitalize()), *operands)
+        return self._operation(instruction.op, operands)
+
+    def _operation(self, op: str, operands: list[Tensor], dtype: type | None = None) -> Tensor:
+        if op == "to_integers":
+            return self._add("Cast", *operands, to=TensorProto.INT64)
+        return self._add(_OPERATORS.get(op, op.capitalize()), *operands)
 
     def _filling(self, tensor: Tensor, width: int) -> Tensor:
         """The tensor, broadcast to `width` units for each row of X."""

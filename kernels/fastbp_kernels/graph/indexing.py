@@ -1,7 +1,7 @@
 """Which rows of a table a row of X selects, and what weight it gives to each.
 
-The arithmetic here serves NumPy, CuPy, PyTorch and ONNX. The CPU's kernels do the same in code of
-their own.
+The arithmetic here serves NumPy, CuPy, PyTorch, ONNX and the functions of one row. The CPU's kernels
+do the same in code of their own.
 """
 
 import itertools
