@@ -1,7 +1,7 @@
 """Which rows of a table a row of X selects, and what weight it gives to each.
 
-The arithmetic here serves NumPy, CuPy, PyTorch, ONNX and the functions of one row. The CPU's kernels
-do the same in code of their own.
+The arithmetic here serves NumPy, CuPy, PyTorch, ONNX and the functions of one row. The CPU's
+kernels do the same in code of their own.
 """
 
 import itertools
@@ -185,9 +185,11 @@ class Corners:
             position = xp.where(is_accepted, x, 0) * levels.resolutions
             cell = xp.minimum(xp.floor(xp.where(position < 0, 0, position)), levels.resolutions - 1)
             high = xp.where(is_accepted, position - cell, math.nan)
-            low, term = 1 - high, library.to_integers(cell) * multiplier
+            term = library.to_integers(cell) * multiplier
             if column in self.by:
                 low, high = high * 0 - levels.resolutions, high * 0 + levels.resolutions
+            else:
+                low = 1 - high
             ends_of_axes.append([(term, low), (term + multiplier, high)])
 
         corners = []
