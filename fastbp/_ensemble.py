@@ -25,6 +25,7 @@ from ._state.drawing import redrawn
 from ._state.snapshots import Members
 from ._storage import files
 from ._storage.files import PathLike
+from ._to_function import to_function
 from ._training.fit import fit
 from ._training.history import History
 from ._training.members import settings_of_each
@@ -213,6 +214,26 @@ class Ensemble:
             for member in others:
                 result += member.predict(X, logits=logits) / count
             return result
+
+    def to_function(self, task: str = "predict") -> Callable[..., Array]:
+        """A compiled function of one row that gives the members' mean, as `predict` does.
+
+        Parameters
+        ----------
+        task
+            As for `Network.to_function`.
+
+        Returns
+        -------
+        callable
+
+        Examples
+        --------
+        >>> f = Ensemble(Network([3, 16, 2]), 5).to_function()
+        >>> f([0.1, 0.2, 0.3]).shape
+        (2,)
+        """
+        return to_function([member._model for member in self._in_mean()], task)
 
     def to(self, backend: str | Backend, **placement: Any) -> Self:
         """A copy on another backend, with the state of its training.

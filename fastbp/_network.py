@@ -38,6 +38,7 @@ from ._state.parameters import NamedViews, Views, by_name
 from ._state.snapshots import Snapshot
 from ._storage import files, pickles
 from ._storage.files import PathLike
+from ._to_function import to_function
 from ._training import inspection
 from ._training.fit import fit, minimize
 from ._training.history import History
@@ -350,6 +351,28 @@ class Network:
             [r, k, i, j] is ∂²a_k/∂x_i∂x_j at row r.
         """
         return run(self._model, HESSIAN, (X,), (X,))
+
+    def to_function(self, task: str = "predict") -> Callable[..., Array]:
+        """A compiled function of one row, for Python or `numba.njit`, with the weights as of now.
+
+        Parameters
+        ----------
+        task : {"predict", "jacobian"}, default "predict"
+
+        Returns
+        -------
+        callable
+            `f(x)` takes an array of shape (n_in,), and gives one of (n_out,) or (n_out, n_in).
+            `f(x, out)` writes that into `out`. If x is not finite, or is out of a lookup's range,
+            the result is NaN.
+
+        Examples
+        --------
+        >>> f = Network([3, 16, 2]).to_function()
+        >>> f(np.zeros(3)).shape
+        (2,)
+        """
+        return to_function([self._model], task)
 
     def evaluate(
         self, X: ArrayLike, y: ArrayLike | None = None, loss: LossLike | None = None

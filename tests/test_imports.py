@@ -12,11 +12,11 @@ import fastbp_kernels
 
 LAYERS = [
     ["fastbp.__main__", "fastbp.sklearn", "fastbp.torch"],
-    ["fastbp.onnx"],
+    ["fastbp.c", "fastbp.onnx"],
     ["fastbp._adapting"],
     ["fastbp._ensemble", "fastbp._exporting"],
     ["fastbp._network"],
-    ["fastbp._operations", "fastbp._training"],
+    ["fastbp._operations", "fastbp._to_function", "fastbp._training"],
     ["fastbp._calls", "fastbp._storage"],
     ["fastbp._state"],
     ["fastbp._architecture"],
@@ -85,7 +85,7 @@ def test_no_cycle():
 
 
 def test_adapters_reach_inside_only_through_one_module():
-    adapters = "fastbp.sklearn", "fastbp.torch", "fastbp.onnx"
+    adapters = "fastbp.sklearn", "fastbp.torch", "fastbp.onnx", "fastbp.c"
     reached = {
         imported.split(".")[1]
         for module, imported in edges()

@@ -1,0 +1,351 @@
+import copy
+import ctypes
+import gc
+import os
+import pickle
+import re
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numba
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from scipy.integrate import solve_ivp
+from scipy.linalg import expm
+
+import fastbp
+from fastbp_kernels.cpu import function
+from fastbp_kernels.cpu.codegen import compiler
+from fastbp_kernels.cpu.codegen.one_row import row_kernel
+from fastbp_kernels.cpu.codegen.target import describe, host
+from fastbp_kernels.one_row import Member
+
+from .. import blocks, one_row
+from ..guards import guarded
+from ..helpers import assert_close
+from ..targets import PLATFORMS, TARGETS
+
+X = blocks.rows(6, 3)
+
+
+@pytest.fixture
+def net():
+    return blocks.network([3, 20, 3], "tanh", backend="numpy")
+
+
+def results(net, X):
+    return [np.array(list(map(net.to_function(task), X))) for task in ("predict", "jacobian")]
+
+
+def kernel_of(net, jacobian, target):
+    return row_kernel([Member(net._model.plan, net._model.theta)], jacobian, target)[0]
+
+
+def run(program, folder, **variables):
+    """From a file, which Numba's cache needs, and with its threads in a process of their own."""
+    if not (path := folder / "program.py").exists():
+        path.write_text(program)
+    command, environment = [sys.executable, path], os.environ | variables
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+@numba.njit
+def call(f, x):
+    return f(x)
+
+
+@numba.njit
+def call_into(f, x, out):
+    f(x, out=out)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@settings(max_examples=8)
+@given(net=one_row.networks())
+def test_each_blocking_against_pytorch(monkeypatch, name, net):
+    monkeypatch.setattr(function, "host", lambda: TARGETS[name])
+    X = one_row.rows_for(net)
+    one_row.check(results(net, X), one_row.by_pytorch(net, X), net.dtype)
+
+
+@pytest.mark.slow
+@settings(max_examples=60)
+@given(one_row.networks())
+def test_many_networks_against_pytorch(net):
+    X = one_row.rows_for(net)
+    one_row.check(results(net, X), one_row.by_pytorch(net, X), net.dtype)
+
+
+@settings(max_examples=15)
+@given(one_row.unusual_networks())
+def test_parts_and_unknown_blocks(net):
+    X = blocks.rows(4, 5)
+    one_row.check(results(net, X), (net.predict(X), net.jacobian(X)), net.dtype)
+
+
+@pytest.mark.parametrize("make", one_row.ENSEMBLES)
+def test_an_ensemble_gives_its_mean(make):
+    ensemble, X = make()
+    one_row.check(results(ensemble, X), one_row.of_ensemble(ensemble, X), "float32")
+
+
+@pytest.mark.parametrize("hidden", [[], [8]])
+def test_what_predict_refuses_gives_nan(hidden):
+    for result in results(*one_row.refused_rows(hidden)):
+        assert np.isnan(result).all()
+
+
+def test_a_category_past_float32s_whole_numbers():
+    net = fastbp.Network([[fastbp.Embedding(2**24 + 2, 1), 1], 1], seed=0, backend="numpy")
+    X = np.array([[2**24, 2], [2**24 + 1, 2]])
+    assert_close(np.array(list(map(net.to_function(), X))), net.predict(X), 1e-6)
+
+
+def test_how_it_was_trained_and_where_it_lives_change_nothing(backend):
+    net = blocks.network([3, 40, 40, 3], "tanh", backend=backend, precision="bf16")
+    net.frozen = 1
+    net.fit(X, X, epochs=1, dropout=0.5)
+    assert_close(net.to_function()(X[0]), net.to("numpy", precision="full").predict(X)[0], 1e-5)
+
+
+def test_it_keeps_the_weights_as_they_were(net):
+    f, wanted = net.to_function(), net.predict(X)[0]
+    net.weights[0] *= 2
+    for each in (f, copy.copy(f), copy.deepcopy(f), pickle.loads(pickle.dumps(f))):
+        assert_close(each(X[0]), wanted, 1e-5)
+    assert_close(net.to_function()(X[0]), net.predict(X)[0], 1e-5)
+
+
+def test_any_real_row(net):
+    f, x = net.to_function(), np.array([1, 0, 1], np.float32)
+    read_only = np.frombuffer(x.tobytes(), np.float32)
+    arrays = [x.astype("f8"), x.astype("i2"), x.repeat(2)[::2], x[::-1], read_only]
+    for row in [*arrays, [1, 0, 1], (1.0, 0, True), x.astype(">f4"), x.astype("f2")]:
+        assert_close(f(row), net.predict([x])[0], 1e-5)
+    for row in arrays:
+        assert_close(call(f, row), f(x), 0)
+
+
+@pytest.mark.parametrize("caller", [call_into, call_into.py_func])
+def test_out_may_overlap_x(net, caller):
+    for f in map(net.to_function, ("predict", "jacobian")):
+        out = np.zeros_like(wanted := f(X[0]))
+        out.flat[:3] = X[0]
+        caller(f, out.ravel()[:3], out)
+        assert_close(out, wanted, 0)
+
+
+@pytest.mark.parametrize("caller", [call_into, call_into.py_func])
+@pytest.mark.parametrize(
+    ("x", "out", "message"),
+    [
+        (np.ones(2), np.ones(3, "f"), "x must have length 3"),
+        (np.ones(4), np.ones(3, "f"), "x must have length 3"),
+        (np.ones((1, 3)), np.ones(3, "f"), "x must .* one axis"),
+        (np.ones(3, complex), np.ones(3, "f"), "x must .* real numbers"),
+        (np.ones(3), np.ones(2, "f"), r"out must .* shape \(3,\)"),
+        (np.ones(3), np.ones((3, 1), "f"), r"out must .* shape \(3,\)"),
+        (np.ones(3), np.ones(6, "f")[::2], "out must be C-contiguous"),
+        (np.ones(3), np.ones(3), "out must .* float32"),
+        (np.ones(3), np.ones(3, "i4"), "out must .* float32"),
+        (np.ones(3), np.frombuffer(np.ones(3, "f").tobytes(), "f"), "out must be a writeable"),
+    ],
+)
+def test_bad_arrays(net, caller, x, out, message):
+    (f := net.to_function())(np.ones(3))
+    with pytest.raises((TypeError, ValueError, numba.TypingError), match=message):
+        caller(f, x, out)
+    assert (out == 1).all()
+
+
+def test_other_refusals(net):
+    with pytest.raises(TypeError, match="x must be a NumPy array"):
+        net.to_function()(np.ma.masked_equal([1.0, 2, 3], 2))
+    with pytest.raises(TypeError, match="lambda t, y"):
+        solve_ivp(net.to_function(), (0, 1), X[0])
+    with pytest.raises(ValueError, match="task must be one of"):
+        net.to_function("hessian")
+    net.biases[0][0] = np.inf
+    with pytest.raises(ValueError, match="must be finite"):
+        net.to_function()
+
+
+def test_a_stiff_solver():
+    W = np.array([[-1000.0, 1], [0, -1]])
+    net = fastbp.Network.from_arrays([W], [np.zeros(2)], dtype="float64")
+    f, J = net.to_function(), net.to_function("jacobian")
+    found = solve_ivp(lambda t, y: f(y), (0, 1), [1, 1], "Radau", jac=lambda t, y: J(y), rtol=1e-9)
+    assert_close(found.y[:, -1], expm(W) @ [1, 1], 1e-5)
+
+
+def test_it_lives_as_long_as_code_that_needs_it_and_no_longer(net):
+    def compiled_against(f):
+        return numba.njit("f4[:](f4[:])")(lambda x: f(f(x)))
+
+    functions = [net.to_function() for _ in range(3)]
+    twice, held = compiled_against(functions[0]), numba.typed.List(functions[1:2])
+    call(functions[2], X[0])
+    references = list(map(weakref.ref, functions))
+    del functions
+    twice.py_func.__closure__[0].cell_contents = None
+    gc.collect()
+    assert [reference() is not None for reference in references] == [True, True, False]
+    assert_close(twice(X[0]), net.predict(net.predict(X))[0], 1e-5)
+    assert_close(numba.njit(lambda fs, x: fs[0](x))(held, X[0]), net.predict(X)[0], 1e-5)
+
+
+def test_threads_share_it(net):
+    f, rows = net.to_function(), blocks.rows(80_000, 3).reshape(4, -1, 3)
+
+    @numba.njit(nogil=True)
+    def each(X):
+        A = np.empty_like(X)
+        for i in range(len(X)):
+            f(X[i], A[i])
+        return A
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(np.vstack(list(pool.map(each, rows))), net.predict(np.vstack(rows)), 1e-5)
+
+
+def test_a_wide_layer_fits_a_small_stack():
+    net = blocks.network([3, 300_000, 3], backend="numpy", dtype="float64")
+    (f := net.to_function())(X[0])
+    before = threading.stack_size(1 << 18)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert_close(pool.submit(f, X[0]).result(), net.predict(X)[0], 1e-12)
+    finally:
+        threading.stack_size(before)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="guard pages need mprotect")
+@pytest.mark.parametrize("at_end", [False, True])
+@settings(max_examples=6)
+@given(net=one_row.networks())
+def test_the_kernel_keeps_to_its_memory_and_reads_no_stale_scratch(at_end, net):
+    f, x = net.to_function("jacobian"), one_row.rows_for(net)[0]
+    sizes = f._kernel.signature.scratch_bytes, len(f._weights), f(x).nbytes
+    scratch, weights, out = arrays = [guarded(size, at_end) for size in sizes]
+    scratch[:], weights[:], out[:] = 0xFF, f._weights, 0xFF
+    scratch[: x.nbytes] = x.view(np.uint8)
+    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(f._addresses[0])(
+        *(a.ctypes.data for a in arrays)
+    )
+    assert_close(out.view(net.dtype), f(x).ravel(), 0)
+
+
+@pytest.mark.parametrize("jacobian", [False, True])
+def test_the_code_grows_with_neither_widths_nor_members(jacobian):
+    def lines(width, count):
+        net = fastbp.Network([width, width, width], "tanh", backend="numpy")
+        members = [Member(net._model.plan, net._model.theta)] * count
+        return row_kernel(members, jacobian, host())[0].text.count("\n")
+
+    assert lines(1024, 5) == lines(256, 2)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_kernel_needs_no_library(name):
+    net = blocks.network([[fastbp.Embedding(3, 2), 900], 1], backend="numpy")
+    members = [Member(net._model.plan, net._model.theta)] * 2
+    kernel, _ = row_kernel(members, True, TARGETS[name])
+    assert not re.search("memset|memcpy|memmove|floor", compiler.assembly(kernel, TARGETS[name]))
+
+
+def load_for_each_platform():
+    net = blocks.network([one_row.FIRST_LAYERS[4], 19, 3], "gelu", "cross_entropy")
+    for target in (describe(*platform) for platform in PLATFORMS):
+        kernel = kernel_of(net, True, target)
+        print(compiler.load(compiler.object_code(kernel, target), kernel, target) != 0, flush=True)
+
+
+@pytest.mark.slow
+def test_each_platforms_objects_load():
+    # LLVM aborts the process on an object that it cannot load.
+    program = f"from {__name__} import load_for_each_platform as load; load()"
+    report = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2])
+    assert report.split() == [b"True"] * len(PLATFORMS)
+
+
+CACHED = """
+import os, numba, numpy as np, fastbp
+f = fastbp.Network.from_arrays([[[float(os.environ["WEIGHT"])]]], [[0]]).to_function()
+
+@numba.njit(cache=True)
+def by_argument(f, x):
+    return f(x)[0]
+
+@numba.njit
+def by_global(x):
+    return f(x)[0]
+
+@numba.njit(cache=True)
+def through_a_callee(x):
+    return by_global(x)
+
+@numba.njit(cache=True, parallel=True)
+def in_prange(x):
+    total = 0.0
+    for i in numba.prange(1):
+        total += f(x)[0]
+    return total
+
+def closure(g):
+    return numba.njit(cache=True)(lambda x: g(x)[0])
+
+x = np.ones(1)
+print(by_argument(f, x), through_a_callee(x), in_prange(x), closure(f)(x))
+print(sum(by_argument.stats.cache_hits.values()))
+"""
+
+
+@pytest.mark.slow
+def test_numbas_cache_never_has_stale_weights(tmp_path):
+    for hits, weight in enumerate(["2.0", "3.0"]):
+        result = run(CACHED, tmp_path, WEIGHT=weight, NUMBA_CACHE_DIR=str(tmp_path / "cache"))
+        assert result.stdout.split() == [*[weight] * 4, str(hits)]
+        assert result.stderr.count("Cannot cache compiled function") == 3
+
+
+PARALLEL = """
+import multiprocessing, sys, numpy as np, fastbp
+assert fastbp.c and "numba" not in sys.modules
+import numba
+from numba.core.runtime import rtsys
+
+@numba.njit(parallel=True)
+def each(f, X, A):
+    for i in numba.prange(len(X)):
+        f(X[i], A[i])
+
+@numba.njit
+def repeat(f, x, count):
+    for _ in range(count):
+        f(x, x)
+
+if __name__ == "__main__":
+    net = fastbp.Network([3, 40, 3], "tanh", seed=0, backend="numpy")
+    f, X = net.to_function(), np.random.default_rng(0).random((5000, 3), np.float32)
+    for method in {"fork", "spawn"}.intersection(multiprocessing.get_all_start_methods()):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            assert abs(pool.map(f, X[:2]) - net.predict(X[:2])).max() < 1e-5
+    each(f, X, A := np.empty_like(X))
+    assert abs(A - net.predict(X)).max() < 1e-5
+    repeat(f, X[0], 1)
+    before = rtsys.get_allocation_stats().alloc
+    repeat(f, X[0], 1000)
+    assert 0 < rtsys.get_allocation_stats().alloc - before < 10
+"""
+
+
+@pytest.mark.slow
+def test_prange_other_processes_and_no_allocation(tmp_path):
+    run(PARALLEL, tmp_path, NUMBA_NRT_STATS="1")
