@@ -71,7 +71,7 @@ for _public in map(globals().get, __all__):
 
 def __getattr__(name: str) -> ModuleType:
     """Each adapter imports its own dependency, and only when it is first used."""
-    if name in ("onnx", "sklearn", "torch"):
+    if name in ("c", "onnx", "sklearn", "torch"):
         with uninterrupted():
             return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
