@@ -1,6 +1,6 @@
-"""All that the adapters to scikit-learn, PyTorch and ONNX may use beyond the public names."""
+"""All that the adapters to scikit-learn, PyTorch, ONNX and C may use beyond the public names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.backend import on_host
 from fastbp_kernels.graph.plan import Plan
+from fastbp_kernels.one_row import Member
 
 from ._architecture.architecture import (
     ActivationLike,
@@ -70,6 +71,14 @@ def plan_of(network: Network) -> Plan:
 def parameters_of(network: Network) -> Array:
     """A flat copy on the host, of one whole epoch even while another thread trains."""
     return network._model.snapshot().theta
+
+
+def members_of(networks: Iterable[Network]) -> list[Member]:
+    return [Member(plan_of(network), parameters_of(network)) for network in networks]
+
+
+def columns_of(network: Network) -> Columns:
+    return network._model.progress.columns
 
 
 def flat_parameters(network: Network) -> Array:
