@@ -1,6 +1,7 @@
 """Every example runs, and so does the Python of each page, from top to bottom."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,9 +14,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def code(page):
+def code(page, language="python"):
     return "\n".join(
-        re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+        re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     )
 
 
@@ -32,12 +33,25 @@ def test_an_example(example, tmp_path):
     printed = run([*launcher, sys.executable, example], tmp_path)
     if example.stem == "burgers":  # The manual says that it has five digits.
         assert float(printed.split()[-1]) < 5e-5
+    if example.stem == "robertson":
+        assert float(printed.split()[-1]) < 1e-3
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(code, PAGES)), ids=lambda path: path.name)
 def test_a_page(page, tmp_path):
     run([sys.executable, "-c", code(page)], tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("gfortran"), reason="it needs gfortran")
+def test_the_call_from_fortran(tmp_path):
+    page = ROOT / "docs/deployment.md"
+    last_line = "print(*net.predict([[0.5, 0.25]])[0], net.jacobian([[0.5, 0.25]])[0, 0, 1])"
+    wanted = run([sys.executable, "-c", f"{code(page)}\n{last_line}"], tmp_path).split()[-3:]
+    (tmp_path / "main.f90").write_text(code(page, "fortran"))
+    printed = run(["sh", "-ec", code(page, "sh")], tmp_path).split()
+    assert list(map(float, printed)) == pytest.approx(list(map(float, wanted)), rel=1e-12)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
