@@ -198,7 +198,7 @@ class RowOperations(Operations[Buffer]):
 
         def levels(grid: Grid) -> Levels:
             # float64 holds all of a grid's constants exactly.
-            own = grid.levels.map(lambda each: term(self._constant(np.float64(each)).at(level)))
+            own = grid.levels.map(lambda each: term(self._constant(each.astype(float)).at(level)))
             firsts, *multipliers = map(xp.to_integers, (own.firsts, *own.multipliers))
             return Levels(own.resolutions, firsts, own.hashed >= 1, tuple(multipliers))
 
