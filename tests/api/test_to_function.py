@@ -187,17 +187,18 @@ def test_a_stiff_solver():
 
 def test_it_lives_as_long_as_code_that_needs_it_and_no_longer(net):
     def compiled_against(f):
-        return numba.njit("f4[:](f4[:])")(lambda x: f(f(x)))
+        """Only the machine code is kept, as when a C library has been given its address."""
+        compiled = numba.cfunc("f8(f8)")(lambda x: f(f(np.full(3, x)))[0])
+        return ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(compiled.address)
 
     functions = [net.to_function() for _ in range(3)]
     twice, held = compiled_against(functions[0]), numba.typed.List(functions[1:2])
     call(functions[2], X[0])
     references = list(map(weakref.ref, functions))
     del functions
-    twice.py_func.__closure__[0].cell_contents = None
     gc.collect()
     assert [reference() is not None for reference in references] == [True, True, False]
-    assert_close(twice(X[0]), net.predict(net.predict(X))[0], 1e-5)
+    assert_close(twice(0.5), net.predict(net.predict([[0.5] * 3]))[0, 0], 1e-5)
     assert_close(numba.njit(lambda fs, x: fs[0](x))(held, X[0]), net.predict(X)[0], 1e-5)
 
 
