@@ -38,11 +38,8 @@ class Function:
     """
 
     def __init__(self, kernel: RowKernel, weights: Any) -> None:
-        self._kernel, self._shape, self._dtype = (
-            kernel,
-            kernel.signature.shape,
-            kernel.signature.dtype,
-        )
+        self._kernel = kernel
+        self._shape, self._dtype = kernel.signature.shape, kernel.signature.dtype
         memory = np.empty(len(weights) + CACHE_LINE, np.uint8)
         self._weights = memory[-memory.ctypes.data % CACHE_LINE :][: len(weights)]
         self._weights[:] = weights
