@@ -487,13 +487,13 @@ class Network:
         Parameters
         ----------
         gradients : Gradients
-        optimizer : SGD, Adam or AdamW
+        optimizer : SGD, Adam, AdamW or SOAP
             For its schedule, each step is an epoch.
         """
         if not isinstance(optimizer, Optimizer):
             hint = ", which needs `minimize`" if isinstance(optimizer, QuasiNewton) else ""
             raise TypeError(
-                f"optimizer must be fastbp's SGD, Adam or AdamW, got {optimizer!r}{hint}"
+                f"optimizer must be fastbp's SGD, Adam, AdamW or SOAP, got {optimizer!r}{hint}"
             )
         with self._model.trainer_lock():
             step(self._model, gradients, optimizer)
@@ -515,7 +515,7 @@ class Network:
         objective : callable
             It takes no arguments, and returns the `Gradients` at the network's current weights.
             A line search may call it several times in a step, and needs the same cost each time.
-        optimizer : SGD, Adam, AdamW, LBFGS or BFGS, default LBFGS()
+        optimizer : SGD, Adam, AdamW, SOAP, LBFGS or BFGS, default LBFGS()
         steps : int, default 1000
             How many updates to make. Each counts as an epoch, and a line search may end sooner.
         callback, progress_bar, restart
@@ -603,7 +603,7 @@ class Network:
             Passes over the rows.
         batch_size : int or None, default 256
             None takes one step an epoch. A line search takes no batches.
-        optimizer : SGD, Adam, AdamW, LBFGS or BFGS, default Adam()
+        optimizer : SGD, Adam, AdamW, SOAP, LBFGS or BFGS, default Adam()
         loss, l2, sample_weight, class_weight, mask
             As for `gradients`.
         shuffle : bool, default True

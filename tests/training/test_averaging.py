@@ -86,7 +86,7 @@ def test_what_is_frozen_is_what_training_uses_and_an_edit_of_the_rest_is_refused
 
 
 def test_what_cannot_be_averaged():
-    with pytest.raises(ValueError, match="average needs SGD or Adam"):
+    with pytest.raises(ValueError, match="average needs SGD, Adam or SOAP"):
         CASE.network("numpy").fit(X, Y, average=0.9, optimizer=fastbp.BFGS())
     with pytest.raises(ValueError, match="average must be at least 0 and below 1"):
         CASE.network("numpy").fit(X, Y, average=True)

@@ -124,12 +124,13 @@ def test_zero_gradients_and_dead_units_stay_finite():
 @pytest.mark.parametrize("unit", [1e-9, 1e12])
 @pytest.mark.parametrize("loss", ["squared_error", fastbp.Loss(lambda xp, a, y: (a - y) ** 2)])
 def test_any_units_behind_scaled(unit, loss):
+    Y = np.sin(2 * X[:, :2]) + X[:, 2:] ** 2
     errors, optimizer = [], SOAP(fastbp.schedules.Cosine(0.02, 100))
     for scale in (1, unit):
         net = Network([Scaled(scale * X), 16, 16, 2, Scaled(scale * Y)], "tanh", loss, seed=0)
         net.fit(scale * X, scale * Y, epochs=100, batch_size=32, optimizer=optimizer)
         errors.append(np.linalg.norm(net.predict(scale * X) / scale - Y) / np.linalg.norm(Y))
-    assert errors[0] < 0.2
+    assert errors[0] < 0.05
     assert errors[1] == pytest.approx(errors[0], rel=0.1)
 
 
