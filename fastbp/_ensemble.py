@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from fastbp_kernels.aliases import Array
 
@@ -235,12 +235,18 @@ class Ensemble:
         """
         return to_function([member._model for member in self._in_mean()], task)
 
-    def to(self, backend: str | Backend, **placement: Any) -> Self:
-        """A copy on another backend, with the state of its training.
+    def to(
+        self,
+        backend: str | Backend | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        **placement: Any,
+    ) -> Self:
+        """A copy with the state of its training, on another backend or in another dtype if asked.
 
         Parameters
         ----------
-        backend, **placement
+        backend, dtype, **placement
             As for `Network.to`.
 
         Returns
@@ -248,7 +254,9 @@ class Ensemble:
         Ensemble
         """
         moved = self._members[0].to(backend, **placement)
-        return self._of(self._stored(), moved._model.placement)
+        snapshots, diverged = self._stored()
+        converted = Members([snapshot.in_dtype(dtype) for snapshot in snapshots], diverged)
+        return self._of(converted, moved._model.placement)
 
     def save(self, path: PathLike, *, training: bool = True) -> None:
         """Write one safetensors file, atomically. `fastbp.load` opens it, and training can go on.

@@ -155,12 +155,19 @@ class Network:
         network.weights, network.biases = matrices, biases
         return network
 
-    def to(self, backend: str | Backend, **placement: Any) -> Self:
-        """A copy on another backend, with the state of its training.
+    def to(
+        self,
+        backend: str | Backend | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        **placement: Any,
+    ) -> Self:
+        """A copy with the state of its training, on another backend or in another dtype if asked.
 
         Parameters
         ----------
-        backend : {"auto", "cupy", "numba", "numpy"} or Backend
+        backend : {"auto", "cupy", "numba", "numpy"} or Backend, optional
+        dtype : {"float32", "float64"}, optional
         **placement
             `threads`, `device` or `precision`. Those that are not given are kept.
 
@@ -170,8 +177,9 @@ class Network:
         """
         kept = self._model.placement
         kept = kept._replace(threads=None, device=None) if isinstance(backend, Backend) else kept
-        _, *settings = kept._replace(**placement)
-        return self._of(self._model.snapshot(), _placement(backend, *settings))
+        own, *settings = kept._replace(**placement)
+        placed = _placement(own if backend is None else backend, *settings)
+        return self._of(self._model.snapshot().in_dtype(dtype), placed)
 
     def save(self, path: PathLike, *, training: bool = True) -> None:
         """Write a safetensors file, atomically. `fastbp.load` opens it, and training can go on.
@@ -708,7 +716,7 @@ class Network:
         self._model = pickles.model_from(stored)
 
     def __copy__(self) -> Self:
-        return self.to(self._model.placement.backend)
+        return self.to()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()

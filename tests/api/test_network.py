@@ -131,3 +131,32 @@ def test_hidden_biases_are_drawn_and_the_others_are_zero():
         assert 0.99 < abs(b).max() * W.shape[1] ** 0.5 <= 1.0001
         assert abs(b.mean()) < 0.05 * b.std()
     assert not any(b.any() for b in net.biases[2:])
+
+
+@pytest.mark.parametrize("optimizer", [fastbp.Adam(), fastbp.SOAP(), fastbp.LBFGS(), fastbp.BFGS()])
+@pytest.mark.parametrize("is_ensemble", [False, True])
+def test_another_dtype_keeps_the_state_of_training(optimizer, is_ensemble, tmp_path):
+    X = np.random.default_rng(0).standard_normal((50, 3))
+    net = fastbp.Network([fastbp.Scaled(X), 8, 3], "tanh", seed=0, dtype="float64", threads=1)
+    model = fastbp.Ensemble(net, 2) if is_ensemble else net
+    options = {"average": 0.5} if isinstance(optimizer, fastbp.Optimizer) else {}
+    model.fit(X, np.sin(X), epochs=30, optimizer=optimizer, **options)
+
+    model.to(dtype=np.float32).save(tmp_path / "single")
+    single = fastbp.load(tmp_path / "single")
+    assert (single.predict(X).dtype, model.to().predict(X).dtype) == ("float32", "float64")
+    double, before = single.to(dtype="float64"), model.predict(X)
+    for each in (model, single, double):
+        each.fit(X, np.sin(X), epochs=1, optimizer=optimizer, **options)
+    for each in (single, double):
+        change, wanted = each.predict(X) - before, model.predict(X) - before
+        assert np.linalg.norm(change - wanted) < 0.02 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [([1e9, 1e9 + 1], "cannot tell apart"), ([0, 1e60], "float32"), ([0, 1e-60], "float32")],
+)
+def test_what_float32_cannot_hold_is_refused(data, message):
+    with pytest.raises(ValueError, match=message):
+        fastbp.Network([fastbp.Scaled(data), 1], dtype="float64").to(dtype="float32")
