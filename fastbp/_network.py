@@ -3,6 +3,7 @@
 from __future__ import annotations  # So that `help` shows the short names of types.
 
 import itertools
+import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, Self
 
@@ -457,7 +458,9 @@ class Network:
         with model.trainer_lock(), joined([model], comm) as ranks:
             return run(model, task, arrays, (*options(), ranks), loss, ranks)
 
-    def backward(self, X: ArrayLike, dA: ArrayLike, *, inputs: bool = True) -> Gradients:
+    def backward(
+        self, X: ArrayLike, dA: ArrayLike, *, inputs: bool = True, loss: float | None = None
+    ) -> Gradients:
         """The gradients of any outer loss, from its derivative by this network's output.
 
         Parameters
@@ -467,13 +470,22 @@ class Network:
             ∂L/∂A, for the output layer's A.
         inputs : bool, default True
             Whether to give ∂L/∂X too.
+        loss : float, optional
+            The value of L. `LBFGS` and `BFGS` need it, since their line search compares losses.
 
         Returns
         -------
         Gradients
-            Rows are summed, not averaged, and its `loss` is Σ dA ⊙ A.
+            Rows are summed, not averaged, and with no `loss` given its `loss` is Σ dA ⊙ A.
         """
-        return run(self._model, BACKWARD[bool(inputs)], (X, dA), (X if inputs else None,))
+        is_number = isinstance(loss, numbers.Real) or getattr(loss, "shape", None) == ()
+        if not (loss is None or is_number):
+            raise TypeError(
+                f"loss must be one number, the value of the outer loss, got {loss!r:.60}"
+            )
+        gradients = run(self._model, BACKWARD[bool(inputs)], (X, dA), (X if inputs else None,))
+        vars(gradients).update({"_lacks_loss": True} if loss is None else {"loss": float(loss)})
+        return gradients
 
     def trace(self, X: ArrayLike, y: ArrayLike | None = None) -> Trace:
         """Every intermediate of backpropagation, computed one operation at a time.

@@ -66,6 +66,8 @@ class Gradients:
     """That of `gradient_magnitude` for the loss that was taken, or 0 if that is unknown."""
     _fault: ClassVar[str] = ""
     """If the loss is not finite, at which row that is first so."""
+    _lacks_loss: ClassVar[bool] = False
+    """Whether a term is from `Network.backward`, which was not told its true loss."""
     # NumPy's scalars then leave `scalar * gradients` to this class.
     __array_ufunc__: ClassVar[None] = None
 
@@ -183,9 +185,11 @@ def packed(gradients: Gradients, plan: Plan, backend: ArrayBackend) -> Array:
 
 def _combined(function: Callable[..., Any], *terms: Gradients) -> Gradients:
     """`function` of the terms' losses, and of each of their arrays."""
-    # A sum is as large as its largest term.
-    magnitude = max(g._magnitude for g in terms)
-    fault = next((g._fault for g in terms if g._fault), "")
+    notes = {
+        "_magnitude": max(g._magnitude for g in terms),  # A sum is as large as its largest term.
+        "_fault": next((g._fault for g in terms if g._fault), ""),
+        "_lacks_loss": any(g._lacks_loss for g in terms),
+    }
     loss, inputs = function(*(g.loss for g in terms)), [g.inputs for g in terms]
     shared = all(dX is not None and dX.shape == inputs[0].shape for dX in inputs)
     dX = function(*inputs) if shared else None
@@ -195,12 +199,12 @@ def _combined(function: Callable[..., Any], *terms: Gradients) -> Gradients:
         biases = list(map(function, *(g.biases for g in terms)))
         others = {name: function(*(g.others[name] for g in terms)) for name in terms[0].others}
         combined = Gradients(loss, weights, biases, dX, others)
-        vars(combined).update(_magnitude=magnitude, _fault=fault)
-        return combined
-    first = packings[0]
-    with first.backend.active():
-        flat = function(*(packing.flat for packing in packings))
-        return from_flat(loss, flat, first.plan, first.backend, dX, magnitude, fault)
+    else:
+        with packings[0].backend.active():
+            flat = function(*(packing.flat for packing in packings))
+            combined = from_flat(loss, flat, packings[0].plan, packings[0].backend, dX)
+    vars(combined).update(notes)
+    return combined
 
 
 def _intact(gradients: Gradients) -> _Packing | None:

@@ -93,6 +93,11 @@ class UsersCost(Objective):
         else:
             with model.trying(theta):
                 gradients = self.gradients()
+        if gradients._lacks_loss:
+            raise ValueError(
+                "a line search needs the true loss, but the objective is from backward(X, dA), "
+                "which knows only its derivative: pass backward(X, dA, loss=value)"
+            )
         if not math.isfinite(gradients.loss):
             return None, math.inf  # The line search reads no gradient from such a point.
         self.magnitude = gradients._magnitude or gradient_magnitude(model.plan)

@@ -291,3 +291,21 @@ def test_a_gradient_for_frozen_layers_plays_no_part(optimizer):
         return parameters(network)
 
     assert np.array_equal(trained(5), trained(0))
+
+
+@pytest.mark.parametrize("optimizer", [fastbp.BFGS(), fastbp.LBFGS(tolerance=0)])
+def test_a_line_search_over_backward_needs_the_true_loss(optimizer):
+    X = np.random.default_rng(0).standard_normal((50, 2))
+    net, twin = (fastbp.Network([2, 8, 2], "tanh", seed=0, dtype="float64") for _ in range(2))
+
+    def objective(says_loss=True):
+        errors = net.predict(X) - np.sin(X)
+        return net.backward(X, errors, loss=(errors**2).sum() / 2 if says_loss else None) / len(X)
+
+    for bad in (lambda: objective(False), lambda: objective() + 0 * objective(False)):
+        with pytest.raises(ValueError, match=r"backward\(X, dA, loss=value\)"):
+            net.minimize(bad, optimizer)
+    wanted = twin.fit(X, np.sin(X), optimizer=optimizer, epochs=10).loss
+    assert net.minimize(objective, optimizer, steps=10).loss == pytest.approx(wanted, rel=1e-6)
+    with pytest.raises(TypeError, match="one number"):
+        net.backward(X, X, loss="squared_error")
