@@ -175,7 +175,7 @@ def test_a_wide_matrix_is_a_view_and_is_stored_by_rows(tmp_path):
     bound = np.sqrt(12 / (WIDE + 3))
     assert_close(net.weights[0], np.random.default_rng(0).uniform(-bound, bound, (3, WIDE)), 1e-6)
     net.weights[0][1] = 0
-    assert not net.trace(X).Z[0][:, 1].any()
+    assert (net.trace(X).Z[0][:, 1] == net.biases[0][1]).all()
 
     net.weights[0][1] = 0.1
     slope = net.gradients(X, y).weights[0]
