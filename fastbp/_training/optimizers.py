@@ -167,10 +167,9 @@ class Adam(Optimizer):
         return (ADAM,)
 
     def _coefficients(self, rate: Array, steps: Batches) -> dict[str, Array]:
-        # NumPy's own functions, so that a step has the same bits alone as among others.
-        correction = np.sqrt(1 - np.power(self.beta2, steps.numbers))
+        correction = np.sqrt(bias_correction(self.beta2, steps.numbers))
         return {
-            "rate": rate * correction / (1 - np.power(self.beta1, steps.numbers)),
+            "rate": rate * correction / bias_correction(self.beta1, steps.numbers),
             "one_minus_beta1": 1 - self.beta1,
             "one_minus_beta2": 1 - self.beta2,
             "epsilon": self.epsilon * correction,
@@ -255,6 +254,12 @@ class SOAP(AdamW):
             "gram_decay": self.beta2,
             "refreshes": refreshes,
         }
+
+
+def bias_correction(decay: float, steps: Array) -> Array:
+    """1 − decay ** steps. NumPy's own power gives a step the same bits alone as among others."""
+    # Beyond so many the power is lost in rounding, and it is slow to compute once it underflows.
+    return 1 - np.power(decay, np.minimum(steps, 40 / (1 - decay)))
 
 
 def _prescale(limit: float, dtype: DType) -> float:

@@ -19,7 +19,7 @@ from fastbp_kernels.graph.slots import merged_ranges
 from .._state.clocks import with_own_clock_last
 from .._state.model import Model
 from .._state.progress import Average, Progress
-from .optimizers import Batches, Optimizer
+from .optimizers import Batches, Optimizer, bias_correction
 from .rates import rates_of_steps
 
 STEPS_AHEAD = 256
@@ -181,7 +181,7 @@ class Update:
         if decay := self._decay:
             # As in Adam, this corrects for the steps before the first, which have no weights.
             averaged = numbers - self._before.steps + self._averaged_steps
-            named["average_share"] = (1 - decay) / (1 - np.power(decay, averaged))
+            named["average_share"] = (1 - decay) / bias_correction(decay, averaged)
         names = coefficient_names(self.stages)
         table = np.zeros((epochs, len(counts), len(names)), self._dtype)
         for i, name in enumerate(names):
