@@ -128,6 +128,33 @@ def test_groups_of_threads_on_rows_of_their_own(monkeypatch, absent, case, shape
     check(case, "float64")
 
 
+@pytest.mark.usefixtures("guards")
+@pytest.mark.parametrize(("count", "limit"), [(2, 1), (2, 2), (5, 3)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optimizer": fastbp.SGD(0.1), "batch_size": 50},
+        {"optimizer": fastbp.AdamW(clip_norm=0.1), "l2": 0.1, "average": 0.9, "batch_size": 33},
+        {"dropout": 0.2, "batch_size": 3, "validation": 0.2},
+    ],
+)
+def test_threads_that_each_update_their_own_copy(monkeypatch, count, limit, options):
+    def trained(own_updates):
+        def sharing(demand, rows, threads, steps=0):
+            is_own = own_updates and steps > 1
+            return Sharing(48, count, False, shares_packing=False, own_updates=is_own)
+
+        monkeypatch.setattr(scheduling, "sharing", sharing)
+        network = case.network("numba", "float64")
+        network.frozen = ["biases.1"]
+        losses = network.fit(*case.data(), epochs=3, **options).loss
+        return [*losses, *parameters(network)]
+
+    case = Case((5, 21, 9, 2), rows=200)
+    monkeypatch.setattr(threads, "limit", limit)
+    np.testing.assert_allclose(trained(True), trained(False), rtol=1e-12, equal_nan=False)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("layers", [(512, 1024, 1024, 10), (784, 128, 10), (20, 32, 1)])
 def test_the_plans_of_64_threads_on_as_many(monkeypatch, layers):

@@ -111,7 +111,7 @@ class CpuEngine(ArrayEngine):
         sources = Sources(X, y if observed.y_width else None)
         if task == "gradients":
             return programs.gradient(self.target, plan, self._sharing(graph, rows), sources, inputs)
-        sharing = self._sharing(graph, rows, self.steps_at_once(rows))
+        sharing = self._sharing(graph, rows, self.steps_at_once(rows), stages)
         return programs.steps(self.target, plan, sharing, sources, stages, True)
 
     def make_resident(self, rows: Rows, *, gathers: bool, earlier: Rows | None = None) -> Rows:
@@ -326,7 +326,9 @@ class CpuEngine(ArrayEngine):
         program = self._programs.get(key) or self._remember(
             key,
             programs.steps,
-            self._sharing(tasks.gradient(self.plan, rows.observed, False), batch, len(table)),
+            self._sharing(
+                tasks.gradient(self.plan, rows.observed, False), batch, len(table), stages
+            ),
             self._sources(rows, batch),
             stages,
             shuffled,
@@ -394,8 +396,9 @@ class CpuEngine(ArrayEngine):
             sparse=zero_skipping.pays(density, plan.matrices[0].shape, self.target, plan.dtype)
         )
 
-    def _sharing(self, graph: Graph, rows: int, steps: int = 0) -> Sharing:
+    def _sharing(self, graph: Graph, rows: int, steps: int = 0, stages: Stages = ()) -> Sharing:
         demand = scheduling.with_copies(scheduling.demand(self.plan, graph), self.target)
+        demand = demand._replace(has_plain_update=not rotates(stages))
         return scheduling.sharing(demand, rows, self.threads, steps)
 
     def _remember(self, key: Hashable, record: Callable[..., Program], *details: object) -> Program:

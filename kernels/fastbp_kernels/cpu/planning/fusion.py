@@ -62,9 +62,12 @@ def with_sum_of_partitions(
     if len(calls) < 2 or not isinstance(calls[0].kernel, OuterProducts):
         return None
     (total, _, partitions, _), (kernel, operands, *_) = calls[0].operands, calls[1]
-    if not isinstance(kernel, Elementwise) or total.region != tables.SHARED:
+    if not isinstance(kernel, Elementwise) or total.region >= tables.FIRST_ARGUMENT:
         return None
-    if any(operand.region == total.region for call in calls[2:] for operand in call.operands):
+    later = (m.offset for call in calls[2:] for m in call.operands if m.region == total.region)
+    if any(
+        0 <= offset - total.offset < total.columns.fixed * total.column_stride for offset in later
+    ):
         return None
     formula = kernel.expression
     inputs, outputs = operands[: formula.arity], operands[formula.arity :]

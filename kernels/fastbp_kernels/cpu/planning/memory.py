@@ -89,7 +89,7 @@ class Allocator:
         Its stride is the size of the private region, so no private memory may be allocated later.
         """
         rows = Size(self._sharing.row_shares)
-        return row._replace(region=tables.FIRST_PRIVATE, row_stride=self.private_bytes, rows=rows)
+        return row._replace(region=tables.FIRST_SUMS, row_stride=self.private_bytes, rows=rows)
 
     def most(self, size: Size) -> int:
         """The value of a size in a full tile."""

@@ -78,7 +78,9 @@ def finish(
     ops = _operations(target, plan, sharing)
     ops.coefficients = _coefficients(ops.recorder, stages)
     gradient = ops.memory.argument("gradient", Size(1), plan.size)
-    _record_stages(ops, plan, stages, gradient, out_of_place)
+    _record_stages(
+        ops, plan, stages, [gradient, *_vectors(ops, state_vectors(stages))], out_of_place
+    )
     return ops.recorder.program(flush_subnormals=state_vectors(stages) > 0)
 
 
@@ -110,13 +112,22 @@ def steps(
     """
     ops = _operations(target, plan, sharing, shuffled)
     ops.coefficients = _coefficients(ops.recorder, stages)
-    out = ops.memory.scratch(Size(1), Size(plan.size), shared=True)._replace(padded=False)
+    out = ops.memory.scratch(Size(1), Size(plan.size), not sharing.own_updates)._replace(
+        padded=False
+    )
+    given = vectors = _vectors(ops, state_vectors(stages))
+    if sharing.own_updates:
+        vectors = [ops.memory.scratch(out.rows, out.columns)._replace(padded=False) for _ in given]
+        _record_copies(ops.recorder, Section.PREPARE, vectors, given)
+        ops.theta = vectors[0]
     lazy = lazily_updated(plan, tasks.gradient(plan, sources.observed, False), stages)
     # A table's gradient needs no zeroing if a lazy update does that, or if no stage reads it.
     read = [span for stage in stages for span in plan.ranges(stage)]
     unread = [slot.name for slot in plan.tables if not any(slot.start in span for span in read)]
     _record_gradient(ops, plan, sources, out, left_alone=unread + [node.slot for node in lazy])
-    _record_stages(ops, plan, stages, out, out_of_place, lazy)
+    _record_stages(ops, plan, stages, [out, *vectors], out_of_place, lazy)
+    if sharing.own_updates:  # All the copies are the same, so any may be the last to be stored.
+        _record_copies(ops.recorder, Section.FINISH, given, vectors)
     # Moments that decay towards zero would otherwise stay subnormal, and slow, for good.
     return ops.recorder.program(flush_subnormals=True)
 
@@ -181,14 +192,15 @@ def _record_stages(
     ops: ProgramOperations,
     plan: Plan,
     stages: Stages,
-    gradient: Matrix,
+    vectors: Sequence[Matrix],
     out_of_place: bool,
     lazy: Sequence[Scatter] = (),
 ) -> None:
-    recorder, count = ops.recorder, state_vectors(stages)
+    """`vectors` are the gradient, θ and the state's rows."""
     # Stages read the `latest` vectors. Once one has been written, its result takes its place.
-    latest = [gradient, *_vectors(ops, count)]
-    results = [gradient, *_vectors(ops, count, "new_" if out_of_place else "")]
+    recorder, latest, results = ops.recorder, list(vectors), vectors
+    if out_of_place:
+        results = [vectors[0], *_vectors(ops, state_vectors(stages), "new_")]
     for node in lazy:
         parts = [table_in(vector, plan.slots[node.slot], node.indexing) for vector in results]
         ops.lookups.update_lazily(node, parts, stages, _coefficient_row(recorder, stages))
@@ -213,6 +225,15 @@ def _record_stages(
                     skipped = outside([range(plan.size)], spans)
                     _record_checked_copies(recorder, barriers, results[i], latest[i], skipped)
                     latest[i] = results[i]
+
+
+def _record_copies(
+    recorder: Recorder, section: Section, to: Sequence[Matrix], sources: Sequence[Matrix]
+) -> None:
+    with recorder.during(section):
+        for own, source in zip(to, sources, strict=True):
+            recorder.copy(own, source)
+            recorder.sections.only_once()
 
 
 def _record_checked_copies(

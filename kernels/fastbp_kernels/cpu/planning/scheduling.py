@@ -53,6 +53,9 @@ FEWEST_OWN_ROWS = 64
 MULTIPLYING, SHARING = 1 / 480, 1 / 15
 """The time to multiply one row by a byte of weights, and to move a byte between cores."""
 
+READING_ROWS, PACKING_ROWS, UPDATE_ROWS = 5, 16, 8
+"""Reading, packing and updating the weights each cost as much as so many more rows."""
+
 UNPACKED = 1.3
 """How many times as long products take on weights that are not packed."""
 
@@ -110,6 +113,8 @@ class Demand(NamedTuple):
     """How many numbers the shared tables have."""
     tile_steps: int = 2
     """About how many steps a tile takes. Threads that split them have a barrier after each."""
+    has_plain_update: bool = True
+    """Whether its update is cheap enough for each thread to repeat, as SOAP's is not."""
 
     @property
     def weights(self) -> int:
@@ -234,23 +239,26 @@ class Batch(NamedTuple):
         distance = FAR if count > self.machine.near else distance
         waiting = self.barriers(way) * BARRIER * (6 + count) / 8
         together = distance * (waiting + self.bytes_taken_in(way) * SHARING)
-        return work / count + together + (count - 1) * WAKING / max(1, self.steps)
+        alone = self._rows_of_products(UPDATE_ROWS) * (1 - 1 / count) if way.own_updates else 0
+        return work / count + alone + together + (count - 1) * WAKING / max(1, self.steps)
 
     def work(self) -> float:
         """One thread's time."""
         demand, rows, each = self.demand, self.rows, self.demand.dtype.itemsize * MULTIPLYING
 
-        # Reading, packing and updating the weights each cost as much as some more rows.
-        overhead = (16 if self._packs else 4) + (8 if self.steps else 0)
-        one_pass = each * ((rows + overhead) * demand.weights + 12 * rows * demand.units)
-        one_pass *= 1 if self._packs else UNPACKED
+        one_pass = (
+            each * rows * (demand.weights + 12 * demand.units) * (1 if self._packs else UNPACKED)
+        )
         one_pass += each * LOOKUP_COST * rows * demand.looked_up
         once = rows * GATHERING + each * 8 * demand.tabled if self.steps else 0
-        return demand.passes * one_pass + once
+        overhead = (PACKING_ROWS if self._packs else READING_ROWS) + UPDATE_ROWS * bool(self.steps)
+        return demand.passes * one_pass + once + self._rows_of_products(overhead)
 
     def barriers(self, way: Sharing) -> int:
         """One follows the packing if that is shared, and one the sum of the gradients."""
-        around = (way.packs and way.shares_packing) + bool(self.demand.summed)
+        around = (way.packs and way.shares_packing) + (
+            self.demand.summed > 0 and not way.own_updates
+        )
         if not way.splits_steps:
             return around + 1
         return around + self.demand.tile_steps * -(-self.rows // (way.groups * way.tile_rows))
@@ -262,10 +270,15 @@ class Batch(NamedTuple):
         itself written a part of each.
         """
         demand, groups = self.demand, way.groups if way.splits_steps else way.threads
+        if way.own_updates:
+            return (way.threads - 1) * demand.weight_bytes
         in_group = way.threads // groups
         activations = self.rows * demand.units * demand.dtype.itemsize / groups
         weights = demand.weight_bytes / in_group
         return demand.passes * (activations * (1 - 1 / in_group) + weights * (1 - 1 / groups))
+
+    def _rows_of_products(self, rows: float) -> float:
+        return self.demand.passes * rows * self.demand.weight_bytes * MULTIPLYING
 
     @property
     def _packs(self) -> bool:
@@ -278,7 +291,10 @@ class Batch(NamedTuple):
             yield Sharing(min(demand.room, _most_unpacked(demand)), count, count > 1, packs=False)
             return
         if count == 1 or demand.rows_within(count, count) >= demand.own_tile:
-            yield self._on_own_rows(count)
+            yield (own := self._on_own_rows(count))
+            is_plain = demand.has_plain_update and not (own.shares_packing or demand.looked_up)
+            if is_plain and self.steps > 1 and own.partitions == count:
+                yield own._replace(own_updates=True)
         for groups in (n for n in range(1, count) if count % n == 0):
             room = demand.rows_within(count, groups) // ROW_GRAIN * ROW_GRAIN
             if groups == 1 or room >= demand.own_tile:
@@ -292,9 +308,10 @@ class Batch(NamedTuple):
         between_barriers = self.work() / way.threads / self.barriers(way)
         if way.threads > self.machine.fast and between_barriers < LEAST_SPLIT_SHARE:
             return False
-        # Splitting packed products may just pay between neighbours, and take twice one thread's
-        # time between far cores, where the system may always put them.
-        return not (way.splits_steps and way.packs) or self.time(way, FAR) <= self.work()
+        # Sharing a small batch may just pay between neighbours, and take twice one thread's time
+        # between far cores, where the system may always put them.
+        has_many_barriers = way.splits_steps or self.steps > 1
+        return not (way.packs and has_many_barriers) or self.time(way, FAR) <= self.work()
 
     def _in_groups(self, count: int, groups: int, most: int) -> Sharing:
         demand, rows = self.demand, -(-self.rows // groups)

@@ -57,10 +57,11 @@ class Sections:
         """`KernelCall` explains the arguments. By default, columns are divided by whole panels."""
         sharing, section = self._sharing, self._section
         packs_together = section is Section.PREPARE and sharing.shares_packing
-        is_shared = sharing.splits_steps or section is Section.FINISH or packs_together
+        updates_together = section is Section.FINISH and not sharing.own_updates
+        is_shared = sharing.splits_steps or updates_together or packs_together
         split = is_shared and sharing.partitions > 1
         grains = row_grain, column_grain or self._panel
-        waits = section is not Section.TILE or sharing.shares_packing
+        waits = (section is not Section.TILE or sharing.shares_packing) and not sharing.own_updates
         call = KernelCall(kernel, operands, rows, columns, depth, grains, add, split, waits)
         self.current.append(call)
 
@@ -91,6 +92,9 @@ class Sections:
         are_alike = (before.rows, before.columns) == (last.rows, last.columns)
         if self._sharing.splits_steps and are_alike and before.grains == last.grains:
             self.join_phase()
+
+    def only_once(self) -> None:
+        self.current[-1] = self.current[-1]._replace(once=True)
 
     def join_phase(self) -> None:
         """Let the last step run with no barrier before it."""

@@ -12,6 +12,7 @@ from ...graph.nodes import Forward, Graph, Join, Lookup, Reduce, Scatter
 from ...graph.operations import Operations
 from ...graph.slots import Slot, outside
 from ..runtime.matrix import TILE_ROWS, Matrix, Size
+from ..runtime.tables import SUMS
 from . import fusion
 from .layouts import Layouts
 from .lookups import Lookups
@@ -185,7 +186,7 @@ class ProgramOperations(Operations[Matrix]):
         self._not_in_sums = () if is_one_sum else tables
         summed = outside([range(out.columns.fixed)], tables)
         size = Size(sum(map(len, summed)))
-        self.sums = out if is_one_sum else self.memory.scratch(out.rows, size)
+        self.sums = out if is_one_sum else self.memory.scratch(out.rows, size)._replace(region=SUMS)
         yield
         with recorder.during(Section.SETTLE):
             for span in outside(unreached, tables):

@@ -31,6 +31,8 @@ class KernelCall(NamedTuple):
     It is read only where there can be a barrier: before each step of a split tile, before each step
     of the `finish` section, and after the `prepare` section.
     """
+    once: bool = False
+    """With `own_updates`, whether it runs only for the first batch, or in `finish` the last."""
 
 
 class Sharing(NamedTuple):
@@ -53,6 +55,9 @@ class Sharing(NamedTuple):
 
     groups: int = 1
     """If partitions split each step, how many groups of them do so, each on rows of its own."""
+    own_updates: bool = False
+    """Whether, in a run of steps, each partition applies the whole update to its own copy of the
+    parameters. The update then shares a phase with the next batch, so a step has one barrier."""
 
     @property
     def partitions(self) -> int:

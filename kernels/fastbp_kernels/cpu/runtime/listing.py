@@ -17,7 +17,8 @@ SECTIONS = (
 REGIONS = {
     tables.SHARED: "shared",
     tables.PRIVATE: "private",
-    tables.FIRST_PRIVATE: "every partition's",
+    tables.SUMS: "sums",
+    tables.FIRST_SUMS: "every partition's sums",
 }
 ADDENDS = {tables.ALWAYS: "adds", tables.AFTER_FIRST_TILE: "adds after the first tile"}
 
@@ -67,6 +68,8 @@ def _heading(call: KernelCall) -> str:
         facts.append(ADDENDS[call.add])
     if call.split:
         facts.append("split among the partitions")
+    if call.once:
+        facts.append("once in a run of steps")
     return f"{type(call.kernel).__name__}({', '.join(settings)}): {', '.join(facts)}"
 
 

@@ -33,11 +33,11 @@ def take_part(address: int, thread: int) -> None:
     job = job_at(address, 0)
     program = header_at(job.program, 0)
     mode = flush_subnormals(program.flush_subnormals)
-    phase = 0
-    for batch in range(ceiling(job.rows, job.batch_rows)):
+    phase, batches = 0, ceiling(job.rows, job.batch_rows)
+    for batch in range(batches):
         # The `prepare` section is a phase of its own only if the tiles need other partitions'
         # results from it. Otherwise each partition runs it just before its first tile.
-        first = 0
+        first = program.copies if batch > 0 else 0
         if program.prepare_end and (
             program.splits_steps or step_at(program.steps, program.prepare_end).waits
         ):
@@ -59,7 +59,10 @@ def take_part(address: int, thread: int) -> None:
             )
 
         remaining = program.tile_end if program.splits_steps else program.settle_end
-        phase = run_phases(address, thread, phase, Work(remaining, program.finish_end, batch, 0))
+        if not program.copies or batch == batches - 1:
+            phase = run_phases(
+                address, thread, phase, Work(remaining, program.finish_end, batch, 0)
+            )
     flush_subnormals(mode)
 
 
@@ -105,8 +108,14 @@ def run_phase(address: int, thread: int, phase: int, work: Work) -> int:
 @native
 def run_if_unclaimed(address: int, partition: int, phase: int, work: Work) -> None:
     job = job_at(address, 0)
-    claims = partition_address(job, header_at(job.program, 0), partition)
+    program = header_at(job.program, 0)
+    claims = partition_address(job, program, partition)
     if atomic_load(claims) == phase and compare_and_swap(claims, phase, phase + 1):
+        if program.copies and work.tile == OWN_TILES and work.batch > 0:
+            update = Work(
+                program.settle_end, program.finish_end - program.copies, work.batch - 1, 0
+            )
+            run_share(address, partition, update)
         run_share(address, partition, work)
         atomic_add(job.workspace + FINISHED_AT, 1)
 

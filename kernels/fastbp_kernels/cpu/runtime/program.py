@@ -71,7 +71,8 @@ class Program:
             tables.layout(tables.Partition).itemsize + bases_bytes, tables.APART
         )
         shared_at = round_up(tables.PARTITIONS_AT + sharing.partitions * partition_bytes, PAGE)
-        self._workspace_bytes = shared_at + shared_bytes + sharing.row_shares * private_bytes
+        private_regions = sharing.row_shares * (2 if sharing.own_updates else 1)
+        self._workspace_bytes = shared_at + shared_bytes + private_regions * private_bytes
 
         prepare_end, tile_end, settle_end, finish_end = itertools.accumulate(map(len, sections))
         in_group = sharing.partitions // sharing.row_shares
@@ -87,6 +88,7 @@ class Program:
             tile_end=tile_end,
             settle_end=settle_end,
             finish_end=finish_end,
+            copies=sum(call.once for call in sections[0]),
             regions=self._table([tables.Region(*steps) for steps in regions.values()]),
             region_count=len(regions),
             tile_rows=sharing.tile_rows,

@@ -46,8 +46,10 @@ def run_share(address: int, partition: int, work: Work) -> None:
     bases = integers_at(state + PARTITION_BYTES)
     bases[tables.ABSOLUTE] = 0
     bases[tables.SHARED] = job.workspace + program.shared_at
-    bases[tables.FIRST_PRIVATE] = job.workspace + program.private_at
     bases[tables.PRIVATE] = job.workspace + program.private_at + share * program.private_bytes
+    skipped = program.row_shares * (work.batch & 1) if program.copies else 0
+    bases[tables.FIRST_SUMS] = job.workspace + program.private_at + skipped * program.private_bytes
+    bases[tables.SUMS] = bases[tables.FIRST_SUMS] + share * program.private_bytes
 
     # Steps before and after the tiles see the whole batch.
     start, stop = 0, batch_rows(job, work.batch)
@@ -82,7 +84,10 @@ def run_share(address: int, partition: int, work: Work) -> None:
         for i in range(first, last):
             step = step_at(program.steps, i)
             total += run_step(step, state + PARTITION_BYTES, partition, rows, tile)
-    partition_at(state, 0).total += total
+
+    # Where every partition applies the whole update, its share of the cost counts once.
+    if not (program.copies and partition > 0 and work.first >= program.settle_end):
+        partition_at(state, 0).total += total
 
 
 @native

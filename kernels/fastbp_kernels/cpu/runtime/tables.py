@@ -10,11 +10,12 @@ import numpy as np
 
 from ...aliases import DType
 
-ABSOLUTE, SHARED, PRIVATE, FIRST_PRIVATE, FIRST_ARGUMENT = range(5)
+ABSOLUTE, SHARED, PRIVATE, SUMS, FIRST_SUMS, FIRST_ARGUMENT = range(6)
 """The numbers of the memory regions that every program has. Its arguments come after them.
 
-An offset in `ABSOLUTE` is an address. `PRIVATE` is the memory of the running partition's rows, and
-`FIRST_PRIVATE` is always partition 0's.
+An offset in `ABSOLUTE` is an address. `PRIVATE` is the memory of the running partition's rows.
+`SUMS` is the same, and `FIRST_SUMS` is partition 0's. With `own_updates`, odd batches have those
+two in a second set of private regions, since others may still be reading the last batch's sums.
 """
 
 NEVER, ALWAYS, AFTER_FIRST_TILE = range(3)
@@ -89,6 +90,8 @@ class Header(NamedTuple):
     tile_end: int
     settle_end: int
     finish_end: int
+    copies: int
+    """With `own_updates`, how many steps run `once` at the start, and as many at the end."""
     regions: int
     """The address of a `Region` for each argument."""
     region_count: int
