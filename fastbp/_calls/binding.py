@@ -110,7 +110,8 @@ def run(
                     calls[key] = call._replace(has_vectors=has_vectors)
             # A reader takes no lock. If a commit comes between, it computes again on a copy.
             if stamp := model.stamp:
-                theta = backend.asarray(model.theta, plan.dtype)
+                theta = model.theta
+                theta = theta if backend is model.backend else backend.asarray(theta, plan.dtype)
                 result = task.compute(model, call, theta, rows, *options)
                 if model.stamp is stamp:
                     return result
