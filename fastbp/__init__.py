@@ -10,7 +10,7 @@ import numpy.random  # noqa: F401
 from fastbp_kernels.engine import Route
 from fastbp_kernels.forks import uninterrupted
 
-from . import schedules
+from . import _public_names, schedules
 from ._architecture.blocks import LayerNorm, Residual, Scaled
 from ._architecture.encodings import Embedding, Fourier, HashGrid
 from ._architecture.formula_block import Formula
@@ -21,6 +21,7 @@ from ._ensemble import Ensemble, load
 from ._formulas import Activation, CrossEntropy, Huber, Loss, Quantile
 from ._network import Network
 from ._operations import Backend, get_backend
+from ._public_names import unpickled  # noqa: F401
 from ._row_functions import RowLoss
 from ._training.bfgs import BFGS
 from ._training.history import History
@@ -63,10 +64,8 @@ __all__ = [
     "schedules",
 ]
 
-# Pickles name a class by its module, and private modules are free to move.
-for _public in map(globals().get, __all__):
-    if isinstance(_public, type):
-        _public.__module__ = __name__
+_classes = (each for each in map(globals().get, __all__) if isinstance(each, type))
+_public_names.pickle_as_members_of(__name__, _classes)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -24,6 +24,7 @@ from ._data.inputs import as_masked, refuse_out_of_range, refuse_query, unmasked
 from ._data.observations import Given, by_label, weight_divisor
 from ._exporting import ForwardOperations
 from ._network import Network
+from ._public_names import pickle_as_members_of
 from ._state.progress import Progress
 from ._storage.files import PathLike
 from ._storage.saving import write_atomically
@@ -54,6 +55,7 @@ __all__ = [
     "initial_parameters",
     "names_of",
     "open_backend",
+    "pickle_as_members_of",
     "refuse_misplaced_in_rows",
     "refuse_out_of_range",
     "refuse_query",

@@ -3,9 +3,14 @@
 import ast
 import graphlib
 import importlib.util
+import inspect
+import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import fastbp
 import fastbp_kernels
@@ -24,7 +29,7 @@ LAYERS = [
     ["fastbp._dispatch"],
     ["fastbp._row_functions"],
     ["fastbp._backends", "fastbp._formulas", "fastbp._ranks", "fastbp.schedules"],
-    ["fastbp._arguments"],
+    ["fastbp._arguments", "fastbp._public_names"],
     ["fastbp"],
     ["fastbp_kernels.cpu", "fastbp_kernels.cuda"],
     ["fastbp_kernels.arrays"],
@@ -105,8 +110,28 @@ def test_the_mlp_estimators_do_not_import_babel():
 import pickle, sys
 from fastbp.sklearn import MLPClassifier
 assert "babel" not in sys.modules
-assert pickle.loads(b"cfastbp.sklearn\\nBlend\\n.").__module__ == "fastbp.sklearn"
+assert pickle.loads(b"cfastbp.sklearn\\nBlend\\n.").__name__ == "Blend"
 assert "babel" in sys.modules
 """
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("name", sorted(set(fastbp.__all__) - {"schedules"}))
+def test_python_finds_the_source(name):
+    assert re.search(rf"^(class|def) {name}\b", inspect.getsource(getattr(fastbp, name)), re.M)
+
+
+@pytest.mark.parametrize("protocol", range(2, pickle.HIGHEST_PROTOCOL + 1))
+def test_pickles_name_no_private_module(protocol):
+    softsign = fastbp.Activation(lambda xp, z: z / (1 + abs(z)))
+    doubled = fastbp.Formula(lambda xp, row: [2 * row.a[0]])
+    loss = fastbp.RowLoss(lambda xp, row: (row.a[0] - row.y[0]) ** 2)
+    layers = [fastbp.Scaled([1, 2]), 3, fastbp.Residual(2), 1, doubled]
+    net = fastbp.Network(layers, softsign, loss)
+    history = net.fit([[1], [2]], [0, 1], epochs=1, optimizer=fastbp.SOAP())
+    things = [net, history, net.route(), net.gradients([[1]], [0]), fastbp.SOAP(), fastbp.Huber(2)]
+
+    stored = pickle.dumps(things, protocol)
+    assert not re.search(rb"fastbp\._|fastbp_kernels", stored)
+    assert list(map(repr, pickle.loads(stored))) == list(map(repr, things))

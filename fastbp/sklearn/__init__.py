@@ -5,6 +5,7 @@
 
 from typing import TYPE_CHECKING
 
+from .._adapting import pickle_as_members_of
 from ._estimators import MLPClassifier, MLPRegressor
 
 if TYPE_CHECKING:
@@ -12,8 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = ["MLPClassifier", "MLPRegressor", "TabularClassifier", "TabularRegressor"]
 
-# Pickles name a class by its module, and private modules are free to move.
-MLPClassifier.__module__ = MLPRegressor.__module__ = __name__
+pickle_as_members_of(__name__, [MLPClassifier, MLPRegressor])
 
 _TABULAR = "TabularClassifier", "TabularRegressor", "Features", "ScaledNumbers", "Blend"
 """The last three are not public, but a fitted estimator holds them."""
@@ -26,8 +26,8 @@ def __getattr__(name: str) -> type:
     from ._tabular import estimators, features
 
     classes = vars(features) | vars(estimators)
-    for each in _TABULAR:
-        classes[each].__module__, globals()[each] = __name__, classes[each]
+    globals().update({each: classes[each] for each in _TABULAR})
+    pickle_as_members_of(__name__, [classes[each] for each in _TABULAR])
     found: type = classes[name]
     return found
 
