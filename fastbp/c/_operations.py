@@ -1,6 +1,5 @@
 """One row's loops as C99. Nothing that a user has named gets into them."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -8,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from fastbp_kernels.aliases import Array
+from fastbp_kernels.cpu.codegen.expressions import with_sigmoids
 from fastbp_kernels.cuda.codegen.elementwise import SPELLINGS
 from fastbp_kernels.cuda.codegen.listing import OPERATORS
 from fastbp_kernels.formulas.tracing import COMPARISONS, Expression, Instruction, use_counts
 from fastbp_kernels.one_row import SHORTEST_CHAIN, Buffer, Member, RowOperations, power_of_two
+
+from ._math import INLINED, definitions, literal
 
 TYPES = {"float32": "float", "float64": "double", "int64": "long long"}
 
@@ -32,7 +34,7 @@ LONGEST_UNROLLED = 16
 
 
 class COperations(RowOperations):
-    """Collects `definitions` of constant arrays, which all the functions of a file share."""
+    """Collects the `definitions` that a file's functions share: arrays, and inline functions."""
 
     lanes = 1
 
@@ -63,7 +65,7 @@ class COperations(RowOperations):
     def define(self, values: Array) -> str:
         name, kind = f"{self._prefix}_data{len(self.definitions)}", TYPES[values.dtype.name]
         rows = (values[i : i + 6] for i in range(0, len(values), 6))
-        numbers = "".join(f"    {', '.join(map(_literal, row))},\n" for row in rows)
+        numbers = "".join(f"    {', '.join(map(literal, row))},\n" for row in rows)
         self.definitions.append(f"static const {kind} {name}[{len(values)}] = {{\n{numbers}}};\n")
         return name
 
@@ -89,13 +91,17 @@ class COperations(RowOperations):
         uses = use_counts(expression)
         for operand in (operand for i, operand in enumerate(operands) if not uses[i]):
             self._line(f"(void){operand.array};")
-        return super().apply(expression, operands, width)
+        return super().apply(with_sigmoids(expression), operands, width)
 
     @np.errstate(over="ignore")
     def instruction(self, instruction: Instruction, operands: list[str]) -> str:
         op, suffix = instruction.op, "f" if self.real == "float" else ""
         if op == "constant":
             return self.scalar_constant(instruction.value, self.dtype.type)
+        if op in INLINED:
+            needed = definitions(self._prefix, op, 8 * self.dtype.itemsize)
+            self.definitions += [text for text in needed if text not in self.definitions]
+            return self._let(self.real, f"{self._prefix}_{op}({operands[0]})")
         if op == "abs" or op not in _SPELLINGS:
             return self._let(self.real, f"{'fabs' if op == 'abs' else op}{suffix}({operands[0]})")
         return self.scalar(op, operands, self.dtype.type)
@@ -112,7 +118,7 @@ class COperations(RowOperations):
         return self._let(kind, _SPELLINGS[op].format(*operands))
 
     def scalar_constant(self, value: Array, dtype: type) -> str:
-        text = _literal(dtype(value))
+        text = literal(dtype(value))
         return f"({text})" if text.startswith("-") else text
 
     def load_scalar(self, buffer: Buffer) -> str:
@@ -175,12 +181,3 @@ def _element(buffer: Buffer) -> str:
     terms = [str(buffer.start)] * (buffer.start > 0)
     terms += [i if factor == 1 else f"{factor} * {i}" for i, factor in buffer.indices]
     return f"{buffer.array}[{' + '.join(terms).replace('+ -1 *', '-') or 0}]"
-
-
-def _literal(number: Array) -> str:
-    """With the fewest digits that give the same number again."""
-    if not math.isfinite(number):
-        return "NAN" if math.isnan(number) else "INFINITY" if number > 0 else "-INFINITY"
-    if number.dtype == np.float32:
-        return f"{float(np.format_float_scientific(number))!r}f"
-    return repr(number.item())

@@ -149,6 +149,10 @@ class Vector:
     def from_integers(self, raw: Raw) -> Vector:
         return self.like(self.builder.bitcast(raw, self.raw.type))
 
+    def bits_shifted_left(self, count: int) -> Vector:
+        integers = self.as_integers()
+        return self.from_integers(self.builder.shl(integers, integers.type([count] * self.lanes)))
+
     def bitwise_or(self, other: Vector) -> Vector:
         return self.from_integers(self.builder.or_(self.as_integers(), other.as_integers()))
 

@@ -127,12 +127,11 @@ def _integers(x: Vector, value: int) -> Raw:
 
 def _nearest_power_of_two(x: Vector, factor: float, offset: int = 0) -> tuple[Vector, Vector]:
     """n = round(factor x), and 2ⁿ⁺ᵒᶠᶠˢᵉᵗ."""
-    form, builder = FORMATS[x.bits], x.builder
+    form = FORMATS[x.bits]
     # Adding this rounds to a whole number, and leaves the biased exponent in the lowest bits.
     shifter = 1.5 * 2.0**form.fraction_bits + form.bias + offset
     shifted = x.multiply_add(factor, shifter)
-    power = builder.shl(shifted.as_integers(), _integers(x, form.fraction_bits))
-    return shifted - shifter, x.from_integers(power)
+    return shifted - shifter, shifted.bits_shifted_left(form.fraction_bits)
 
 
 def exp(x: Vector) -> Vector:
