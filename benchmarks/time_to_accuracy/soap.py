@@ -6,6 +6,7 @@ therefore a run of its own. The first seed chooses each optimizer's rate, and fi
 
 import argparse
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -21,9 +22,9 @@ from ..harness import in_new_process
 from ..report import BLUE, ORANGE, markdown_header, markdown_row, save_svg
 from .minibatch_problems import MINIBATCH_PROBLEMS, Problem
 
-RATES, SEEDS = (3e-3, 1e-2, 3e-2), 3
-SHARES = tuple(2 ** (third / 3) / 32 for third in range(16))
-"""The lengths of SOAP's runs, as shares of Adam's. It stops at the first that is good enough."""
+RATES, SEEDS = (3e-3, 1e-2, 3e-2, 6e-2), 3
+FIRST_DIVISOR = 32
+"""SOAP's first run is so many times shorter than Adam's."""
 
 Trainer: TypeAlias = Callable[[fastbp.Network, float, int], None]
 
@@ -61,10 +62,17 @@ def ours(make: Callable[[], Problem], draws: bool) -> tuple[list[Result], list[R
 
     adam, soap, soaps = trainer(fastbp.Adam), trainer(fastbp.SOAP), []
     goal = measured(problem, adam, problem.epochs, RATES)
-    for epochs in dict.fromkeys(max(1, round(share * problem.epochs)) for share in SHARES):
+
+    # The runs double until one arrives. Bisection then finds the shortest, to within a tenth.
+    too_few, enough = 0, math.inf
+    epochs = max(1, problem.epochs // FIRST_DIVISOR)
+    while too_few < min(problem.epochs, 0.9 * enough) and too_few < epochs < enough:
         soaps.append(measured(problem, soap, epochs, RATES))
-        if soaps[-1].error <= goal.error:
-            break
+        too_few, enough = (too_few, epochs) if soaps[-1].error <= goal.error else (epochs, enough)
+        epochs = (
+            min(problem.epochs, 2 * epochs) if enough == math.inf else int(too_few + enough) // 2
+        )
+    soaps.sort(key=lambda result: (result.epochs == enough, result.epochs))
     shorter = [problem.epochs // divisor for divisor in (16, 4) if draws]
     return [*(measured(problem, adam, n, [goal.rate]) for n in shorter), goal], soaps
 
@@ -89,7 +97,7 @@ def chart(curves: dict[str, tuple[list[Result], list[Result]]], path: Path) -> N
     panels = figure.subplots(1, len(curves), squeeze=False)[0]
     for panel, (name, pair) in zip(panels, curves.items(), strict=True):
         for label, color, results in zip(("Adam", "SOAP"), (ORANGE, BLUE), pair, strict=True):
-            *_, seconds, errors = zip(*results, strict=True)
+            *_, seconds, errors = zip(*sorted(results), strict=True)
             panel.loglog(seconds, errors, "o-", color=color, markersize=4, label=label)
         panel.axhline(pair[0][-1].error, color="grey", linestyle=":")
         for axis in (panel.xaxis, panel.yaxis):
