@@ -26,12 +26,20 @@ P = ParamSpec("P")
 
 
 class BackendUnavailableError(RuntimeError):
-    """A backend that was asked for by name cannot run here."""
+    """A backend that was asked for by name cannot run here.
+
+    Examples
+    --------
+    >>> try:
+    ...     net = fastbp.Network([3, 1], backend="cupy")
+    ... except fastbp.BackendUnavailableError:
+    ...     net = fastbp.Network([3, 1], backend="numba")
+    """
 
 
 @dataclass(frozen=True)
 class BackendInfo:
-    """What `backends` found out about one.
+    """What `backends` found out about one backend.
 
     Attributes
     ----------
@@ -45,6 +53,12 @@ class BackendInfo:
         For numba, the width of the CPU's vectors.
     threads : int or None
         For numba, the most that it uses by default.
+
+    Examples
+    --------
+    >>> info = fastbp.backends()["numpy"]
+    >>> info.usable, info.reason
+    (True, None)
     """
 
     name: str
@@ -154,6 +168,11 @@ def backends() -> dict[str, BackendInfo]:
     Returns
     -------
     dict of str to BackendInfo
+
+    Examples
+    --------
+    >>> sorted(fastbp.backends())
+    ['cupy', 'numba', 'numpy']
     """
     found = {}
     for name, opener in _OPENERS.items():

@@ -45,6 +45,12 @@ class Ensemble:
     count : int, optional
         With one network, how many members to make like it. Each draws new weights, with a seed
         that comes from the network's. Frozen layers keep theirs.
+
+    Examples
+    --------
+    >>> ensemble = fastbp.Ensemble(fastbp.Network([3, 16, 1], seed=0), 5)
+    >>> ensemble.predict(np.eye(3), each=True).shape
+    (5, 3, 1)
     """
 
     _members: list[Network]
@@ -65,7 +71,7 @@ class Ensemble:
 
     @property
     def members(self) -> list[Network]:
-        """The networks themselves: changing one changes the ensemble."""
+        """A new list of the networks themselves: changing one changes the ensemble."""
         return list(self._members)
 
     @property
@@ -103,7 +109,10 @@ class Ensemble:
     ) -> list[History]:
         """Train every member in place, as `Network.fit` would train it alone, up to rounding.
 
-        A member that diverges keeps its last whole epoch, and the others go on.
+        A member that diverges keeps its last whole epoch, and the others go on. The mean leaves it
+        out until a later fit of it succeeds. After Ctrl-C or another error, each member is as one
+        of its whole epochs left it, and some may be further on than others.
+        `class_weight="balanced"` balances each member's own rows.
 
         Parameters
         ----------
@@ -117,11 +126,13 @@ class Ensemble:
         optimizer, l2
             One for all, or a list with one for each member.
         dropout, validation
-            The same. A tuple is what it is for `Network.fit`, and all the members get it.
+            One for all, or a list with one for each member. A tuple goes to every member, so
+            `dropout=(0.2, 0)` is by layer, and `dropout=[0.2, 0]` by member. With as many members
+            as hidden layers that list is refused: give each member a tuple.
         epochs, batch_size, loss, shuffle, sample_weight, class_weight, mask
             As for `Network.fit`.
         metric, average, restart
-            The same.
+            As for `Network.fit`.
         patience : int, optional
             Each member stops on its own.
         callback : callable, optional
@@ -133,8 +144,8 @@ class Ensemble:
         resume : bool, default False
             As for `Network.fit`.
         comm : mpi4py communicator, optional
-            The members are shared among the ranks. Each passes all the rows, and ends with all
-            the members.
+            Member i trains on rank i modulo their number. Each rank passes all the rows, starts
+            from the first rank's members, and ends with all the members.
 
         Returns
         -------
@@ -229,7 +240,7 @@ class Ensemble:
 
         Examples
         --------
-        >>> f = Ensemble(Network([3, 16, 2]), 5).to_function()
+        >>> f = fastbp.Ensemble(fastbp.Network([3, 16, 2]), 5).to_function()
         >>> f([0.1, 0.2, 0.3]).shape
         (2,)
         """
@@ -332,12 +343,19 @@ def load(
     backend, threads, device, precision
         As for `Network`.
     formulas : iterable of Activation, Loss, RowLoss or Formula, optional
-        The custom ones that the network uses. Files hold no code.
+        The custom ones that the network uses. Files hold no code, so each must have the name and
+        give the values that it did.
 
     Returns
     -------
     Network or Ensemble
         Whichever was saved.
+
+    Examples
+    --------
+    >>> fastbp.Network([3, 16, 1]).save("network.safetensors")
+    >>> fastbp.load("network.safetensors").layers
+    [3, 16, 1]
     """
     stored, placement = files.read(path, formulas), _placement(backend, threads, device, precision)
     if isinstance(stored, Members):

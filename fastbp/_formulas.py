@@ -28,9 +28,13 @@ class Huber:
     Parameters
     ----------
     delta : float, default=1
-        The error at which one gives way to the other.
+        The error at which the loss becomes linear.
     standardised : bool, default True
         Behind a last `Scaled(y)`, whether `delta` and the loss are in spreads or in y's own units.
+
+    Examples
+    --------
+    >>> net = fastbp.Network([4, 16, 1], loss=fastbp.Huber(delta=0.5))
     """
 
     delta: float = 1.0
@@ -52,6 +56,10 @@ class Quantile:
     ----------
     level : float, default=0.5
         Which quantile, between 0 and 1.
+
+    Examples
+    --------
+    >>> net = fastbp.Network([4, 16, 1], loss=fastbp.Quantile(0.9))
     """
 
     level: float = 0.5
@@ -68,10 +76,17 @@ class Quantile:
 class CrossEntropy:
     """The "cross_entropy" loss with label smoothing, as in PyTorch.
 
+    The smoothing is PyTorch's `label_smoothing`. With it, `class_weight` still weighs a whole row
+    by its label, whereas PyTorch's `weight` weighs each class's term.
+
     Parameters
     ----------
     smoothing : float, default=0
         The share of each row's target that is spread evenly over all the classes, from 0 to 1.
+
+    Examples
+    --------
+    >>> net = fastbp.Network([4, 16, 3], loss=fastbp.CrossEntropy(smoothing=0.1))
     """
 
     smoothing: float = 0.0
@@ -160,10 +175,15 @@ class Activation(Custom):
     value : callable
         `value(xp, z)` is f(z). `xp` has NumPy's elementwise functions.
     derivative : callable, optional
-        `derivative(xp, z, a)` is f′(z), given a = f(z). It is checked numerically. By default it
-        is derived from `value`.
+        `derivative(xp, z, a)` is f′(z), given a = f(z). It is checked numerically. By default it is
+        derived from `value`. One that uses only `a` saves keeping Z.
     name : str, optional
         By which a file asks for it. By default, the name of `value`.
+
+    Examples
+    --------
+    >>> softsign = fastbp.Activation(lambda xp, z: z / (1 + xp.abs(z)), name="softsign")
+    >>> net = fastbp.Network([3, 16, 1], softsign)
     """
 
     _takes_result = True
@@ -205,6 +225,11 @@ class Loss(Custom):
         from `value`.
     name : str, optional
         By which a file asks for it. By default, the name of `value`.
+
+    Examples
+    --------
+    >>> cauchy = fastbp.Loss(lambda xp, a, y: xp.log1p((a - y) ** 2), name="cauchy")
+    >>> net = fastbp.Network([3, 16, 1], loss=cauchy)
     """
 
     _takes_result = False

@@ -62,9 +62,10 @@ class Network:
     ----------
     layers : sequence of int
         Every width, from the input's to the output's. An entry may be a block instead, such as
-        `Scaled`, `Residual` or `Embedding`. The first may be a list, which shares out X's columns.
+        `Scaled`, `Residual` or `Embedding`. The first may be a list of blocks and widths, each of
+        which takes the next columns of X.
     activation : str or Activation, or a sequence of them, default "relu"
-        One for all the hidden layers, or one for each that has an activation.
+        One for all the hidden layers, or one for each hidden width and each `Residual`.
     loss : str, CrossEntropy, Huber, Quantile, Loss or RowLoss, default "squared_error"
     output : str or Activation, optional
         The last layer's activation. By default, the one that suits `loss`.
@@ -76,12 +77,30 @@ class Network:
         "auto" keeps the parameters on the host, and sends large calls to a GPU if there is one.
     dtype : {"float32", "float64"}, default "float32"
     threads : int, optional
-        The most that the numba backend uses.
+        The most that the numba backend uses, up to the number of cores.
     device : int, optional
         The card that the cupy backend uses. By default, CuPy's current one.
     precision : {"full", "tf32", "bf16"}, default "full"
-        The last two ask for a card's tensor cores. "bf16" also serves on a CPU that is quicker
-        with it. Parameters and sums stay in float32.
+        The last two ask for a card's tensor cores. Parameters and sums stay in float32.
+
+    Notes
+    -----
+    X may be any array of real numbers, a list, a data frame, a tensor, a sparse matrix or an array
+    on disk. Results are new arrays: CuPy's if X is on a GPU, and otherwise NumPy's. Bad input
+    raises `ValueError` or `TypeError`, and leaves the network as it was. A backend ignores a
+    keyword that does not apply to it.
+
+    On a CPU, "bf16" rounds the factors of each layer with at least 32 inputs and 32 outputs. It
+    needs AMD's Zen 4 or later, or an Arm core with BF16, whose kernels have been compiled but never
+    run. Other CPUs compute in full precision, including Intel's and Apple's, which are no quicker
+    with these instructions. So do batches of a few dozen rows or fewer, a first layer that skips
+    zeros, and `trace`.
+
+    Examples
+    --------
+    >>> net = fastbp.Network([4, 32, 16, 3], ["relu", "tanh"], "cross_entropy", seed=0)
+    >>> net.predict(np.zeros((10, 4))).shape
+    (10, 3)
     """
 
     def __init__(
@@ -185,6 +204,10 @@ class Network:
     def save(self, path: PathLike, *, training: bool = True) -> None:
         """Write a safetensors file, atomically. `fastbp.load` opens it, and training can go on.
 
+        A kill or a full disk leaves the old file whole, and the next save clears what the kill
+        left. Saving and pickling make the checks that loading makes, so both refuse a network that
+        is not finite.
+
         Parameters
         ----------
         path : str or path-like
@@ -220,6 +243,11 @@ class Network:
         """What does not learn, and has a gradient of zero. 0 undoes it.
 
         It is a count, for all that is in ``net[:frozen]``, or a list of names from `parameters`.
+
+        Frozen parameters do not change in `fit`, `step` or `minimize`. L2 leaves them out, and the
+        backward pass stops above them. Files keep this setting, and a callback may change it. As in
+        PyTorch, Adam counts only the steps that a layer has taken, so a thawed layer starts with
+        steps of the usual size.
         """
         frozen = self._model.progress.frozen
         return frozen if isinstance(frozen, int) else list(frozen)
@@ -372,12 +400,23 @@ class Network:
         -------
         callable
             `f(x)` takes an array of shape (n_in,), and gives one of (n_out,) or (n_out, n_in).
-            `f(x, out)` writes that into `out`. If x is not finite, or is out of a lookup's range,
-            the result is NaN.
+            x may have any stride, and from Python it may be a list. `f(x, out)` fills and returns
+            `out`, which is C-contiguous and of the network's dtype, and may be x itself. If x is
+            not finite, or is out of a lookup's range, the result is NaN.
+
+        Notes
+        -----
+        Threads and `prange` loops may share the function, and it can be pickled for another
+        process. To store it, save the network. With `out`, a call from Numba allocates nothing,
+        unless the layers need over 64 KiB of scratch memory, which takes thousands of units and is
+        too much for a thread's stack.
+
+        A wrong length raises `ValueError`. Inside `prange`, Numba turns an exception into
+        `SystemError` or loses it, so check lengths before such a loop.
 
         Examples
         --------
-        >>> f = Network([3, 16, 2]).to_function()
+        >>> f = fastbp.Network([3, 16, 2]).to_function()
         >>> f(np.zeros(3)).shape
         (2,)
         """
@@ -421,7 +460,7 @@ class Network:
         y : array-like of shape (m, n_out), or (m,) for class labels or one output
             A `RowLoss` takes any number of columns, or no y if it reads none.
         loss : str, CrossEntropy, Huber, Quantile, Loss or RowLoss, optional
-            In place of the network's own, for this call.
+            Any loss that suits the network's output, in place of its own for this call.
         l2 : float, default 0
             λ, for a penalty of (λ/2) Σ‖W‖². Biases have none.
         reduction : {"mean", "sum"}, default "mean"
@@ -431,7 +470,9 @@ class Network:
         class_weight : mapping, Series, sequence or "balanced", optional
             A weight for each label, which multiplies `sample_weight`.
         mask : array-like of bool, like y, optional
-            Which targets are known. The others add nothing to the loss, and may be NaN.
+            Which targets are known. The others add nothing to the loss, and may be NaN. The mean is
+            still over the rows. Cross-entropy, a `RowLoss` and `class_weight` take no mask, since
+            they work on whole rows: give a row a `sample_weight` of 0 instead.
         inputs : bool, default False
             Whether to give ∂J/∂X too.
         comm : mpi4py communicator, optional
@@ -471,7 +512,8 @@ class Network:
         inputs : bool, default True
             Whether to give ∂L/∂X too.
         loss : float, optional
-            The value of L. `LBFGS` and `BFGS` need it, since their line search compares losses.
+            The value of L. `LBFGS` and `BFGS` need it, since their line search compares losses, and
+            refuse a result without it.
 
         Returns
         -------
@@ -530,11 +572,15 @@ class Network:
     ) -> History:
         """Train in place on an objective of your own. A later call carries on from this one.
 
+        On the numba backend, BLAS has one thread during the call, since its idle threads would spin
+        on the same cores.
+
         Parameters
         ----------
         objective : callable
             It takes no arguments, and returns the `Gradients` at the network's current weights.
-            A line search may call it several times in a step, and needs the same cost each time.
+            A line search may call it several times in a step, at trial weights, so it must not be
+            random. A callback may change it between steps.
         optimizer : SGD, Adam, AdamW, SOAP, LBFGS or BFGS, default LBFGS()
         steps : int, default 1000
             How many updates to make. Each counts as an epoch, and a line search may end sooner.
@@ -632,23 +678,27 @@ class Network:
             One rate for all the hidden layers, or one for each.
         validation : float or tuple, optional
             A share of the rows to hold out, by class for a classifier; or (X, y), or up to
-            (X, y, sample_weight, mask). Its loss is recorded after each epoch.
+            (X, y, sample_weight, mask). Its loss is recorded after each epoch, with class weights
+            but no L2. The seed decides which rows a share holds out, so they are the same in every
+            call.
         metric : {"accuracy", "r2"} or callable, optional
             A score such as ``f(y, predictions)``, for which higher is better. It is recorded after
             each epoch, on `validation` if that is given, and otherwise on the training rows. With
-            one output, the predictions have y's shape.
+            one output, the predictions have y's shape. The built-in scores weigh rows as the loss
+            does.
         patience : int, optional
             Stop after so many epochs with no better `metric`, and restore the best weights. The
             loss decides if there is no metric, or a tie.
         average : float, default 0
             A decay such as 0.999. The network then holds a moving average of every step's weights,
-            which is what is validated.
+            which is what is validated. To train on after editing them, pass `restart=True`.
         callback : callable, optional
-            Called with the `History` after each epoch. Returning True stops the run.
+            Called with the `History` after each epoch. Only returning True stops the run.
         progress_bar : bool, optional
             By default it shows after two seconds, on a terminal or in a notebook.
         checkpoint : str or path-like, optional
-            Saved after each epoch. The same call resumes from it, and another is refused.
+            A file that is saved after each epoch. Repeating the call resumes from it. The
+            checkpoint of a different run is refused.
         resume : bool, default False
             Resume from `checkpoint` even if it cannot tell whether this is the same run, as with
             rows that change in each epoch. The error says when this is needed.
@@ -664,7 +714,27 @@ class Network:
         Raises
         ------
         FloatingPointError
-            If training diverges. The network is then as the last whole epoch left it.
+            If training diverges. If the loss is not finite before the first step, the error names
+            the loss and the first such row. The network is then as the last whole epoch left it.
+
+        Notes
+        -----
+        With weights, a batch's loss is divided by its number of rows times the mean weight of all
+        the rows. So a row of weight 999 counts as 999 rows would, even if most batches lack one
+        like it. Weighted chunks are read once more before the first epoch to find that mean. Only a
+        list is sure to be readable twice, so a single epoch over any other iterable uses the mean
+        of the rows so far.
+
+        After a fit on a pandas or Polars frame, later frames may have its columns in any order, and
+        others beside them, but a missing one is an error. Files keep the names. The columns of a
+        frame y are put in order if they have the same names. Arrays go by position, and so do
+        frames with only pandas's default numbers.
+
+        Examples
+        --------
+        >>> X = np.random.default_rng(0).normal(size=(500, 4))
+        >>> fastbp.Network([4, 16, 1], seed=0).fit(X, X[:, 0], epochs=3, validation=0.1).reason
+        'epochs'
         """
         settings = FitSettings(
             epochs=epochs,
@@ -704,7 +774,10 @@ class Network:
         Returns
         -------
         Network
-            If it ends before the output, its loss is the squared error.
+            If it ends before the output, its output is its last layer's activation, and its loss is
+            the squared error. If it starts after the input, it cannot have a `Formula` that reads
+            `row.x`, and a `RowLoss` that reads `row.x` or a derivative is replaced by the squared
+            error, or with softmax by cross-entropy.
         """
         model = self._model
         start, stop = parts.bounds(index, len(self.layers) - 1)

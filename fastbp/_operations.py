@@ -59,12 +59,20 @@ class Backend:
 
     They compute in float32 if every operand fits it, and otherwise in float64. Like NumPy's, they
     pass NaN on. Results live where the first operand does. Each takes `out`, the array or arrays
-    of floats to store them in, which may be operands too.
+    of floats to store them in, which may be operands too. Each operation takes a trip through
+    memory, so `Network.gradients` is quicker than all of them in turn.
 
     Attributes
     ----------
     name : str
         "cupy", "numba" or "numpy".
+
+    Examples
+    --------
+    >>> ops, X, W = fastbp.get_backend("numba"), np.ones((5, 4)), np.ones((3, 4))
+    >>> Z, A = ops.forward(X, W)
+    >>> loss, D = ops.output_delta(Z, [0, 1, 2, 0, 1], "cross_entropy")
+    >>> dW, db = ops.reduce(D, X)
     """
 
     def __init__(self, placement: Placement) -> None:
@@ -272,6 +280,11 @@ def get_backend(
     ------
     BackendUnavailableError
         If the one that is named cannot run here.
+
+    Examples
+    --------
+    >>> fastbp.get_backend("numba", threads=1).name
+    'numba'
     """
     return Backend(Placement(name, threads, device))
 

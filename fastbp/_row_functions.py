@@ -132,8 +132,12 @@ class RowFunction:
 class RowLoss(RowFunction):
     """A loss on a whole row: its inputs, targets and outputs, and the outputs' derivatives.
 
-    It may use `len(row.a)`, slices, loops and `sum`. Only what it reads is computed. Its variables
-    keep the values that they have now.
+    It may use `len(row.a)`, slices, loops and `sum`. Arithmetic is on one number at a time, so
+    write a loop in place of `row.x[:2] + row.a[:2]`. Only what it reads is computed, and compiling
+    takes time in proportion. Any `output` may go with it, "softmax" included.
+
+    Like a `Loss`, it keeps the values that its Python variables have when it is made, so you can
+    make several in a loop. If it cannot keep one that then changes, it raises an error.
 
     Parameters
     ----------
@@ -147,7 +151,8 @@ class RowLoss(RowFunction):
 
     Examples
     --------
-    >>> poisson = RowLoss(lambda xp, row: (row.laplacian[0] - row.y[0]) ** 2)
+    >>> poisson = fastbp.RowLoss(lambda xp, row: (row.laplacian[0] - row.y[0]) ** 2)
+    >>> net = fastbp.Network([2, 16, 1], "tanh", poisson)
     """
 
     _size_count = 3

@@ -2,7 +2,13 @@
 
 A schedule takes the number of epochs that it has run for on this network, with the fraction of the
 current one, and gives the rate for the next step. One that is new to the network starts at 0. Pass
-the same schedule again, and it carries on where it stopped.
+one of the last 16 again, and it carries on where it stopped.
+
+Two built-in schedules are the same if their numbers are. Two other functions are the same if they
+are one object, or if they give the same rates at about 800 fixed epochs. A function is refused if
+it gives nearly the same rates as an earlier one, or if its rate changes from call to call. A file
+or a pickle holds only the rates, so a function whose rates you change after opening one is a new
+schedule.
 """
 
 import math
@@ -29,6 +35,11 @@ class Cosine:
         How long the fall takes.
     final : float, default 0
         The last rate.
+
+    Examples
+    --------
+    >>> fastbp.schedules.Cosine(0.01, epochs=100)(50)
+    0.005
     """
 
     rate: float
@@ -53,6 +64,11 @@ class Exponential:
         The first rate.
     factor : float
         What one epoch multiplies it by.
+
+    Examples
+    --------
+    >>> fastbp.schedules.Exponential(0.01, factor=0.5)(2)
+    0.0025
     """
 
     rate: float
@@ -77,6 +93,11 @@ class Step:
         How long each rate lasts.
     factor : float, default 0.1
         The ratio of each rate to the one before.
+
+    Examples
+    --------
+    >>> fastbp.schedules.Step(0.01, epochs=30, factor=0.5)(45)
+    0.005
     """
 
     rate: float
@@ -100,6 +121,11 @@ class WarmUp:
         The rate or schedule to warm up to.
     epochs : float
         How long that takes.
+
+    Examples
+    --------
+    >>> fastbp.schedules.WarmUp(0.01, epochs=2)(1)
+    0.005
     """
 
     rate: float | Schedule

@@ -88,6 +88,10 @@ class LayerNorm(Block):
     """A hidden layer that gives each row mean 0 and variance 1, and then a learned gain and bias.
 
     It is PyTorch's, with ε = 1e-5.
+
+    Examples
+    --------
+    >>> net = fastbp.Network([8, 32, fastbp.LayerNorm(), 1])
     """
 
     def build(self, layer: Layer, A: Value) -> Value:
@@ -108,6 +112,10 @@ class Residual(Block):
     ----------
     hidden : int
         The width of f's layer, on which any dropout acts.
+
+    Examples
+    --------
+    >>> net = fastbp.Network([8, 32, fastbp.Residual(64), 1], "gelu")
     """
 
     hidden: int
@@ -126,10 +134,10 @@ class Residual(Block):
 class Scaled(Block):
     """A first or last layer that lets a network work on data in any units.
 
-    First, it gives (X − mean) / spread. Last, it is a dense layer times the spread, plus the mean,
-    so predictions are in y's own units. A built-in loss is then taken on the standardised targets.
-    With the output "exp", as for "poisson", it multiplies by the mean instead, and the loss is
-    taken on y over its mean.
+    As the first layer, it gives (X − mean) / spread. As the last, it is a dense layer times the
+    spread, plus the mean, so predictions are in y's own units. A built-in loss is then taken on the
+    standardised targets. With the output "exp", as for "poisson", it multiplies by the mean
+    instead, and the loss is taken on y over its mean.
 
     Parameters
     ----------
@@ -143,7 +151,24 @@ class Scaled(Block):
     names : tuple or None
         Of a data frame's columns. The network matches later frames by them.
     constant : tuple of int
-        The columns that do not vary. As a last layer, it always gives their one value.
+        The columns that do not vary. As a last layer, it always gives their one value, and refuses
+        a y that varies there.
+
+    Notes
+    -----
+    The mean and the spread do not learn. A float32 network refuses a column that it would blur by
+    over 1% of its spread, such as Unix times within an hour. In a list of first layers, a frame
+    that has this block's named columns elsewhere is put in order if every name is known, and
+    otherwise refused.
+
+    Behind a last `Scaled`, a `Loss` or `RowLoss` of your own reads y's units. If that makes its
+    gradient very small or very large, Adam's `epsilon` and the `tolerance` of `LBFGS` are scaled to
+    match.
+
+    Examples
+    --------
+    >>> X, y = [[1.0, 200.0], [3.0, 400.0]], [5e6, 7e6]
+    >>> net = fastbp.Network([fastbp.Scaled(X), 16, fastbp.Scaled(y)])
     """
 
     mean: tuple[float, ...]

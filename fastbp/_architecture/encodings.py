@@ -53,6 +53,10 @@ class Fourier(Block):
         How many columns B has.
     scale : float, default 10
         The standard deviation of B's normal entries, in cycles for each unit of X.
+
+    Examples
+    --------
+    >>> net = fastbp.Network([fastbp.Fourier(2, scale=5), 64, 1])
     """
 
     n_in: int
@@ -95,6 +99,12 @@ class Embedding(Block):
         X is of integers or of float64.
     width : int
         The length of each row.
+
+    Examples
+    --------
+    >>> net = fastbp.Network([fastbp.Embedding(50, 4), 16, 1])
+    >>> net.parameters["layers.0.table"].shape
+    (50, 4)
     """
 
     categories: int
@@ -138,7 +148,19 @@ class HashGrid(Block):
         The cells along each axis in the first level and in the last. They grow geometrically.
     bounds : (low, high), optional
         Where the grid lies, by default from 0 to 1. Each is a number, or has one for each column.
-        A coordinate within rounding of a bound is inside.
+        A coordinate within float32's rounding of a bound is inside, so `MinMaxScaler` may prepare
+        X. Derivatives are in X's own units.
+
+    Notes
+    -----
+    A level of N cells along an axis has a row for each vertex, with the first axis running fastest,
+    if (N + 1)^n_in ≤ `table_size`. Otherwise vertex (i, j, k) has the row (i XOR 2,654,435,761 j
+    XOR 805,459,861 k) mod `table_size`, in 32-bit arithmetic. The table has the levels' rows in
+    turn, coarsest first, and a column for each feature.
+
+    Examples
+    --------
+    >>> net = fastbp.Network([fastbp.HashGrid(2, levels=8, bounds=(-10, 3)), 64, 1])
     """
 
     n_in: int

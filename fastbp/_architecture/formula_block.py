@@ -14,8 +14,9 @@ from .blocks import Block, checked_width
 class Formula(RowFunction, Block):
     """A first, hidden or last layer of your own, which gives a list of numbers for each row.
 
-    It has no activation. A dense layer that only last formulas follow is the output layer, and has
-    none either. It is traced as a `RowLoss` is, so `len(row.a)`, loops and `sum` work.
+    It has no activation and no dropout. If only formulas come after a dense layer, that layer has
+    neither, and the network's `output` acts after the formulas. It is traced as a `RowLoss` is, so
+    `len(row.a)`, loops and `sum` work.
 
     Parameters
     ----------
@@ -23,14 +24,15 @@ class Formula(RowFunction, Block):
         `value(xp, row)` gives the list. It may read the network's input as `row.x[i]`, the layer
         before it as `row.a[k]`, and `row.constants[name]`.
     n_in : int, optional
-        For a first layer, how many columns of X it takes. Those are then its `row.x`.
+        For a first layer, how many columns of X it takes. Those are then its `row.x`, and it has no
+        `row.a`.
     name : str, optional
         By which a file asks for it. By default, the name of `value`.
 
     Examples
     --------
-    >>> periodic = Formula(lambda xp, row: [xp.sin(row.x[0]), xp.cos(row.x[0])], n_in=1)
-    >>> zero_at_origin = Formula(lambda xp, row: [row.x[0] * row.a[0]])
+    >>> periodic = fastbp.Formula(lambda xp, row: [xp.sin(row.x[0]), xp.cos(row.x[0])], n_in=1)
+    >>> net = fastbp.Network([periodic, 16, 1], "tanh")
     """
 
     places = "first", "hidden", "last"

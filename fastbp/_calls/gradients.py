@@ -52,6 +52,12 @@ class Gradients:
         ∂J/∂X, if it was asked for. A sum has it only if both terms do, with the same shape.
     others : dict of str to array, optional
         The derivatives by the parameters that blocks have beside their dense layers.
+
+    Examples
+    --------
+    >>> g = fastbp.Network([3, 8, 1]).gradients(np.eye(3), [1, 2, 3])
+    >>> (g + 10 * g).weights[0].shape
+    (8, 3)
     """
 
     loss: float

@@ -24,6 +24,12 @@ class Trace:
         Its activation, f(Z). For a last `Scaled` it is Z in y's units.
     D : list of arrays, or None if there was no y
         A row is ∂L/∂Z for that row's own loss, with no 1/m.
+
+    Examples
+    --------
+    >>> trace = fastbp.Network([3, 8, 1]).trace(np.eye(3), [1, 2, 3])
+    >>> [D.shape for D in trace.D]
+    [(3, 8), (3, 1)]
     """
 
     Z: list[Array]

@@ -26,8 +26,9 @@ LARGEST_CHANGE = 1e200
 class BFGS(QuasiNewton):
     """A quasi-Newton method with a dense, self-scaled matrix, for small networks and many digits.
 
-    It works wherever `LBFGS` does, and on smooth problems reaches a far smaller error in the same
-    time. For P parameters that learn it keeps 4 P² bytes, so P may be at most 20,000. Use it with
+    This is the self-scaled Broyden method of Urbán, Stefanou and Pons (2025). It works wherever
+    `LBFGS` does, and on smooth problems reaches a far smaller error in the same time. For P
+    parameters that learn it keeps 4 P² bytes, so P may be at most 20,000. Use it with
     ``dtype="float64"``.
 
     Parameters
@@ -36,6 +37,12 @@ class BFGS(QuasiNewton):
         Stop once no element of the gradient is larger.
     max_evaluations : int, optional
         Start no iteration after so many gradients in one call.
+
+    Examples
+    --------
+    >>> net, X = fastbp.Network([1, 8, 1], "tanh", seed=0, dtype="float64"), np.c_[0:1:50j]
+    >>> net.fit(X, X**2, optimizer=fastbp.BFGS(), epochs=100).loss[-1] < 1e-8
+    True
     """
 
     tolerance: float = 0.0

@@ -27,6 +27,12 @@ class History:
         "converged", "no descent" or "evaluations"; and for a member of an `Ensemble` "diverged".
     metric : list of float
         After each epoch, `fit`'s `metric` on the validation rows, or else on the training rows.
+
+    Examples
+    --------
+    >>> history = fastbp.Network([3, 1]).fit(np.eye(3), [1, 2, 3], epochs=5)
+    >>> len(history.loss), history.reason
+    (5, 'epochs')
     """
 
     loss: list[float] = field(default_factory=list)

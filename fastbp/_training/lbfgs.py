@@ -19,9 +19,10 @@ from .threads import scipy_blas
 class LBFGS(QuasiNewton):
     """A quasi-Newton method on all the rows at once. Each epoch is one iteration.
 
-    It ends early at the `tolerance`, or if not even steepest descent can lower the cost:
-    `History.reason` says which. What it has learned of the curvature belongs to the network, so a
-    later call carries on.
+    An iteration is one strong Wolfe line search. In float32 that treats costs within 0.1% as equal,
+    so the loss can rise by that much. The run ends early at the `tolerance`, or if not even
+    steepest descent can lower the cost: `History.reason` says which. What it has learned of the
+    curvature belongs to the network, so a later call carries on.
 
     Parameters
     ----------
@@ -31,6 +32,12 @@ class LBFGS(QuasiNewton):
         Stop once no element of the gradient is larger.
     max_evaluations : int, optional
         Start no iteration after so many gradients in one call.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).normal(size=(100, 3))
+    >>> fastbp.Network([3, 1], seed=0).fit(X, X[:, 0], optimizer=fastbp.LBFGS()).reason
+    'converged'
     """
 
     memory: int = 10

@@ -49,6 +49,11 @@ class Optimizer:
         The rate η, or a schedule that gives it: see `fastbp.schedules`.
     clip_norm : float, optional
         Scale each gradient, its L2 term included, down to at most this length.
+
+    Examples
+    --------
+    >>> isinstance(fastbp.Adam(), fastbp.Optimizer)
+    True
     """
 
     learning_rate: float | Schedule
@@ -112,6 +117,10 @@ class SGD(Optimizer):
         Whether the momentum is Nesterov's.
     clip_norm : float, optional
         Scale each gradient down to at most this length.
+
+    Examples
+    --------
+    >>> optimizer = fastbp.SGD(0.1, momentum=0.9, nesterov=True)
     """
 
     learning_rate: float | Schedule = 0.01
@@ -150,6 +159,10 @@ class Adam(Optimizer):
         What is added to the root of the mean square.
     clip_norm : float, optional
         Scale each gradient down to at most this length.
+
+    Examples
+    --------
+    >>> optimizer = fastbp.Adam(3e-3, clip_norm=1)
     """
 
     learning_rate: float | Schedule = 1e-3
@@ -192,6 +205,10 @@ class AdamW(Adam):
         The share of each weight that a step at rate 1 would take away.
     clip_norm : float, optional
         Scale each gradient down to at most this length.
+
+    Examples
+    --------
+    >>> optimizer = fastbp.AdamW(fastbp.schedules.Cosine(3e-3, epochs=50), weight_decay=0.1)
     """
 
     weight_decay: float = 0.01
@@ -212,8 +229,9 @@ class SOAP(AdamW):
     """AdamW in the eigenbases of each dense layer's gradients (Vyas et al. 2024).
 
     A step costs more than Adam's, but a smooth function takes far fewer of them. A side of a layer
-    with over 1,024 units is left unrotated, and all that is not a dense layer takes Adam's step.
-    Changing `Network.frozen` starts its state afresh.
+    with over 1,024 units is left unrotated, and Adam's step is taken by embeddings, grids, norms,
+    constants, and a first layer of over 4,096 columns. Changing `Network.frozen` starts its state
+    afresh.
 
     Parameters
     ----------
@@ -229,6 +247,20 @@ class SOAP(AdamW):
         The steps from one update of the bases to the next. The first few come sooner.
     clip_norm : float, optional
         Scale each gradient down to at most this length.
+
+    Notes
+    -----
+    The bias counts as one more column of a layer's gradient. Each side of that has two square
+    matrices, so a layer keeps 2 n_out² + 2 (n_in + 1)² numbers, beside Adam's two for each
+    parameter.
+
+    The bases start as the identity. One power iteration moves them after 1, 2, 4 and so on steps,
+    and then every `refresh` steps. A millionth of its trace is first added to the diagonal of the
+    matrix that is iterated on.
+
+    Examples
+    --------
+    >>> optimizer = fastbp.SOAP(fastbp.schedules.Cosine(0.02, epochs=50))
     """
 
     learning_rate: float | Schedule = 3e-3

@@ -50,13 +50,24 @@ def export(
     path : str or path-like
         It ends in ".c". The header goes beside it, and ends in ".h". Each is written atomically.
     name : str, default "model"
-        Of the function.
+        The function's name, an identifier that starts with a letter. The keywords of C and C++ and
+        the names of `math.h` are refused. Avoid those of other libraries that you link to.
     jacobian : bool, default False
         Whether to add `model_jacobian`, which gives an (n_out, n_in) matrix row by row.
 
+    Notes
+    -----
+    The functions allocate nothing and keep no state, so threads may call them at once, and `out`
+    may be x itself. The header says how much stack each uses, and lists the columns' names if the
+    network knows them. In float32, x is `double` only if an `Embedding` has over 2²⁴ categories.
+
+    A compiler can vectorise every activation but those that use sin, cos, log or sqrt, which call
+    `math.h` for each unit. A Jacobian takes one pass for each output, or for each input if those
+    are fewer.
+
     Examples
     --------
-    >>> export(Network([3, 16, 2]), "drag.c", name="drag", jacobian=True)
+    >>> fastbp.c.export(fastbp.Network([3, 16, 2]), "drag.c", name="drag", jacobian=True)
     """
     if not isinstance(network, Network | Ensemble):
         raise TypeError(f"network must be a Network or an Ensemble, got a {type(network).__name__}")

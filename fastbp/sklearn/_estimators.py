@@ -34,11 +34,19 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     dropout : float or sequence of float, default 0
         One rate for all the hidden layers, or one for each.
     class_weight : mapping, Series or "balanced", optional
-        A weight for each label.
+        A weight for each label, if a row has one label. A batch is then divided by its rows times
+        the mean weight of all rows, so that a rare class keeps its weight. `sample_weight` alone
+        divides each batch by its own weight, as in scikit-learn.
     optimizer : SGD, Adam, AdamW, SOAP, LBFGS or BFGS, optional
         One of fastbp's, with any schedule, in place of `solver` and its settings.
     **others
         Every parameter of scikit-learn's, with the same meaning and default.
+
+    Examples
+    --------
+    >>> model = fastbp.sklearn.MLPClassifier(16, solver="lbfgs", random_state=0)
+    >>> model.fit([[0.0], [1.0]], ["no", "yes"]).predict([[0.9]]).tolist()
+    ['yes']
     """
 
     hidden_layer_sizes: Any = (100,)
@@ -229,6 +237,12 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
         One of fastbp's, with any schedule, in place of `solver` and its settings.
     **others
         Every parameter of scikit-learn's, with the same meaning and default.
+
+    Examples
+    --------
+    >>> model = fastbp.sklearn.MLPRegressor(activation="gelu", solver="lbfgs", random_state=0)
+    >>> model.fit([[0.0], [1.0]], [2.0, 4.0]).predict([[1.0]]).round().tolist()
+    [4.0]
     """
 
     loss: Any = "squared_error"

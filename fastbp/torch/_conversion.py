@@ -20,7 +20,9 @@ def from_module(sequential: nn.Sequential, loss: LossLike | None = None, **optio
     Parameters
     ----------
     sequential : nn.Sequential
-        Of `nn.Linear` layers and activations. Any layer that fastbp cannot express is named.
+        Of `nn.Linear` layers and activations. The error names any layer that fastbp cannot express.
+        `nn.Dropout` is accepted only in `eval()` mode, since fastbp's dropout is a keyword of
+        `fit`.
     loss : str or a loss, optional
         By default, the one that suits the last layer. A module that ends in logits takes the
         output of the loss that is given.
@@ -30,6 +32,12 @@ def from_module(sequential: nn.Sequential, loss: LossLike | None = None, **optio
     Returns
     -------
     Network
+
+    Examples
+    --------
+    >>> from torch import nn
+    >>> fastbp.torch.from_module(nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 2))).layers
+    [3, 8, 2]
     """
     linears: list[nn.Linear] = []
     names: list[str] = []
@@ -75,6 +83,11 @@ def to_module(network: Network) -> nn.Sequential:
     nn.Sequential
         On the CPU, with copies of the parameters. What PyTorch has no layer for, such as a
         `Residual` or a custom activation, is a `torch.fx.GraphModule` in it.
+
+    Examples
+    --------
+    >>> fastbp.torch.to_module(fastbp.Network([3, 8, 2]))[0]
+    Linear(in_features=3, out_features=8, bias=True)
     """
     if not isinstance(network, Network):
         hint = ": convert each of its members" if isinstance(network, Ensemble) else ""

@@ -25,7 +25,7 @@ from ._operations import as_function, ordered_slots
 
 
 class MLP(nn.Module):  # type: ignore[misc]
-    """Dense layers that do whatever `nn.Linear` layers do, and on narrow networks sooner.
+    """Dense layers that behave as `nn.Linear` layers do, and are quicker on narrow networks.
 
     Parameters
     ----------
@@ -45,6 +45,12 @@ class MLP(nn.Module):  # type: ignore[misc]
     weights, biases : nn.ParameterList
         Each dense layer's W, of shape (n_out, n_in), and its b. Blocks' own parameters have the
         names that `Network.parameters` gives them, and their fixed numbers are buffers.
+
+    Examples
+    --------
+    >>> import torch
+    >>> fastbp.torch.MLP([8, 32, 2], "tanh")(torch.zeros(5, 8)).shape
+    torch.Size([5, 2])
     """
 
     def __init__(

@@ -24,7 +24,13 @@ from ._formulas import Tensor, evaluate
 
 
 class Sin(nn.Module):  # type: ignore[misc]
-    """The activation sin(z), for which PyTorch has no layer."""
+    """The activation sin(z), for which PyTorch has no layer.
+
+    Examples
+    --------
+    >>> from torch import nn
+    >>> siren = nn.Sequential(nn.Linear(2, 16), fastbp.torch.Sin(), nn.Linear(16, 1))
+    """
 
     def forward(self, z: torch.Tensor) -> torch.Tensor:
         """The sine of each element of the tensor `z`."""
@@ -32,7 +38,13 @@ class Sin(nn.Module):  # type: ignore[misc]
 
 
 class Exp(nn.Module):  # type: ignore[misc]
-    """The activation exp(z), for which PyTorch has no layer."""
+    """The activation exp(z), for which PyTorch has no layer.
+
+    Examples
+    --------
+    >>> from torch import nn
+    >>> positive = nn.Sequential(nn.Linear(3, 1), fastbp.torch.Exp())
+    """
 
     def forward(self, z: torch.Tensor) -> torch.Tensor:
         """The exponential of each element of the tensor `z`."""

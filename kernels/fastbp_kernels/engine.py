@@ -90,7 +90,13 @@ def _gathered(array: Array, indices: Array) -> Array:
 
 
 class Route(NamedTuple):
-    """How a task runs, "fused" or "per-layer", and why."""
+    """How a task runs, "fused" or "per-layer", and why.
+
+    Examples
+    --------
+    >>> fastbp.Network([3, 8, 1], backend="numba").route("predict").name
+    'fused'
+    """
 
     name: str
     reason: str

@@ -123,10 +123,14 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
 class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
     """A classifier for a raw table, which needs no preparation and no tuning.
 
+    It reads X as `TabularRegressor` does. `fit` refuses two labels that would be one category in X,
+    such as "Yes" and a rare "yes". With several targets, it trains networks for each.
+
     Parameters
     ----------
     effort : float, default 1
-        The time that `fit` takes grows about in proportion, and the error falls a little.
+        The time that `fit` takes grows about in proportion, and the error falls a little. Its
+        square root multiplies both the epochs and the number of networks.
     kinds : dict, optional
         How to read some of the columns, by name or by position, in the words of `column_kinds_`.
     class_weight : dict, Series or "balanced", optional
@@ -146,6 +150,12 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
         The names or positions of the columns that are not used, such as identifiers.
     n_features_in_, feature_names_in_
         As in scikit-learn.
+
+    Examples
+    --------
+    >>> rows = [{"price": f"${10 + i}", "shop": "AB"[i % 2]} for i in range(40)]
+    >>> fastbp.sklearn.TabularClassifier().fit(rows, [0] * 20 + [1] * 20).column_kinds_
+    ['number', 'category']
     """
 
     class_weight: Any = None
@@ -239,7 +249,8 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
     Parameters
     ----------
     effort : float, default 1
-        The time that `fit` takes grows about in proportion, and the error falls a little.
+        The time that `fit` takes grows about in proportion, and the error falls a little. Its
+        square root multiplies both the epochs and the number of networks.
     kinds : dict, optional
         How to read some of the columns, by name or by position, in the words of `column_kinds_`.
     random_state : int or RandomState, optional
@@ -255,6 +266,44 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
         The names or positions of the columns that are not used, such as identifiers.
     n_features_in_, feature_names_in_
         As in scikit-learn.
+
+    Notes
+    -----
+    It minimises the squared error, at any scale of y. Several targets share the same networks.
+    Amounts in y are read as in X, but refused if they have two readings or if the text around them
+    differs. A duration is in days, and text such as "30:00:00" is in hours, in X and in ONNX too.
+    `score` takes y as `fit` saw it, or as bare numbers in the unit of `predict`. `fit` warns of a
+    target far from all the others, such as a spreadsheet's total, and names its row.
+
+    The cells of X are read by these rules:
+
+    - Text around a number is dropped if every cell has the same. If it differs, as in `900K` and
+      `1.2M`, it becomes a category beside the number, with a warning. With over 20 forms, the
+      column is text. `predict` refuses a form that `fit` did not see, including a bare number in a
+      column of `$` or `%`.
+    - Whole numbers after letters, such as `A-17` or `shop 12`, are text, unless they have a space
+      and are mostly distinct, as amounts such as `USD 1200` are.
+    - `54:10` may be in hours or in minutes, so it cannot share a column with `1:04:51`.
+    - Months may be in English, Dutch, French, German, Italian, Portuguese or Spanish. Years of two
+      digits cannot be mixed with those of four, in `fit` or `predict`. They are read as 1969 to
+      2068, and refused if they then span over 50 years.
+    - Zones become UTC. If `fit` saw only times with zones, not all UTC, `predict` needs zones too.
+    - A gap is None, NaN, NaT, NA, a masked value, a blank, a spreadsheet's error, or text such as
+      `?` or `n/a`. Among numbers or dates, so is a word such as `unknown` if `fit` saw it, with a
+      warning. Infinity is an outlier.
+    - Categories match in any spacing or Unicode form, and "007" matches 7. A new one counts as a
+      rare one, or as none. Letter case separates them only if each spelling has five rows, or half
+      as many as its commonest match. A rare or new spelling joins its match if there is only one.
+    - `predict` finds columns by their exact names, and each dict needs every key that is used. A
+      list of Series or named tuples goes by position, and is refused if its names disagree.
+    - A prediction does not depend on its batch, or on the dtypes that pandas guessed. If a guess
+      has lost digits, as a float does for an 18-digit code, `predict` asks for text.
+
+    Examples
+    --------
+    >>> rows = [{"area": f"{30 + i} m²", "district": "AB"[i % 2]} for i in range(40)]
+    >>> model = fastbp.sklearn.TabularRegressor().fit(rows, 3000.0 * np.arange(30, 70))
+    >>> predicted, std = model.predict(rows[:2], return_std=True)
     """
 
     def _learn(self, reader: Reader, table: Table, y: Array, weights: Array, groups: Array) -> None:
