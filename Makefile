@@ -4,7 +4,7 @@ VENV ?= .venv
 TESTS ?= not slow
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint compare bench
+.PHONY: demo test lint docs compare bench
 
 demo: $(VENV)/has-sklearn
 	$(BIN)/python -m fastbp
@@ -19,6 +19,10 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/has-docs
+	$(BIN)/python -m mkdocs build --strict
+	@echo "The manual starts at site/index.html"
 
 # The backends against one another. For your own network: make compare FLAGS="--layers 54 64 7"
 compare: $(VENV)/has-plot

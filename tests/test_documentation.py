@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import fastbp
+
 from .mpi_launcher import ISOLATED, MPIEXEC
 
 ROOT = Path(__file__).parents[1]
@@ -58,3 +60,10 @@ def test_the_call_from_fortran(tmp_path):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_reference_has_every_public_name():
+    pages = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/reference/*.md"))
+    names = [*fastbp.__all__, *(f"schedules.{name}" for name in fastbp.schedules.__all__)]
+    missing = {name for name in names if f"::: fastbp.{name}\n" not in pages}
+    assert missing == {"schedules.Schedule"}  # That is only the name of a type.
