@@ -25,6 +25,8 @@ from ._base import BaseMLP
 class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     """scikit-learn's `MLPClassifier`, with `backend`, `dropout`, `class_weight` and more.
 
+    It also has every parameter of scikit-learn's, with the same meaning and default.
+
     Parameters
     ----------
     hidden_layer_sizes : int or sequence of int, default (100,)
@@ -39,8 +41,6 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         divides each batch by its own weight, as in scikit-learn.
     optimizer : SGD, Adam, AdamW, SOAP, LBFGS or BFGS, optional
         One of fastbp's, with any schedule, in place of `solver` and its settings.
-    **others
-        Every parameter of scikit-learn's, with the same meaning and default.
 
     Examples
     --------
@@ -224,6 +224,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
 class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
     """scikit-learn's `MLPRegressor`, with `backend`, `dropout`, and more activations and losses.
 
+    It also has every parameter of scikit-learn's, with the same meaning and default.
+
     Parameters
     ----------
     loss : str, Huber, Quantile or Loss, default "squared_error"
@@ -235,8 +237,6 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
         One rate for all the hidden layers, or one for each.
     optimizer : SGD, Adam, AdamW, SOAP, LBFGS or BFGS, optional
         One of fastbp's, with any schedule, in place of `solver` and its settings.
-    **others
-        Every parameter of scikit-learn's, with the same meaning and default.
 
     Examples
     --------
