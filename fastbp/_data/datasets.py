@@ -109,7 +109,7 @@ class Resident(Dataset):
         gathers: bool = False,
         next_order: Callable[[], Array] | None = None,
     ) -> None:
-        """`gathers` is as for `Engine.stage`. `next_order` may give each epoch's order of rows."""
+        """`gathers` is as for `make_resident`. `next_order` may give each epoch's order of rows."""
         self.engine, self.observations = engine, observations
         self._gathers, self._next_order = gathers, next_order
         self._observe = observe or (lambda: observations)
@@ -154,4 +154,4 @@ class Subset(Dataset):
 
 
 def _shapes(rows: Rows) -> list[tuple[int, ...]]:
-    return [array.shape for array in rows.arrays]
+    return [array.shape for array in rows if array is not None]

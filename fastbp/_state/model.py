@@ -16,7 +16,7 @@ import numpy as np
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.backend import ArrayBackend, on_host
-from fastbp_kernels.engine import Engine
+from fastbp_kernels.engine import Engine, Vectors
 from fastbp_kernels.graph.plan import Plan
 
 from .._architecture.architecture import Frozen
@@ -127,7 +127,8 @@ class Model:
 
     def commit_copy(self, copy: WorkingCopy, progress: Progress) -> None:
         """If the progress has an average, that is the copy's last row, and the network takes it."""
-        theta, state = (copy.backend.beside(self.theta, array) for array in copy.vectors)
+        theta = copy.backend.beside(self.theta, copy.vectors.theta)
+        state = copy.backend.beside(self.theta, copy.vectors.state)
         if progress.average:
             theta, state = state[-1], state[:-1]
         if not len(state):
@@ -142,7 +143,7 @@ class Model:
         if copy.backend.xp is np and state is copy.vectors.state:
             self._working_copy = None  # So that Ctrl-C cannot leave both with one array.
             self.commit(theta, progress._replace(state=state))
-            copy.vectors = copy.vectors._replace(state=own)
+            copy.vectors = Vectors(copy.vectors.theta, own)
             self._working_copy = copy
         else:
             self.commit(theta, progress._replace(state=own), state)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Self
@@ -45,6 +46,7 @@ class Epochs(Trainer):
         self.batch_size = settings.batch_size_for(data.count)
         # The number of chunks is unknown, so with them a schedule moves only between epochs.
         self.steps_in_epoch = data.count and -(-data.count // self.batch_size)
+        self.shuffles = settings.shuffles(data.count)
         magnitude = gradient_magnitude(choice.engine(model.plan).plan)
         self.update = Update(
             self.optimizer, choice.backend, magnitude, settings.l2, settings.average
@@ -130,25 +132,21 @@ class _Pass:
         self._start = trainer.update.begin(model)
         self.results = EpochResults([0.0] * epochs, [], [])
         self.rows_in_epoch = self._steps = 0
+        self.is_finite = True
 
         # Each epoch draws the seed of its shuffle, and then the first key of its dropout.
         self._seeds: list[int] = []
         self._keys: list[int] = []
         self.stream = None
-        shuffles = settings.shuffles(trainer.data.count)
-        if shuffles or settings.dropout:
+        if trainer.shuffles or settings.dropout:
             random = trainer.update.copy.random
             random.bit_generator.state = model.progress.stream
             for _ in range(epochs):
-                if shuffles:
+                if trainer.shuffles:
                     self._seeds.append(int(random.integers(2**62)) + trainer.data.ranks.rank)
                 if settings.dropout:
                     self._keys.append(int(random.integers(KEYS)))
             self.stream = random.bit_generator.state
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(sum(self.results.costs) + sum(self.results.validation_sums))
 
     def parts(self) -> Iterator[Part]:
         """The data set's parts, cut where they have more steps than the engine takes at once."""
@@ -196,8 +194,9 @@ class _Pass:
         )
 
     def add(self, results: EpochResults) -> None:
-        costs = [before + cost for before, cost in zip(self.results[0], results[0], strict=True)]
-        self.results = results._replace(costs=costs)
+        costs = [*map(operator.add, self.results.costs, results.costs)]
+        self.results = EpochResults(costs, results.validation_sums, results.thetas)
+        self.is_finite = math.isfinite(sum(costs) + sum(results.validation_sums))
 
     def _batch_counts(self, part: Part) -> Array:
         """How many rows each of the part's batches has, on all ranks together."""
