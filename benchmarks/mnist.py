@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import fastbp
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 
 from .environment import blas_note
 from .harness import new_process
@@ -20,7 +20,7 @@ RATE, DROPOUT, SMOOTHING, DECAY, VALIDATION = 3e-3, 0.15, 0.1, 0.995, 0.02
 TEST_ROWS = 10_000
 
 
-def with_fastbp(X: Array, y: Array, X_test: Array, seed: int) -> Array:
+def with_fastbp(X: Array, y: Array, X_test: Array, seed: int) -> AnyArray:
     network = fastbp.Network(LAYERS, "relu", fastbp.CrossEntropy(SMOOTHING), seed=seed)
     network.fit(
         X,

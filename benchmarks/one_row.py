@@ -21,7 +21,7 @@ import onnxruntime
 from threadpoolctl import threadpool_limits
 
 import fastbp
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 
 from . import environment
 from .report import markdown_header, markdown_row
@@ -135,7 +135,7 @@ def c_loop(net: fastbp.Network, folder: Path, march: str) -> Callable[[Array, Ar
     subprocess.run(command.split(), cwd=folder, check=True)
     loop = ctypes.CDLL(str(folder / "model.so")).loop
     return lambda x, out, count: loop(
-        *map(ctypes.byref, map(ctypes.c_float.from_buffer, (x, out))), count
+        *(ctypes.byref(ctypes.c_float.from_buffer(array.data)) for array in (x, out)), count
     )
 
 
@@ -150,7 +150,7 @@ def onnx_calls(net: fastbp.Network, folder: Path, x: Array) -> list[Callable[[],
     binding.bind_cpu_input("X", feed["X"])
     binding.bind_output("A", "cpu", 0, np.float32, out.shape, out.ctypes.data)
 
-    def bound() -> Array:
+    def bound() -> AnyArray:
         session.run_with_iobinding(binding)
         return out
 

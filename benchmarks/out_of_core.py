@@ -16,7 +16,7 @@ import h5py
 import numpy as np
 import psutil
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.engine import spans
 
 from .harness import in_new_process
@@ -50,7 +50,7 @@ class TimedFit(NamedTuple):
     """The accuracy on rows that it was not trained on."""
 
 
-def draw(labels: Array, random: np.random.Generator) -> Array:
+def draw(labels: Array, random: np.random.Generator) -> AnyArray:
     """Rows about their classes' centres, rounded so that they can be compressed."""
     rows = CENTRES[labels] + random.standard_normal((len(labels), FEATURES), np.float32)
     return np.round(4 * rows) / 4
@@ -66,7 +66,7 @@ def write_rows(folder: Path, count: int) -> None:
     X.flush()
 
 
-def opened(folder: Path, store: str) -> Array:
+def opened(folder: Path, store: str) -> AnyArray:
     path = folder / "X.npy"
     if store in HDF5_OPTIONS:
         with h5py.File(folder / "X.h5", "w") as file:

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 import fastbp
 from fastbp.schedules import Cosine
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray
 
 from .environment import blas_note
 from .report import markdown_header, markdown_row
@@ -38,7 +38,7 @@ def one_row(workload: Workload) -> Race:
     net, x = workload.network("numba"), workload.problem()[0][:1]
     *hidden, (last, bias) = [(W.T.copy(), b) for W, b in zip(net.weights, net.biases, strict=True)]
 
-    def by_hand() -> Array:
+    def by_hand() -> AnyArray:
         A = x
         for W, b in hidden:
             A = np.maximum(A @ W + b, 0)

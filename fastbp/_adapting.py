@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.backend import on_host
 from fastbp_kernels.graph.plan import Plan
 from fastbp_kernels.one_row import Member
@@ -83,7 +83,7 @@ def columns_of(network: Network) -> Columns:
     return network._model.progress.columns
 
 
-def flat_parameters(network: Network) -> Array:
+def flat_parameters(network: Network) -> AnyArray:
     """On the host. If that is where they live, this is the network's own vector and no copy."""
     model = network._model
     with model.backend.active():

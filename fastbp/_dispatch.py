@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from numpy.lib import NumpyVersion
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray
 from fastbp_kernels.arrays.blas import is_accelerate
 from fastbp_kernels.arrays.engine import NumpyBackend
 from fastbp_kernels.backend import ArrayBackend, card_of
@@ -217,7 +217,7 @@ def _on(placement: Placement, card: int) -> Placement:
     return placement._replace(device=card) if placement.device is None else placement
 
 
-def _fetched(placement: Placement, argument: str, device_array: object) -> Array:
+def _fetched(placement: Placement, argument: str, device_array: object) -> AnyArray:
     backend = open_cupy(placement._replace(device=card_of(device_array)))
     with backend.active():
         return backend.to_host(backend.adopt(argument, device_array))

@@ -215,7 +215,7 @@ class Ensemble:
         with backend.active():
             result = first.predict(X, logits=logits)
             if each:
-                every = backend.module_of(result).empty((count, *result.shape), result.dtype)
+                every: Array = backend.module_of(result).empty((count, *result.shape), result.dtype)
                 every[0] = result
                 for i, member in enumerate(others, 1):
                     every[i] = member.predict(X, logits=logits)

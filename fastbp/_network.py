@@ -273,7 +273,7 @@ class Network:
         return Views("weights", self._model.plan.weights(self._model.theta), self._backend)
 
     @weights.setter
-    def weights(self, arrays: Sequence[ArrayLike]) -> None:
+    def weights(self, arrays: Sequence[Any]) -> None:
         self.weights[:] = arrays
 
     @property
@@ -282,7 +282,7 @@ class Network:
         return Views("biases", self._model.plan.biases(self._model.theta), self._backend)
 
     @biases.setter
-    def biases(self, arrays: Sequence[ArrayLike]) -> None:
+    def biases(self, arrays: Sequence[Any]) -> None:
         self.biases[:] = arrays
 
     @property

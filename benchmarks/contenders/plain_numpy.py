@@ -15,7 +15,7 @@ from . import Forms, chunk_sizes, named, over_epochs
 NAME = "plain NumPy"
 
 
-def sigmoid(Z: Array, out: Array = None) -> Array:
+def sigmoid(Z: Array, out: Array | None = None) -> Array:
     """By tanh, which takes fewer passes than an exponential and a quotient."""
     A = np.multiply(Z, 0.5, out=out)
     np.tanh(A, out=A)

@@ -20,7 +20,7 @@ import joblib
 import numpy as np
 
 import fastbp
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 
 from ..harness import flat
 from ..workloads import NARROW, STANDARD, Workload
@@ -37,7 +37,7 @@ NARROW_ROUTE = "per-layer" if sys.platform == "win32" else "fused"
 TANH = replace(NARROW[2], activation="tanh")
 
 
-def insist_close(got: Array, wanted: Array, tolerance: float) -> None:
+def insist_close(got: AnyArray, wanted: AnyArray, tolerance: float) -> None:
     error = np.linalg.norm(flat(got) - flat(wanted)) / np.linalg.norm(flat(wanted))
     if not error <= tolerance:
         raise AssertionError(f"the relative error is {error:.2g}, and may be {tolerance:.2g}")

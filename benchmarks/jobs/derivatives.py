@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fastbp
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 
 from ..contenders import Forms
 from . import PeerJob
@@ -32,7 +32,9 @@ class DerivativeLoss(NamedTuple):
         return self.residual(row.a[0], row.da[0], bend, row.y)
 
 
-def drawn(layers: tuple[int, ...], rows: int, targets: int) -> tuple[fastbp.Network, Array, Array]:
+def drawn(
+    layers: tuple[int, ...], rows: int, targets: int
+) -> tuple[fastbp.Network, AnyArray, AnyArray]:
     random = np.random.default_rng(0)
     X, y = (random.uniform(-1, 1, (rows, n)) for n in (layers[0], targets))
     return fastbp.Network(layers, "tanh", seed=0), np.float32(X), np.float32(y)

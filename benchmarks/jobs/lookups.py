@@ -15,7 +15,7 @@ import numpy as np
 from scipy import sparse
 
 import fastbp
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.graph.indexing import PRIMES
 
 from ..contenders import Forms
@@ -189,7 +189,7 @@ def scipy_prediction(X: Any, logits: Callable[[Any], Array]) -> Forms:
     from scipy.special import softmax
     from threadpoolctl import threadpool_limits
 
-    def predict(X: Any) -> Array:
+    def predict(X: Any) -> AnyArray:
         return softmax(logits(X), axis=1)
 
     # SciPy's product takes one core, so Python's threads share the rows, which are cut beforehand.

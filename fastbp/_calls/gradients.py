@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.backend import ArrayBackend, on_host
 from fastbp_kernels.graph.plan import Plan
 from fastbp_kernels.graph.slots import merged_ranges, outside
@@ -63,7 +63,7 @@ class Gradients:
     loss: float
     weights: list[Array]
     biases: list[Array]
-    inputs: Array = None
+    inputs: Array | None = None
     others: dict[str, Array] = field(default_factory=dict)
 
     # These are not fields, so that a copy with other arrays does not inherit them.
@@ -146,7 +146,7 @@ def from_flat(
     flat: Array,
     plan: Plan,
     backend: ArrayBackend,
-    inputs: Array = None,
+    inputs: Array | None = None,
     magnitude: float = 0.0,
     fault: str = "",
 ) -> Gradients:
@@ -177,7 +177,7 @@ def to_flat(gradients: Gradients, plan: Plan, backend: ArrayBackend) -> Array:
     return flat
 
 
-def packed(gradients: Gradients, plan: Plan, backend: ArrayBackend) -> Array:
+def packed(gradients: Gradients, plan: Plan, backend: ArrayBackend) -> AnyArray:
     """A new flat vector. An array of the wrong shape, or that is not finite, is named."""
     flat = backend.xp.zeros(plan.size, plan.dtype)
     Views("gradients.weights", plan.weights(flat), backend)[:] = gradients.weights
@@ -197,8 +197,8 @@ def _combined(function: Callable[..., Any], *terms: Gradients) -> Gradients:
         "_lacks_loss": any(g._lacks_loss for g in terms),
     }
     loss, inputs = function(*(g.loss for g in terms)), [g.inputs for g in terms]
-    shared = all(dX is not None and dX.shape == inputs[0].shape for dX in inputs)
-    dX = function(*inputs) if shared else None
+    shapes = {None if dX is None else dX.shape for dX in inputs}
+    dX = function(*inputs) if len(shapes) == 1 and None not in shapes else None
     packings = [packing for packing in map(_intact, terms) if packing]
     if len(packings) < len(terms) or packings[0].plan.slots != packings[-1].plan.slots:
         weights = list(map(function, *(g.weights for g in terms)))

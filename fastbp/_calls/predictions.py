@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.engine import Engine, Rows, spans
 from fastbp_kernels.graph.plan import Query
 
@@ -37,7 +37,7 @@ def _predict(model: Model, call: Call, theta: Array, rows: Rows, out: Any) -> An
     return out
 
 
-def _jacobian(model: Model, call: Call, theta: Array, rows: Rows, given: Any) -> Array:
+def _jacobian(model: Model, call: Call, theta: Array, rows: Rows, given: Any) -> AnyArray:
     """Each stream is a row of it, or a column if there are fewer of those."""
     n_in, n_out = call.plan.n_in, call.plan.n_out
     if n_out <= n_in:
@@ -48,7 +48,7 @@ def _jacobian(model: Model, call: Call, theta: Array, rows: Rows, given: Any) ->
     return model.progress.columns.unmatched(flat.reshape(-1, n_out, n_in), given)
 
 
-def _hessian(model: Model, call: Call, theta: Array, rows: Rows, given: Any) -> Array:
+def _hessian(model: Model, call: Call, theta: Array, rows: Rows, given: Any) -> AnyArray:
     """Forward mode over reverse mode: each stream is one row of one output's matrix."""
     n_in, n_out = call.plan.n_in, call.plan.n_out
     queries = [
@@ -60,9 +60,10 @@ def _hessian(model: Model, call: Call, theta: Array, rows: Rows, given: Any) -> 
     return model.progress.columns.unmatched(flat.reshape(-1, n_out, n_in, n_in), given, axes=2)
 
 
-PREDICT = Task(_predict, bind=lambda engine, rows: engine.bound_predict(rows.X))
+PREDICT: Task[Array] = Task(_predict, bind=lambda engine, rows: engine.bound_predict(rows.X))
 LOGITS = replace(PREDICT, changes=(("query", Query(logits=True)),))
-JACOBIAN, HESSIAN = Task(_jacobian, makes_dense=True), Task(_hessian, makes_dense=True)
+JACOBIAN: Task[Array] = Task(_jacobian, makes_dense=True)
+HESSIAN: Task[Array] = Task(_hessian, makes_dense=True)
 
 
 def _piece(engine: Engine, theta: Array, X: Array, rows: slice) -> Array:

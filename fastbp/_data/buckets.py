@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array, DType
+from fastbp_kernels.aliases import AnyArray, Array, DType
 from fastbp_kernels.engine import Rows, spans
 
 from . import temporary
@@ -40,12 +40,12 @@ class Assignment:
         # A fixed seed, so that a resumed run has the buckets of the run that it resumes.
         self._shifts = np.random.default_rng(0).integers(self.buckets, size=self.cycles)
 
-    def blocks(self, bucket: int, cycles: slice) -> Array:
+    def blocks(self, bucket: int, cycles: slice) -> AnyArray:
         """The numbers of the blocks that a bucket gets in these cycles, in rising order."""
         places = (self._shifts[cycles] + bucket) % self.buckets
         return np.arange(cycles.start, cycles.stop) * self.buckets + places
 
-    def rows(self, bucket: int, cycles: slice) -> Array:
+    def rows(self, bucket: int, cycles: slice) -> AnyArray:
         """The numbers of those blocks' rows."""
         firsts = self.blocks(bucket, cycles) * self.block_rows
         numbers = np.add.outer(firsts, np.arange(self.block_rows)).ravel()
@@ -65,7 +65,7 @@ class Buckets:
         self._rows = rows
         self._dtype = dtype
         self._slab_bytes = slab_bytes
-        self._sources = rows.arrays
+        self._sources: list[AnyArray] = rows.arrays
 
     def replace(self, rows: Rows, keeps_X: bool) -> None:
         """Read these rows from now on, and drop the copies of those before them."""
@@ -90,7 +90,7 @@ class Buckets:
         count, blocks = self.assignment.size(bucket, cycles), self.assignment.blocks(bucket, cycles)
         block_rows = self.assignment.block_rows
 
-        def fetch(source: Array) -> Array:
+        def fetch(source: AnyArray) -> AnyArray:
             if isinstance(source, _Copy):
                 return source.read(bucket, cycles.start, count)
             is_plain = isinstance(source, np.ndarray) and source.flags.c_contiguous
@@ -109,7 +109,7 @@ class _Copy:
     """One array in a temporary file, bucket after bucket. It is read once, from end to end."""
 
     def __init__(
-        self, array: Array, assignment: Assignment, dtype: DType, folder: Path, slab_bytes: int
+        self, array: AnyArray, assignment: Assignment, dtype: DType, folder: Path, slab_bytes: int
     ) -> None:
         self._assignment, self._dtype, self._width = assignment, dtype, array.shape[1]
         self._file = temporary.File(folder)
@@ -140,7 +140,7 @@ class _Copy:
         return int(row * self._width * self._dtype.itemsize)
 
 
-def _slab_rows(array: Array, slab_bytes: int) -> int:
+def _slab_rows(array: AnyArray, slab_bytes: int) -> int:
     """How many rows to copy at a time."""
     # Buckets grow in number with the array. So must a slab's rows, or each write would be tiny.
     rows = max(1, slab_bytes // (array.shape[1] * array.dtype.itemsize), len(array) // 2048)

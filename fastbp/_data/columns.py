@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray
 
 Name: TypeAlias = str | int | None
 """None is for a column that a list of first layers takes, and has no name for."""
@@ -61,11 +61,11 @@ class Columns(NamedTuple):
         places = [own.index(name) for name in wanted]
         return _selected(mask if names_of(mask) else np.asarray(mask), places)
 
-    def unmatched(self, dX: Array, X: Any, axes: int = 1) -> Array:
+    def unmatched(self, dX: AnyArray, X: Any, axes: int = 1) -> AnyArray:
         """Derivatives by the matched frame, with their last `axes` like the caller's own `X`."""
         if dX is None or (places := self._places_in(X)) is None:
             return dX
-        laid_out: Array = np.zeros(dX.shape[:-axes] + X.shape[1:] * axes, dX.dtype)
+        laid_out: AnyArray = np.zeros(dX.shape[:-axes] + X.shape[1:] * axes, dX.dtype)
         laid_out[..., *np.ix_(*[places] * axes)] = dX
         return laid_out
 

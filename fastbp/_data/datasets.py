@@ -21,11 +21,11 @@ class Part(NamedTuple):
     rows: Rows
     mean_weight: float
     """Of a row, over all the data."""
-    indices: Array = None
+    indices: Array | None = None
     """Which of the rows to take, in order. By default, all of them."""
     seeds: Sequence[int] = ()
     """For each epoch, the seed of a shuffle of those rows."""
-    sizes: Array = None
+    sizes: Array | None = None
     """If ranks share the batches, how many rows each rank brings to each."""
 
 
@@ -35,7 +35,7 @@ class Dataset(ABC):
     """As they were given. Chunks have none."""
     rows: Rows
     """The same rows, where the engine wants them."""
-    indices: Array = None
+    indices: Array | None = None
     """Which of the rows belong to the data set, if not all do."""
     is_resident = False
     """Whether an epoch is one part, which any number of epochs and threads can read at once."""

@@ -7,7 +7,7 @@ import hashlib
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array, DType
+from fastbp_kernels.aliases import AnyArray, Array, DType
 from fastbp_kernels.backend import on_host
 from fastbp_kernels.engine import Rows, spans
 from fastbp_kernels.sparse import SparseRows
@@ -36,7 +36,7 @@ def whole_digests(rows: Rows, dtype: DType) -> dict[str, str]:
     return digests
 
 
-def _nonzeros(piece: SparseRows) -> tuple[Array, Array]:
+def _nonzeros(piece: SparseRows) -> tuple[AnyArray, AnyArray]:
     """Their flat places and values, whatever the order, the repeats and the zeros as stored."""
     rows, columns, values = piece.entries_on_host()
     places, which = np.unique(rows * piece.width + columns, return_inverse=True)
@@ -45,11 +45,11 @@ def _nonzeros(piece: SparseRows) -> tuple[Array, Array]:
 
 
 @np.errstate(over="ignore")  # Training reports the infinity.
-def _values(piece: Array, dtype: DType) -> Array:
+def _values(piece: Array, dtype: DType) -> AnyArray:
     return np.ascontiguousarray(on_host(piece), dtype)
 
 
-def _piece_rows(array: Array) -> int:
+def _piece_rows(array: AnyArray) -> int:
     if isinstance(array, SparseRows):
         return SPARSE_PIECE_ROWS
     # A store's chunk is decompressed whole for any part of it, but it may be too large to hold.
@@ -78,7 +78,7 @@ class PassDigest:
             self.of_order = (self.of_order + int(_mixed(hashes + places * GOLDEN).sum())) % 2**64
             self._count += len(hashes)
 
-    def _sums_by_row(self, array: Array, first_column: int) -> Array:
+    def _sums_by_row(self, array: Array, first_column: int) -> AnyArray:
         """A zero adds nothing, so a sparse matrix gives what the same dense one does."""
         if not isinstance(array, SparseRows):
             return self._hashes(array, first_column + np.arange(array.shape[1])).sum(axis=1)
@@ -88,13 +88,13 @@ class PassDigest:
         np.add.at(sums, rows, self._hashes(values, first_column + columns))
         return sums
 
-    def _hashes(self, values: Array, columns: Array) -> Array:
+    def _hashes(self, values: Array, columns: Array) -> AnyArray:
         # Adding 0 turns a negative zero into the positive one, whose bits are all clear.
         bits = (_values(values, self._dtype) + 0).view(f"u{self._dtype.itemsize}")
         return _mixed(bits * (_mixed((columns.astype(np.uint64) + 1) * GOLDEN) | 1))
 
 
-def _mixed(numbers: Array) -> Array:
+def _mixed(numbers: Array) -> AnyArray:
     """The output function of SplitMix64, in which every bit affects every other. It keeps 0."""
     numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)

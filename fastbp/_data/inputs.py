@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array, DType
+from fastbp_kernels.aliases import AnyArray, Array, DType
 from fastbp_kernels.arrays.engine import NumpyBackend
 from fastbp_kernels.backend import ArrayBackend, card_of, on_host
 from fastbp_kernels.engine import spans
@@ -44,7 +44,7 @@ def refuse_query(argument: str, value: Any) -> None:
         raise TypeError(f"{argument} must have rows, got a {type(value).__name__}: call collect()")
 
 
-def as_masked(value: Any) -> Array:
+def as_masked(value: Any) -> AnyArray:
     """As a NumPy array, which is a masked one if the container has a mask.
 
     `numpy.asarray` would give what lies under the mask of a netCDF variable, a Dask array or a row.
@@ -71,7 +71,7 @@ def unmasked(argument: str, value: Any) -> Any:
     return array if hasattr(value, "shape") else value
 
 
-def _unwrapped(argument: str, value: Any, backend: ArrayBackend) -> Array:
+def _unwrapped(argument: str, value: Any, backend: ArrayBackend) -> AnyArray:
     def read(part: Any) -> Array:
         array = _as_numpy(argument, part)
         return array if array.dtype.kind in "biuf" else _made_real(argument, array, part)
@@ -117,7 +117,7 @@ def _as_float32(value: Any) -> Any:
     return value.float() if hasattr(value, "requires_grad") else value.astype(np.float32)
 
 
-def _from_large_frame(frame: Any, read: Callable[[Any], Array]) -> Array:
+def _from_large_frame(frame: Any, read: Callable[[Any], Array]) -> AnyArray:
     try:
         return np.asarray(frame, copy=False)
     except (ValueError, RuntimeError):
@@ -125,7 +125,7 @@ def _from_large_frame(frame: Any, read: Callable[[Any], Array]) -> Array:
         return Lazy(lambda rows: read(by_place[rows]), frame.shape, np.dtype(np.float64))
 
 
-def _as_numpy(argument: str, value: Any) -> Array:
+def _as_numpy(argument: str, value: Any) -> AnyArray:
     if hasattr(value, "iloc") and value.ndim == 2:
         # pandas would make Python objects of a frame that has both booleans and numbers.
         types = set(value.dtypes.tolist())

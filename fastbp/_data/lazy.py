@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.engine import CONVERTED_ELEMENTS, FEWEST_IN_CHUNK, spans
 from fastbp_kernels.sparse import SparseRows
 
@@ -65,7 +65,7 @@ def _shifted(rows: Any, first: int, count: int) -> Any:
     return slice(first + start, first + stop)
 
 
-def from_store(store: Any, convert: Callable[[Any], Array]) -> Array:
+def from_store(store: Any, convert: Callable[[Any], Array]) -> AnyArray:
     """An array for anything that has a shape and a dtype and gives slices of rows."""
     if (mapped := _mapped_hdf5(store)) is not None:
         return mapped

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 
 from .._backends import Placement
 from .._dispatch import Dispatcher
@@ -65,5 +65,5 @@ def _merged(count: Array, mean: Array, squares: Array, values: Array) -> tuple[A
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _rounding(values: Array) -> Array:
+def _rounding(values: Array) -> AnyArray:
     return np.fmax.reduce(abs(values - values.astype(np.float32)))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.arrays.engine import NumpyBackend
 from fastbp_kernels.backend import ArrayBackend, on_host
 from fastbp_kernels.engine import Rows
@@ -40,7 +40,7 @@ class Observations(NamedTuple):
     total_weight: float
     weight_divisor: float = 1.0
     """What the weights have been divided by."""
-    indices: Array = None
+    indices: Array | None = None
     """On the host, those of the rows that count, if not all do."""
     y_is_vector: bool = False
     """Whether the user gave y with one axis. Here it has two."""
@@ -197,7 +197,7 @@ def refuse_bad_rows(plan: Plan, rows: Rows, note: str = "") -> None:
         _inputs.refuse_non_finite(plan.dtype, **{name + note: _known_targets(rows)})
 
 
-def _targets(plan: Plan, given: object, backend: ArrayBackend, count: int) -> Array:
+def _targets(plan: Plan, given: object, backend: ArrayBackend, count: int) -> Array | None:
     if isinstance(loss := plan.loss, RowwiseLoss):
         return _row_targets(loss, given, backend, count)
     if loss is UPSTREAM:
@@ -217,7 +217,9 @@ def _targets(plan: Plan, given: object, backend: ArrayBackend, count: int) -> Ar
     return as_column(y) if y.ndim == 1 else y
 
 
-def _row_targets(loss: RowwiseLoss, given: object, backend: ArrayBackend, count: int) -> Array:
+def _row_targets(
+    loss: RowwiseLoss, given: object, backend: ArrayBackend, count: int
+) -> Array | None:
     """y may have any columns, so long as the loss reads none beyond them."""
     y = None if given is None else _inputs.real_array("y", given, backend)
     if y is not None and (y.ndim not in (1, 2) or len(y) != count):
@@ -277,7 +279,7 @@ def _refuse_varying(rows: Rows, constant: tuple[int, ...], means: Array) -> None
             )
 
 
-def _known_targets(rows: Rows) -> Array:
+def _known_targets(rows: Rows) -> AnyArray:
     """y as its checks should see it: on the host if it has a mask, and 0 wherever that hides it."""
     if rows.mask is None:
         return rows.y
@@ -306,7 +308,7 @@ def by_label(class_weight: Any) -> Any:
     return mapping
 
 
-def _class_weights(plan: Plan, given: ClassWeight) -> Array:
+def _class_weights(plan: Plan, given: ClassWeight) -> Array | None:
     """One for each class, or None if they are to be balanced."""
     classes = _class_count(plan)
     if isinstance(given, str):
@@ -324,7 +326,12 @@ def _class_weights(plan: Plan, given: ClassWeight) -> Array:
 
 
 def _weighted_by_class(
-    plan: Plan, backend: ArrayBackend, y: Array, weights: Array, by_class: Array, ranks: Ranks
+    plan: Plan,
+    backend: ArrayBackend,
+    y: Array,
+    weights: Array,
+    by_class: Array | None,
+    ranks: Ranks,
 ) -> Array:
     """A row whose target is a probability belongs to each class in part."""
     classes, y, weights = _class_count(plan), _whole(backend, y), _whole(backend, weights)[:, 0]

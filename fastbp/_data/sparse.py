@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.backend import ArrayBackend
 from fastbp_kernels.sparse import SparseRows
 
 
-def from_sparse(argument: str, matrix: Any, backend: ArrayBackend) -> Array:
+def from_sparse(argument: str, matrix: Any, backend: ArrayBackend) -> AnyArray:
     """A CSR matrix's nonzeros are read where they lie. The user's matrix is never changed."""
     if matrix.ndim != 2:
         return matrix.toarray()

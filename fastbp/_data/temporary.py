@@ -68,7 +68,7 @@ class File:
 
     def write(self, offset: int, array: Array) -> None:
         self._file.seek(offset)
-        left = array.reshape(-1).view("u1")
+        left = array.reshape(-1).view("u1").data
         try:
             while len(left):
                 left = left[self._file.write(left) :]
@@ -79,5 +79,5 @@ class File:
 
     def read(self, offset: int, out: Array) -> None:
         self._file.seek(offset)
-        if self._file.readinto(out.reshape(-1).view("u1")) != out.nbytes:
+        if self._file.readinto(out.reshape(-1).view("u1").data) != out.nbytes:
             raise OSError(f"a temporary file in {self._folder} was cut short")

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray
 from fastbp_kernels.backend import ArrayBackend
 from fastbp_kernels.engine import Engine, Rows
 from fastbp_kernels.graph import tasks
@@ -47,7 +47,7 @@ class EngineChoice(NamedTuple):
             return self.changed(sparse=True)._get(plan)
         return engine
 
-    def predictor(self, plan: Plan, X: Array) -> Engine:
+    def predictor(self, plan: Plan, X: AnyArray) -> Engine:
         """For a forward pass. Where more than its nonzeros are needed, a sparse X is made dense."""
         engine = self._get(plan)
         if type(X) is SparseRows and tasks.needs_only_nonzeros(engine.plan, None):

@@ -92,7 +92,7 @@ class Model:
         )
 
     def commit(
-        self, theta: Array, progress: Progress, state: Array = None, in_place: InPlace = ()
+        self, theta: Array, progress: Progress, state: Array | None = None, in_place: InPlace = ()
     ) -> None:
         """Copy `theta` in, and any `state` into the progress's own. Views of them stay valid."""
         stamp, calls = object(), map(operator.call, in_place)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 
 from .._architecture.architecture import Frozen
 from .._data.columns import Columns
@@ -40,7 +40,7 @@ class Progress(NamedTuple):
     epochs: int = 0
     kind: str | None = None
     """Of the optimizer that `state`, `steps` and `pairs` belong to."""
-    state: Array = None
+    state: AnyArray = None
     """A row for each of its vectors: none, a velocity, or Adam's two moments and any of SOAP's."""
     steps: int = 0
     """Taken with that state."""

@@ -18,7 +18,7 @@ class RunRecord(NamedTuple):
     loss: Array
     validation_loss: Array
     metric: Array
-    best: Array
+    best: Array | None
     """The parameters after the best epoch, or None."""
     record: Mapping[str, Any]
     """Plain data that says which run this is, and where it stands."""

@@ -17,14 +17,14 @@ class WorkingCopy:
         self.vectors = Vectors(
             backend.empty((size,), dtype), backend.empty((state_vectors, size), dtype)
         )
-        self.equal_state: Array = None
+        self.equal_state: Array | None = None
         """The network's state, for as long as the copy's is known to equal it."""
         self.cache: dict[Any, Any] = {}
         """For `Training.cache`."""
         self.random = np.random.default_rng()
         """Each epoch sets it to the network's stream before it draws."""
 
-    def start(self, theta: Array, state: Array, average: Array = None) -> Vectors:
+    def start(self, theta: Array, state: Array | None, average: Array | None = None) -> Vectors:
         """What the first step reads, on this backend. With no `state`, the optimizer's is zero."""
         backend, own = self.backend, self.vectors.state
         is_current, self.equal_state = state is self.equal_state, None

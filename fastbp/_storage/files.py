@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.graph.plan import Plan
 
 from .._architecture.architecture import Architecture
@@ -92,7 +92,7 @@ class _Entry:
         found = self._file.get_slice(self._prefix + name)
         return found.get_dtype(), found.get_shape()
 
-    def tensor(self, name: str) -> Array:
+    def tensor(self, name: str) -> AnyArray:
         return self._file.get_tensor(self._prefix + name)
 
 

@@ -139,7 +139,7 @@ def _from_version_3(theta: Array, documents: Documents, tensors: Tensors) -> Non
         tensors["average"] = np.stack([theta, np.where(theta == average, own, theta)])
     if not (run := documents.get("run")):
         return
-    settings, scores = run["settings"], tensors.get("history.metric", ())
+    settings, scores = run["settings"], tensors.get("history.metric", np.empty(0))
     has_chunks = settings.pop("data", True) is None
     settings["validation"] = settings["validation"] is not None
     has_score = len(scores) and not run["callback_edits"]

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.graph.plan import Plan
 
 from .._state.model import InPlace
@@ -74,7 +74,7 @@ class _DenseCurvature(Curvature):
         """In the flat vector, of H's rows, which are in the order that a file has."""
         self._H, self._pairs = progress.inverse_hessian, progress.pairs
 
-    def times(self, gradient: Array) -> Array:
+    def times(self, gradient: Array) -> AnyArray:
         if self._pairs and (self._pairs[0][1] == gradient).all():
             self._latest = self._pairs[0]
         else:

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.engine import KEY, Engine, EpochResults, Training, Validation, row_count, spans
 from fastbp_kernels.formulas.dropout import KEYS
 
@@ -198,7 +198,7 @@ class _Pass:
         self.results = EpochResults(costs, results.validation_sums, results.thetas)
         self.is_finite = math.isfinite(sum(costs) + sum(results.validation_sums))
 
-    def _batch_counts(self, part: Part) -> Array:
+    def _batch_counts(self, part: Part) -> AnyArray:
         """How many rows each of the part's batches has, on all ranks together."""
         if part.sizes is not None:
             return part.sizes.sum(axis=1, dtype=np.float64)

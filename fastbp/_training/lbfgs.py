@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.graph.plan import Plan
 
 from .. import _arguments
@@ -69,7 +69,7 @@ class _Pairs(Curvature):
         for s, y in pairs:
             self._append(s, y)
 
-    def times(self, gradient: Array) -> Array:
+    def times(self, gradient: Array) -> AnyArray:
         if not self._views:
             return gradient
         R, (S, Y), dtrsv = self._R, self._rows(), scipy_blas().dtrsv

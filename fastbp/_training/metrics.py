@@ -1,6 +1,7 @@
 """A score of the predictions after each epoch, for which higher is better."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -58,8 +59,8 @@ class Metric:
                 yield rows._replace(X=predictions).map(lambda array: np.asarray(on_host(array)))
 
     def _of_all_ranks(
-        self, pieces: Iterable[Rows], summary: Callable[[Rows], Array] | None = None
-    ) -> list[Array]:
+        self, pieces: Iterable[Rows], summary: Callable[[Rows], Any] | None = None
+    ) -> list[Any]:
         own = list(map(summary or self._as_users_have_them, pieces))
         return [each for theirs in self._data.ranks.gather(own) for each in theirs]
 

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.engine import Validation
 
 from .._architecture.magnitude import gradient_magnitude
@@ -20,7 +20,7 @@ class Objective(ABC):
     """That of `gradient_magnitude`, once the objective has been evaluated."""
 
     @abstractmethod
-    def at(self, theta: Array = None) -> tuple[Array, float]:
+    def at(self, theta: Array | None = None) -> tuple[AnyArray, float]:
         """The flat gradient, on the host, and the cost. By default, at the network's parameters."""
 
     @abstractmethod
@@ -50,10 +50,11 @@ class MeanCost(Objective):
         (rows,) = self._data.pieces()
         return Validation(self._choice.engine(self._model.plan, rows), rows)
 
-    def at(self, theta: Array = None) -> tuple[Array, float]:
+    def at(self, theta: Array | None = None) -> tuple[AnyArray, float]:
         model, backend = self._model, self._choice.backend
         theta = backend.asarray(model.theta if theta is None else theta, model.plan.dtype)
-        gradient, cost, l2 = None, 0.0, self._l2 if self._ranks.rank == 0 else 0
+        gradient: AnyArray = None
+        cost, l2 = 0.0, self._l2 if self._ranks.rank == 0 else 0
         for rows in self._data.pieces():
             engine = self._choice.engine(model.plan, rows)
             part, part_cost = engine.gradients(theta, rows, self.scale, l2)
@@ -86,7 +87,7 @@ class UsersCost(Objective):
             self._fault = f"the objective is {gradients.loss}"
         return gradients
 
-    def at(self, theta: Array = None) -> tuple[Array, float]:
+    def at(self, theta: Array | None = None) -> tuple[AnyArray, float]:
         model = self._model
         if theta is None:
             gradients = self.gradients()

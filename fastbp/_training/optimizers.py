@@ -32,7 +32,7 @@ class Batches(NamedTuple):
     """Of the steps, counted from 1 since the optimizer's state was new."""
     places: Array
     """Of the steps within their epoch, counted from 0."""
-    rates: Array
+    rates: Array | float
     counts: Array
     """The rows in each batch."""
     mean_weight: float
@@ -88,7 +88,9 @@ class Optimizer:
         """A function of the user's may define equality in any way, so it is not asked."""
         return other is self or (other.is_predictable and other == self)
 
-    def coefficients(self, steps: Batches, dtype: DType, magnitude: float) -> dict[str, Array]:
+    def coefficients(
+        self, steps: Batches, dtype: DType, magnitude: float
+    ) -> dict[str, Array | float]:
         """The numbers that the stages read in these steps, by name."""
         named = self._coefficients(steps.rates, steps)
         named["per_magnitude"] = 1 / magnitude
@@ -99,7 +101,7 @@ class Optimizer:
     def _rule(self) -> Stages:
         raise NotImplementedError
 
-    def _coefficients(self, rate: Array, steps: Batches) -> dict[str, Array]:
+    def _coefficients(self, rate: Array | float, steps: Batches) -> dict[str, Array | float]:
         raise NotImplementedError
 
 
@@ -135,7 +137,7 @@ class SGD(Optimizer):
     def _rule(self) -> Stages:
         return (MOMENTUM if self.momentum else DESCENT,)
 
-    def _coefficients(self, rate: Array, steps: Batches) -> dict[str, Array]:
+    def _coefficients(self, rate: Array | float, steps: Batches) -> dict[str, Array | float]:
         return {
             "rate": rate,
             "inertia": self.momentum,
@@ -179,7 +181,7 @@ class Adam(Optimizer):
     def _rule(self) -> Stages:
         return (ADAM,)
 
-    def _coefficients(self, rate: Array, steps: Batches) -> dict[str, Array]:
+    def _coefficients(self, rate: Array | float, steps: Batches) -> dict[str, Array | float]:
         correction = np.sqrt(bias_correction(self.beta2, steps.numbers))
         return {
             "rate": rate * correction / bias_correction(self.beta1, steps.numbers),
@@ -220,7 +222,7 @@ class AdamW(Adam):
     def _rule(self) -> Stages:
         return DECAY, ADAM
 
-    def _coefficients(self, rate: Array, steps: Batches) -> dict[str, Array]:
+    def _coefficients(self, rate: Array | float, steps: Batches) -> dict[str, Array | float]:
         return super()._coefficients(rate, steps) | {"shrinkage": rate * self.weight_decay}
 
 
@@ -276,7 +278,7 @@ class SOAP(AdamW):
     def _rule(self) -> Stages:
         return (DIRECTION, DECAY, DESCENT) if self.weight_decay else (DIRECTION, DESCENT)
 
-    def _coefficients(self, rate: Array, steps: Batches) -> dict[str, Array]:
+    def _coefficients(self, rate: Array | float, steps: Batches) -> dict[str, Array | float]:
         # The bases start as the identity. Until the first whole interval they are refreshed after
         # 1, 2, 4 and so on steps.
         taken = steps.numbers - 1

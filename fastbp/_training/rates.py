@@ -15,7 +15,7 @@ MOST_TRIED = 4096
 
 def rates_of_steps(
     rate: float | Schedule, start: int, epochs: int, places: Array, steps_in_epoch: int | None
-) -> Array:
+) -> Array | float:
     """For each epoch from `start` on, the rates of the steps at these places in it.
 
     With no `steps_in_epoch`, each epoch has one rate.

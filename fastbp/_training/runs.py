@@ -24,7 +24,7 @@ class RunState(NamedTuple):
 
     snapshot: Snapshot
     history: History
-    best: Array
+    best: Array | None
     evaluations: int
 
 
@@ -39,7 +39,7 @@ class Run:
     metric: Metric | None = None
     training_data: TrainingData | None = None
     history: History = field(default_factory=History)
-    best: Array = None
+    best: Array | None = None
     """With `patience`, the parameters of the best epoch, on the host."""
     advice: str = ""
     """If it has diverged, what to tell the user."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from fastbp_kernels.aliases import Array
 from fastbp_kernels.backend import on_host
+from fastbp_kernels.engine import Rows
 from fastbp_kernels.formulas.rows import RowwiseLoss
 from fastbp_kernels.graph.plan import Plan
 
@@ -140,7 +141,7 @@ class TrainingData:
         """Whether classes are balanced, which is done among each network's own rows."""
         return isinstance(self._settings[0].class_weight, str)
 
-    def _with_own_classes(self, whole: Dataset) -> Array:
+    def _with_own_classes(self, whole: Dataset) -> Rows:
         """The rows as the network's own loss reads them, so that no `loss=` moves the share."""
         rows = whole.given
         if self._reader.plan.loss is self._plan.loss or not has_classes(self._plan):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastbp_kernels import soap
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.backend import ArrayBackend, on_host
 from fastbp_kernels.engine import Stages, Vectors, coefficient_names
 from fastbp_kernels.formulas.updates import averaging, state_vectors
@@ -60,7 +60,7 @@ class Update:
     _before: Progress
     """What the steps go on from, with this optimizer's kind of state and its clock last."""
     _state_vectors: int
-    _counts: Array
+    _counts: AnyArray
     _mean_weight: float
     _ahead: Array
     """The coefficients of epochs to come, whose batches have these counts and this mean weight."""
@@ -189,7 +189,7 @@ class Update:
                 table[:, :, i] = named[name]
         return table
 
-    def _unaveraged(self, model: Model) -> Array:
+    def _unaveraged(self, model: Model) -> AnyArray:
         """The parameters that the optimizer steps from, while the network holds their average."""
         if self._before.average is None:
             return model.theta

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
 from fastbp_kernels.cpu.codegen import vector_math
 
 INLINED = frozenset({"erf", "exp", "expm1", "sigmoid", "tanh"})
@@ -58,7 +57,7 @@ def definitions(prefix: str, op: str, bits: int) -> list[str]:
     ]
 
 
-def literal(number: Array) -> str:
+def literal(number: np.floating[Any]) -> str:
     """With the fewest digits that give the same number again."""
     if not np.isfinite(number):
         return "NAN" if np.isnan(number) else "INFINITY" if number > 0 else "-INFINITY"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from onnx import TensorProto, helper, numpy_helper
 
 from fastbp_kernels.aliases import Array
@@ -152,7 +153,7 @@ class OnnxOperations(ForwardOperations[Tensor]):
         self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))
         return Tensor(name, max(each.width for each in inputs), any(each.varies for each in inputs))
 
-    def _constant(self, value: Array, dtype: type | None = None) -> Tensor:
+    def _constant(self, value: ArrayLike, dtype: type | None = None) -> Tensor:
         name = f"constant{len(self.constants)}"
         array = np.asarray(value, dtype or self._theta.dtype)
         self.constants[name] = numpy_helper.from_array(array, name)

@@ -11,7 +11,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import validate_data
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.backend import on_host
 from fastbp_kernels.engine import Rows
 from fastbp_kernels.formulas.losses import LOSSES, TermwiseLoss
@@ -229,7 +229,7 @@ class BaseMLP(Fitted):
         constants = self._constant_terms(rows.y)
         validation_loss = validation and self._validation_loss(loss, *validation)
         # As in scikit-learn, a warm start that never beats the best score keeps its last weights.
-        best: Array = None
+        best: Array | None = None
         self._start_records(validates=validation is not None)
 
         def after_epoch(history: History) -> bool:
@@ -351,24 +351,24 @@ class BaseMLP(Fitted):
     def _score(self, outputs: Array, y: Array, weights: Array) -> float:
         raise NotImplementedError
 
-    def _is_known(self, y: Array) -> Array:
+    def _is_known(self, y: Array) -> Array | np.bool:
         return np.True_
 
-    def _row_weights(self, y: Array, sample_weight: Array) -> Array:
+    def _row_weights(self, y: Array, sample_weight: Array | None) -> Array | None:
         return sample_weight
 
-    def _strata(self, targets: Array) -> Array:
+    def _strata(self, targets: Array) -> Array | None:
         return None
 
     def _loss_divisor(self) -> int:
         return 1
 
-    def _constant_terms(self, targets: Array) -> Array:
+    def _constant_terms(self, targets: Array) -> Array | None:
         """What each row adds to the reported loss, whatever is predicted for it."""
         return None
 
 
-def checked_weights(sample_weight: Any, X: Array) -> Array:
+def checked_weights(sample_weight: Any, X: AnyArray) -> AnyArray:
     if sample_weight is None:
         return None
     if np.isscalar(sample_weight):

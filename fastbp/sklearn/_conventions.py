@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.optimize
 
-from fastbp_kernels.aliases import Array, DType
+from fastbp_kernels.aliases import AnyArray, Array, DType
 from fastbp_kernels.engine import Stages
 from fastbp_kernels.formulas import Namespace, Quantity
 from fastbp_kernels.formulas.activations import IDENTITY, SIGMOID, ActivationFormula
@@ -48,7 +48,7 @@ def conventional_loss(loss: TermwiseLoss, output: ActivationFormula, dtype: DTyp
     return replace(loss, terms=clipped) if is_log_loss else loss
 
 
-def batch_mean(terms: Array, weights: Array, order: Array, batch: int) -> float:
+def batch_mean(terms: AnyArray, weights: AnyArray, order: AnyArray, batch: int) -> float:
     """As scikit-learn averages an epoch's loss: by weight within a batch, and by rows between."""
     if terms is None or weights is None:
         return 0.0 if terms is None else float(terms.mean())
@@ -97,7 +97,7 @@ class Batching:
     ) -> None:
         self.order, self.size = np.arange(count), size
         self._weights, self._random = weights, random
-        self._batch_weights: Array = None
+        self._batch_weights: Array | None = None
 
     def next_order(self) -> Array:
         assert self._random is not None
@@ -148,7 +148,7 @@ class Solver(Optimizer):
             return self.given._rule()
         return (ADAM if self.adam else MOMENTUM,)
 
-    def _coefficients(self, rate: Array, steps: Batches) -> dict[str, Array]:
+    def _coefficients(self, rate: Array | float, steps: Batches) -> dict[str, Array | float]:
         batching = self.batching
         weights = batching.batch_weights(steps) if batching else steps.counts * steps.mean_weight
         # A batch that weighs nothing gets no penalty either.

@@ -14,7 +14,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import type_of_target, unique_labels
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 
 from .. import CrossEntropy
 from .._adapting import LossLike, by_label, unmasked
@@ -85,7 +85,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
 
         return self._guarded(fit)
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: Any) -> AnyArray:
         """The most likely label of each row.
 
         Parameters
@@ -183,7 +183,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         is_plain = y.ndim == 1 and y.dtype == self.classes_.dtype
         return is_plain and set(y.tolist()) <= set(self.classes_.tolist())
 
-    def _labels(self, outputs: Array) -> Array:
+    def _labels(self, outputs: Array) -> AnyArray:
         binarizer = self._label_binarizer
         if binarizer.y_type_ == "multiclass" and outputs.shape[1] > 1:
             return binarizer.classes_[outputs.argmax(axis=1)]  # Its own method is slow on a row.
@@ -191,14 +191,14 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
             return binarizer.classes_[(outputs[:, 0] > 0.5).astype(int)]
         return binarizer.inverse_transform(outputs[:, 0] if outputs.shape[1] == 1 else outputs)
 
-    def _is_known(self, y: Array) -> Array:
+    def _is_known(self, y: Array) -> Array | np.bool:
         is_multilabel = self._label_binarizer.y_type_.startswith("multilabel")
         return np.True_ if is_multilabel else np.isin(np.ravel(y), self.classes_)
 
     def _score(self, outputs: Array, y: Array, weights: Array) -> float:
         return float(accuracy_score(y, self._labels(outputs), sample_weight=weights))
 
-    def _row_weights(self, y: Array, sample_weight: Array) -> Array:
+    def _row_weights(self, y: Array, sample_weight: Array | None) -> AnyArray:
         if self.class_weight is None:
             return sample_weight
         if self._label_binarizer.y_type_.startswith("multilabel"):
@@ -209,7 +209,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         )
         return sample_weight * by_class[np.searchsorted(self.classes_, y)]
 
-    def _strata(self, targets: Array) -> Array:
+    def _strata(self, targets: Array) -> Array | None:
         if self.n_outputs_ == 1:
             return targets
         if targets.ndim > 1:
@@ -297,7 +297,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
     def _loss_divisor(self) -> int:
         return self.n_outputs_ if self.loss == "squared_error" else 1
 
-    def _constant_terms(self, targets: Array) -> Array:
+    def _constant_terms(self, targets: Array) -> Array | None:
         """scikit-learn reports half the Poisson deviance."""
         y = targets.reshape(len(targets), -1)
         return (xlogy(y, y, dtype=np.float64) - y).sum(axis=1) if self.loss == "poisson" else None
@@ -307,5 +307,5 @@ def _without_lone_column(y: Array) -> Array:
     return column_or_1d(y, warn=True) if y.ndim == 2 and y.shape[1] == 1 else y
 
 
-def _dense(y: Array) -> Array:
+def _dense(y: AnyArray) -> AnyArray:
     return y.toarray() if scipy.sparse.issparse(y) else y

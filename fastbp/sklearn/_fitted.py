@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 
 from .. import Network
 from .._adapting import unmasked
@@ -53,7 +53,7 @@ class Fitted(Settings, BaseEstimator):  # type: ignore[misc]
         ndarray of shape (n_samples, n_units)
         """
 
-        def compute(network: Network, X: Array) -> Array:
+        def compute(network: Network, X: Array) -> AnyArray:
             count = len(network.layers) - 2
             if not -count <= layer < count:
                 raise ValueError(f"layer must be one of the {count} hidden layers, got {layer}")

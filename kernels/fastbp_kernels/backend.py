@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .aliases import Array, DType
+from .aliases import AnyArray, Array, DType
 from .formulas import Formula, Namespace, on_numpy
 from .formulas.tracing import expression_of
 from .graph.plan import Plan
@@ -18,7 +18,7 @@ from .sparse import SparseRows
 NO_CONTEXT = nullcontext()
 
 
-def on_host(array: Array) -> Array:
+def on_host(array: AnyArray) -> AnyArray:
     """A copy of an array that is on a card, and any other as it is."""
     return array.get() if hasattr(array, "__cuda_array_interface__") else array
 
@@ -59,16 +59,16 @@ class ArrayBackend(ABC):
     def matmul(self, a: Array, b: Array, out: Array | None = None) -> Array:
         return np.matmul(a, b, out=out)
 
-    def exact_matmul(self, a: Array, b: Array) -> Array:
+    def exact_matmul(self, a: Array, b: Array) -> AnyArray:
         """In full precision, whatever `matmul` has."""
         return np.matmul(a, b)
 
-    def column_sums(self, D: Array) -> Array:
+    def column_sums(self, D: Array) -> AnyArray:
         return D.sum(axis=0, dtype=np.float64).astype(D.dtype)
 
     def sparse_product(
         self, rows: Array, columns: Array, values: Array, B: Array, height: int
-    ) -> Array:
+    ) -> AnyArray:
         """S B, for the S of `height` rows that has these entries. Repeated ones add up."""
         from scipy import sparse  # Whoever has a sparse matrix has imported it already.
 
@@ -85,7 +85,7 @@ class ArrayBackend(ABC):
         """`array` where this backend computes, contiguous and in `dtype`."""
         return np.ascontiguousarray(array, dtype)
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> AnyArray:
         """A new array that needs no `aligned` copy."""
         return self.xp.empty(shape, dtype)
 
@@ -114,7 +114,7 @@ class ArrayBackend(ABC):
         """A row for each of X's, living where X does."""
         return np.empty((len(X), width), dtype)
 
-    def to_host(self, array: Array) -> Array:
+    def to_host(self, array: AnyArray) -> AnyArray:
         return array
 
     def beside(self, original: Array, result: Array) -> Array:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from . import soap
-from .aliases import Array
+from .aliases import AnyArray, Array, Scalar
 from .backend import ArrayBackend
 from .formulas import Namespace
 from .formulas.updates import PENALTY, Stage, rotates
@@ -36,7 +36,7 @@ FEWEST_IN_CHUNK = 256
 
 Stages: TypeAlias = tuple[Stage, ...]
 
-Bound: TypeAlias = Callable[..., tuple[Array, Array]]
+Bound: TypeAlias = Callable[..., tuple[Array, Scalar]]
 """A method of an engine, which has worked out beforehand what it can for one kind of arrays."""
 
 
@@ -52,12 +52,12 @@ class Rows(NamedTuple):
     Every array has a row for each observation, and any but X may be None.
     """
 
-    X: Array
-    y: Array = None
+    X: AnyArray
+    y: AnyArray = None
     """Targets, or one column of class labels."""
-    weights: Array = None
+    weights: AnyArray = None
     """One column of sample weights."""
-    mask: Array = None
+    mask: AnyArray = None
     """Like y, and zero where a target is unknown."""
 
     @property
@@ -69,10 +69,10 @@ class Rows(NamedTuple):
         y_width = 0 if self.y is None else self.y.shape[1]
         return Observed(y_width, self.weights is not None, self.mask is not None)
 
-    def map(self, function: Callable[[Array], Array]) -> "Rows":
+    def map(self, function: Callable[[AnyArray], Any]) -> "Rows":
         return Rows(*[None if array is None else function(array) for array in self])
 
-    def refilled(self, arrays: Iterable[Array]) -> "Rows":
+    def refilled(self, arrays: Iterable[AnyArray]) -> "Rows":
         """With others in the places of `self.arrays`."""
         others = iter(arrays)
         return self.map(lambda _: next(others))
@@ -134,7 +134,7 @@ class Training:
     batch_size: int
     table: Array
     """On the host, the coefficients of each step of each epoch."""
-    indices: Array = None
+    indices: Array | None = None
     """The rows to train on, in order. By default, all of them."""
     seeds: Sequence[int] = ()
     """For each epoch, the seed of a shuffle of those rows. With none they are not shuffled."""
@@ -168,15 +168,15 @@ def spans(count: int, size: int) -> Iterable[slice]:
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
-def nan_unless_finite(xp: Namespace, array: Array) -> Array:
+def nan_unless_finite(xp: Namespace, array: Array) -> Scalar:
     return xp.where(xp.isfinite(array).all(), 0.0, np.nan)
 
 
-def row_count(rows: Rows, indices: Array) -> int:
+def row_count(rows: Rows, indices: Array | None) -> int:
     return len(rows.X if indices is None else indices)
 
 
-def plain_coefficients(engine: "Engine", scale: float, l2: float = 0.0) -> Array:
+def plain_coefficients(engine: "Engine", scale: float, l2: float = 0.0) -> AnyArray:
     """For `Engine.sums`, which then returns Σ s L as the cost, and for the penalty."""
     return engine.xp.array((scale, 1, 0, 0, l2, 1), engine.plan.dtype)
 
@@ -192,7 +192,7 @@ class Engine(ABC):
     def __init__(self, plan: Plan, backend: ArrayBackend) -> None:
         self.plan, self.backend, self.xp = plan, backend, backend.xp
 
-    def predict(self, theta: Array, X: Array) -> tuple[Array, Array]:
+    def predict(self, theta: Array, X: AnyArray) -> tuple[Array, Scalar]:
         """What the plan's query asks for, and 0 or NaN."""
         out = self.backend.empty_beside(X, self.plan.prediction_width, self.plan.dtype)
         if 0 < len(X) <= self.chunk_rows and self._reads(X):
@@ -200,7 +200,7 @@ class Engine(ABC):
         chunks = self._chunks(Rows(X), out)
         return out, sum(self._predict(theta, rows.X, part) for _, rows, part in chunks)
 
-    def bound_predict(self, X: Array) -> Bound:
+    def bound_predict(self, X: AnyArray) -> Bound:
         """`predict`, for any X of this one's dtype, shape and strides."""
         return self.predict
 
@@ -214,7 +214,7 @@ class Engine(ABC):
         rows: Rows,
         scale: float,
         l2: float,
-        dX: Array = None,
+        dX: Array | None = None,
         sums: Bound | None = None,
     ) -> tuple[Array, float]:
         """The flat gradient of J = scale Σ s L + (λ/2) Σ‖W‖², and J. `dX` gets ∂J/∂X.
@@ -227,8 +227,8 @@ class Engine(ABC):
         return gradient, float(total * scale + penalty)
 
     def sums(
-        self, theta: Array, rows: Rows, coefficients: Array, per_row: Array = None
-    ) -> tuple[Array, Array]:
+        self, theta: Array, rows: Rows, coefficients: Array, per_row: Array | None = None
+    ) -> tuple[Array, Scalar]:
         """The rows' share of the gradient, and of the cost.
 
         `per_row` gets ∂J/∂X, or each row's L if the plan is `forward_only`.
@@ -255,7 +255,7 @@ class Engine(ABC):
 
     def update(
         self, stages: Stages, gradient: Array, start: Vectors, to: Vectors, coefficients: Array
-    ) -> Array:
+    ) -> Scalar:
         """Apply the stages once. Returns their share of the cost, or NaN on overflow."""
         to.assign(start)
         self._refresh_if_due(stages, to.state, coefficients)
@@ -310,7 +310,7 @@ class Engine(ABC):
         # Batches of nonzeros are put together on the host.
         return rows.map(self.backend.to_host) if self.plan.sparse else rows
 
-    def shuffled(self, rows: Rows, indices: Array, seed: int) -> Array:
+    def shuffled(self, rows: Rows, indices: Array | None, seed: int) -> Array:
         """The indices, or those of all the rows, in the order that the seed decides."""
         order = self.backend.permutation(rows.X if indices is None else indices, seed)
         return order if indices is None else indices[order]
@@ -330,22 +330,22 @@ class Engine(ABC):
         """What the backend makes of the task for a batch of `rows`, or one step's machine code."""
 
     @abstractmethod
-    def _predict(self, theta: Array, X: Array, out: Array) -> Array:
+    def _predict(self, theta: Array, X: AnyArray, out: Array) -> Scalar:
         """Fill `out` for one chunk. Returns 0 or NaN."""
 
     @abstractmethod
     def _gradient(
-        self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array
-    ) -> Array:
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array | None
+    ) -> Scalar:
         """Fill `out`, and any `per_row`, for one chunk. Returns its share of the cost."""
 
     @abstractmethod
     def _apply_stages(
-        self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
-    ) -> Array:
+        self, stages: Stages, gradient: Array, theta: Array, state: AnyArray, coefficients: Array
+    ) -> Scalar:
         """Returns their share of the cost."""
 
-    def _check_finite(self, theta: Array, state: Array) -> Array:
+    def _check_finite(self, theta: Array, state: Array) -> Scalar:
         """0, or NaN unless both are finite."""
         return nan_unless_finite(self.xp, theta) + nan_unless_finite(self.xp, state)
 
@@ -364,9 +364,9 @@ class Engine(ABC):
         self,
         trainings: Sequence[Training],
         rows: Rows,
-        orders: Sequence[Array],
+        orders: Sequence[Array | None],
         tables: Sequence[Array],
-    ) -> Sequence[Array]:
+    ) -> Sequence[Scalar]:
         """One epoch of each network. Returns their costs."""
         costs = []
         for training, order, table in zip(trainings, orders, tables, strict=True):
@@ -377,7 +377,7 @@ class Engine(ABC):
                 costs.append(sum(self._steps(training, p, None, table[own]) for p, own in pieces))
         return costs
 
-    def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
+    def _steps(self, training: Training, rows: Rows, order: Array | None, table: Array) -> Scalar:
         """One step for each row of `table`, over the rows in `order`, or over all."""
         (theta, state), total = training.working, 0.0
         batches = spans(row_count(rows, order), training.batch_size)
@@ -390,7 +390,7 @@ class Engine(ABC):
         return total
 
     def _copied_pieces(
-        self, rows: Rows, order: Array, batch_size: int
+        self, rows: Rows, order: Array | None, batch_size: int
     ) -> Iterator[tuple[Rows, slice]]:
         """Of rows that cannot be read where they are: whole batches, and which steps those are."""
         steps, count = max(1, self._rows_at_once(rows.X) // batch_size), row_count(rows, order)
@@ -400,12 +400,12 @@ class Engine(ABC):
                 slice(i * steps, (i + 1) * steps),
             )
 
-    def _chunks(self, rows: Rows, out: Array = None) -> Iterator[tuple[slice, Rows, Array]]:
+    def _chunks(self, rows: Rows, out: AnyArray = None) -> Iterator[tuple[slice, Rows, AnyArray]]:
         """Each chunk's place, its rows, and its part of `out`."""
         for span in spans(len(rows.X), self._rows_at_once(rows.X)):
             yield span, rows.select(span), None if out is None else out[span]
 
-    def _rows_at_once(self, X: Array) -> int:
+    def _rows_at_once(self, X: AnyArray) -> int:
         if self._reads(X):
             return self.chunk_rows
         if isinstance(X, SparseRows):  # It may be so wide that even a few dense rows are large.

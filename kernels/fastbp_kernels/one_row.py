@@ -314,7 +314,7 @@ class RowOperations(Operations[Buffer]):
 
     def _constant(self, values: Array) -> Buffer:
         """Equal arrays are stored once."""
-        key = hashlib.sha256(flat := values.ravel()).digest(), values.dtype
+        key = hashlib.sha256((flat := values.ravel()).data).digest(), values.dtype
         if key not in self._constants:
             self._constants[key] = self.define(flat)
         return Buffer(self._constants[key], values.dtype, values.size)

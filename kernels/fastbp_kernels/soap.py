@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .aliases import Array
+from .aliases import AnyArray, Array
 from .formulas.updates import DIRECTION, GRADIENT, STATE, Stage
 from .graph.plan import Plan
 from .graph.slots import Slot
@@ -175,7 +175,7 @@ class ArrayMatrices:
     """`Matrices` on NumPy's or CuPy's arrays."""
 
     def __init__(
-        self, xp: Any, matmul: Callable[..., Array], gradient: Array, state: Array
+        self, xp: Any, matmul: Callable[..., Array], gradient: AnyArray, state: Array
     ) -> None:
         self._xp, self._matmul, self._gradient, self._state = xp, matmul, gradient, state
 
@@ -183,7 +183,7 @@ class ArrayMatrices:
         flat = self._gradient if vector == GRADIENT else self._state[vector - STATE :].reshape(-1)
         return flat[start : start + rows * columns].reshape(rows, columns)
 
-    def join(self, parts: Sequence[Array]) -> Array:
+    def join(self, parts: Sequence[Array]) -> AnyArray:
         return self._xp.concatenate(parts, axis=1)
 
     def split(self, whole: Array, parts: Sequence[Array]) -> None:
@@ -195,7 +195,7 @@ class ArrayMatrices:
     def scale(self, matrix: Array, factor: Array) -> None:
         matrix *= factor
 
-    def product(self, A: Array, B: Array, added_to: Array = None) -> Array:
+    def product(self, A: Array, B: Array, added_to: Array | None = None) -> Array:
         if added_to is None:
             return self._matmul(A, B)
         added_to += self._matmul(A, B)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .aliases import Array, DType
+from .aliases import AnyArray, Array, DType
 from .formulas import Namespace
 
 
@@ -65,7 +65,7 @@ class SparseRows:
             np.add.at(dense.ravel(), places, np.where(inside, values, np.nan))
             return np.asarray(dense, dtype)
 
-    def entries(self) -> tuple[Array, Array, Array]:
+    def entries(self) -> tuple[AnyArray, AnyArray, AnyArray]:
         """The row, column and value of each nonzero, as arrays of the `array_module`."""
         counts = self.stops - self.starts
         rows = np.repeat(np.arange(len(counts)), counts)

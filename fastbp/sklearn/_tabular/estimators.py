@@ -12,7 +12,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.engine import spans
 
 from ... import _arguments
@@ -204,7 +204,7 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
             results.append(mean if len(classes) > 1 else np.ones((len(mean), 1)))
         return results[0] if len(results) == 1 else results
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: Any) -> AnyArray:
         """The likeliest class.
 
         Parameters

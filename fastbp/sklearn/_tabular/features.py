@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.engine import spans
 
 from .reader import Table
@@ -179,7 +179,7 @@ def _fit_target_means(
     return lookups, held_out
 
 
-def _shrunk_means(categories: int, codes: Array, target: Array, weights: Array) -> Array:
+def _shrunk_means(categories: int, codes: Array, target: Array, weights: Array) -> AnyArray:
     """Each category's mean, shrunk towards the overall mean by empirical Bayes.
 
     This is what scikit-learn's `TargetEncoder` gives, except that that takes no weights.
@@ -197,7 +197,7 @@ def _shrunk_means(categories: int, codes: Array, target: Array, weights: Array) 
     return overall + (means - overall) * evidence / np.where(both > 0, both, 1)
 
 
-def _importances(X: Array, targets: Array, weights: Array, random: np.random.Generator) -> Array:
+def _importances(X: Array, targets: Array, weights: Array, random: np.random.Generator) -> AnyArray:
     from sklearn.ensemble import ExtraTreesRegressor  # It is slow to import, and only fit needs it.
 
     tried, seed = min(64, (X.shape[1] + 1) // 2), int(random.integers(2**31))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 
 from ... import AdamW, Ensemble, Loss, Network, Scaled
 from ...schedules import Cosine, WarmUp
@@ -197,7 +197,7 @@ class Recipe:
         pairs = zip(ensemble.members, folds, strict=True)
         return np.concatenate([member.predict(self.X[fold]) for member, fold in pairs], dtype=float)
 
-    def _votes(self, predictions: Array, rows: Array) -> Array:
+    def _votes(self, predictions: Array, rows: Array) -> AnyArray:
         """Each style's share, by greedy selection (Caruana et al. 2004) from one vote for each."""
         y, weights = self.y[rows], self.weights[rows]
 

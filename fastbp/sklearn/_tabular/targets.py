@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_array
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 
 from ..._adapting import unmasked
 from .amounts import PLAIN, NumberFormat
@@ -73,7 +73,7 @@ def far_rows(y: Array, rows: Array) -> Iterator[str]:
                 )
 
 
-def labels(y: Any) -> Array:
+def labels(y: Any) -> AnyArray:
     y = unmasked("y", y)
     if hasattr(y, "iloc"):  # pandas would turn nullable labels into floats.
         y = y.to_numpy(object, na_value=np.nan)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from fastbp_kernels.aliases import Array
+from fastbp_kernels.aliases import AnyArray, Array
 
 from .kinds import FEW_VALUES
 from .reader import Table, row_numbers
@@ -98,7 +98,7 @@ class TrainingRows(NamedTuple):
 
 def _recurs_by_chance(
     table: Table, y: Array, same_X: Array, same_y: Array, same_row: Array
-) -> Array:
+) -> AnyArray:
     """Whether each row's X also comes with another y, and its y could easily recur.
 
     That shows in its coming with another X, or in its X's having the next value on y's scale. If X

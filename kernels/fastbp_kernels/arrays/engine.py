@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..aliases import Array
+from ..aliases import AnyArray, Array, Scalar
 from ..backend import ArrayBackend
 from ..engine import (
     GRADIENT_COEFFICIENTS,
@@ -62,21 +62,20 @@ class ArrayEngine(Engine):
 
     @np.errstate(all="ignore")
     def _apply_stages(
-        self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
-    ) -> Array:
+        self, stages: Stages, gradient: Array, theta: Array, state: AnyArray, coefficients: Array
+    ) -> Scalar:
         vectors, total = [gradient, theta, *(() if state is None else state)], 0.0
         numbers = dict(zip(coefficient_names(stages), coefficients, strict=False))
         for stage in stages:
+            own = [numbers[name] for name in stage.coefficients]
             if stage.on_matrices:
                 ops = ArrayMatrices(self.xp, self.backend.exact_matmul, gradient, state)
-                stage.formula(ops, self.plan, *map(numbers.get, stage.coefficients))
+                stage.formula(ops, self.plan, *own)
                 continue
             for span in self.plan.ranges(stage):
                 part = None, slice(span.start, span.stop)
                 operands = [vectors[i][part] for i in stage.reads]
-                results = self.backend.apply(
-                    stage.formula, *operands, *map(numbers.get, stage.coefficients)
-                )
+                results = self.backend.apply(stage.formula, *operands, *own)
                 for i, result in zip(stage.writes, results, strict=False):
                     vectors[i][part] = result
                 if stage.summed:
@@ -85,7 +84,7 @@ class ArrayEngine(Engine):
 
     # Overflow is how a sigmoid saturates, and NaN is how bad input is reported: neither warns.
     @np.errstate(all="ignore")
-    def _predict(self, theta: Array, X: Array, out: Array) -> Array:
+    def _predict(self, theta: Array, X: AnyArray, out: Array) -> Scalar:
         ops = self._operations(theta, Rows(X))
         A = ops.run(tasks.prediction(self.plan), self.plan.slots)["out"]
         out[:] = self.backend.beside(out, A)
@@ -93,8 +92,8 @@ class ArrayEngine(Engine):
 
     @np.errstate(all="ignore")
     def _gradient(
-        self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array
-    ) -> Array:
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array | None
+    ) -> Scalar:
         graph = tasks.gradient(self.plan, rows.observed, per_row is not None)
         ops = self._operations(theta, rows, coefficients, out)
         results = ops.run(graph, self.plan.slots)
@@ -108,7 +107,7 @@ class ArrayEngine(Engine):
         plan, levels = self.plan, self._levels
         return ArrayOperations(self.backend, theta, rows, *others, plan=plan, levels=levels)
 
-    def _check_rows(self, X: Array) -> Array:
+    def _check_rows(self, X: AnyArray) -> Scalar:
         """The lookup has looked at a sparse X already."""
         return 0.0 if self.plan.sparse else nan_unless_finite(self.xp, X)
 

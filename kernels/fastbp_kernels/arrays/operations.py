@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from ..aliases import Array
+from ..aliases import AnyArray, Array, Scalar
 from ..backend import ArrayBackend
 from ..engine import GRADIENT_COEFFICIENTS, Rows, nan_unless_finite
 from ..forks import cached_property
@@ -36,8 +36,8 @@ class ArrayOperations(Operations[Array]):
         backend: ArrayBackend,
         theta: Array,
         rows: Rows,
-        coefficients: Array = None,
-        gradient: Array = None,
+        coefficients: AnyArray = None,
+        gradient: Array | None = None,
         *,
         plan: Plan | None = None,
         levels: Mapping[Grid, Levels] | None = None,
@@ -51,7 +51,7 @@ class ArrayOperations(Operations[Array]):
             X = backend.asarray(self._exact_X, self.dtype)
         self.rows = self.rows._replace(X=X)
         self._theta, self._coefficients, self._gradient = theta, coefficients, gradient
-        self.cost: Array = 0.0
+        self.cost: Scalar = 0.0
 
     def forward(self, A: Array, W: Array, b: Array | None) -> Array:
         Z = self.backend.matmul(A, W.T)
@@ -59,7 +59,7 @@ class ArrayOperations(Operations[Array]):
             Z += b
         return Z
 
-    def exact_forward(self, A: Array, W: Array) -> Array:
+    def exact_forward(self, A: Array, W: Array) -> AnyArray:
         return self.backend.exact_matmul(A, W.T)
 
     def apply(
@@ -82,14 +82,14 @@ class ArrayOperations(Operations[Array]):
         sums = self.backend.column_sums(D) if A is None else self.backend.matmul(D.T, A)
         into[...] = into + sums if adds else sums
 
-    def lookup(self, X: Array, indexing: Indexing, table: Array, b: Array | None) -> Array:
+    def lookup(self, X: Array, indexing: Indexing, table: Array, b: Array | None) -> AnyArray:
         if isinstance(indexing, Nonzeros):
             rows, columns, values = self._nonzeros
             self.cost = self.cost + nan_unless_finite(self.xp, values)
             return self.backend.sparse_product(rows, columns, values, table.T, len(X)) + b
         selected = self._weighted_indices(X, indexing)
         self.cost = self.cost + nan_unless_finite(self.xp, selected[0][1])
-        total: Array = sum(table[rows] * weights[:, :, None] for rows, weights in selected)
+        total: AnyArray = sum(table[rows] * weights[:, :, None] for rows, weights in selected)
         return total.reshape(len(X), -1)
 
     def scatter(self, X: Array, D: Array, indexing: Indexing, into: Slot, adds: bool) -> None:
@@ -134,36 +134,36 @@ class ArrayOperations(Operations[Array]):
         edges = pairwise(accumulate(widths, initial=0))
         return [self.backend.asarray(whole[:, start:stop], self.dtype) for start, stop in edges]
 
-    def join(self, parts: Sequence[Array]) -> Array:
+    def join(self, parts: Sequence[Array]) -> AnyArray:
         edges = list(accumulate((part.shape[1] for part in parts), initial=0))
         whole = self.xp.empty((len(self.rows.X), edges[-1]), self.dtype)
         for part, (start, stop) in zip(parts, pairwise(edges), strict=True):
             whole[:, start:stop] = part
         return whole
 
-    def read(self, name: str, width: int) -> Array:
+    def read(self, name: str, width: int) -> AnyArray:
         if name == "places":
             return self.xp.arange(len(self.rows.X), dtype=self.dtype)[:, None]
         return getattr(self.rows, name)
 
-    def basis(self, unit: int | None, width: int) -> Array:
+    def basis(self, unit: int | None, width: int) -> AnyArray:
         rows = self.xp.zeros((len(self.rows.X), width), self.dtype)
         if unit is not None:
             rows[:, unit] = 1
         return rows
 
-    def count(self, first: float, width: int) -> Array:
+    def count(self, first: float, width: int) -> AnyArray:
         if width == 1:
             return self.dtype.type(first)
         return self.xp.arange(first, first + width, dtype=self.dtype)
 
-    def coefficient(self, name: str) -> Array:
+    def coefficient(self, name: str) -> AnyArray:
         return self._coefficients[GRADIENT_COEFFICIENTS.index(name)]
 
-    def parameter(self, slot: Slot) -> Array:
+    def parameter(self, slot: Slot) -> AnyArray:
         return slot.view(self._theta)
 
-    def gradient(self, slot: Slot) -> Array:
+    def gradient(self, slot: Slot) -> AnyArray:
         return slot.view(self._gradient)
 
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ..aliases import Array
+from ..aliases import AnyArray, Array, Scalar
 from ..arrays.engine import ArrayEngine
 from ..backend import ArrayBackend
 from ..engine import (
@@ -199,7 +199,7 @@ class CpuEngine(ArrayEngine):
         return cost + self._check_finite(*to) if start is to else cost
 
     def _apply_stages(
-        self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
+        self, stages: Stages, gradient: Array, theta: Array, state: AnyArray, coefficients: Array
     ) -> float:
         arrays = {"gradient": gradient, "theta": theta, "coefficients": coefficients}
         arrays["state"] = theta if state is None else state
@@ -219,13 +219,13 @@ class CpuEngine(ArrayEngine):
         )
         return program.run(self._spares, 1, 1, arrays)
 
-    def bound_predict(self, X: Array) -> Bound:
+    def bound_predict(self, X: AnyArray) -> Bound:
         if not self._has_one_program(Rows(X)):
             return self.predict
         run, spares, count = self._prediction_program(X).run, self._spares, len(X)
         shape, dtype = (count, self.plan.prediction_width), self.plan.dtype
 
-        def predict(theta: Array, X: Array) -> tuple[Array, float]:
+        def predict(theta: Array, X: AnyArray) -> tuple[Array, float]:
             out = np.empty(shape, dtype)
             return out, run(spares, count, count, {"theta": theta, "X": X, "out": out})
 
@@ -237,7 +237,7 @@ class CpuEngine(ArrayEngine):
         program = self._gradient_program(rows, has_per_row)
 
         def sums(
-            theta: Array, rows: Rows, coefficients: Array, per_row: Array
+            theta: Array, rows: Rows, coefficients: Array, per_row: Array | None
         ) -> tuple[Array, float]:
             out = np.empty(len(theta), theta.dtype)
             call = self._gradient_call(program, theta, rows, coefficients, out, per_row)
@@ -251,12 +251,12 @@ class CpuEngine(ArrayEngine):
         is_plain = all(type(array) is np.ndarray for array in rows.arrays) and self._reads_all(rows)
         return is_plain and 0 < count <= self.chunk_rows and count < self._sampled_rows
 
-    def _predict(self, theta: Array, X: Array, out: Array) -> float:
+    def _predict(self, theta: Array, X: AnyArray, out: Array) -> float:
         X = self._readable(X)
         arrays = {"theta": theta, "X": X, "out": out} | (_nonzeros(X) if self.plan.sparse else {})
         return self._prediction_program(X).run(self._spares, len(X), len(X), arrays)
 
-    def _prediction_program(self, X: Array) -> Program:
+    def _prediction_program(self, X: AnyArray) -> Program:
         key = "predict", *self._forms(Rows(X), len(X))
         return self._programs.get(key) or self._remember(
             key,
@@ -266,13 +266,13 @@ class CpuEngine(ArrayEngine):
         )
 
     def _gradient(
-        self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array | None
     ) -> float:
         rows = rows.map(self._readable)
         program = self._gradient_program(rows, per_row is not None)
         return Program.run(*self._gradient_call(program, theta, rows, coefficients, out, per_row))
 
-    def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
+    def _steps(self, training: Training, rows: Rows, order: Array | None, table: Array) -> Scalar:
         if training.batch_size > self._rows_at_once(rows.X):
             return super()._steps(training, rows, order, table)
         if not rotates(training.stages):
@@ -305,7 +305,7 @@ class CpuEngine(ArrayEngine):
         rows: Rows,
         coefficients: Array,
         out: Array,
-        per_row: Array,
+        per_row: Array | None,
     ) -> ProgramCall:
         count = len(rows.X)
         arrays = self._arrays(
@@ -317,7 +317,7 @@ class CpuEngine(ArrayEngine):
         return program, self._spares, count, count, arrays
 
     def _steps_call(
-        self, training: Training, rows: Rows, order: Array, table: Array
+        self, training: Training, rows: Rows, order: Array | None, table: Array
     ) -> ProgramCall:
         rows, count, batch = rows.map(self._readable), row_count(rows, order), training.batch_size
         stages, shuffled = training.stages, order is not None
@@ -356,7 +356,7 @@ class CpuEngine(ArrayEngine):
         is_plain = isinstance(array, np.ndarray) or (self.plan.sparse and type(array) is SparseRows)
         return is_plain and array.dtype in self._readable_dtypes
 
-    def _arrays(self, rows: Rows, batch: int, **others: Array) -> dict[str, Array]:
+    def _arrays(self, rows: Rows, batch: int, **others: AnyArray) -> dict[str, AnyArray]:
         """A program's arguments."""
         others["X"], others["y"], others["weights"], others["mask"] = rows
         if self.plan.sparse:
@@ -385,7 +385,7 @@ class CpuEngine(ArrayEngine):
             return math.inf
         return max(32, SAMPLED_WORK / (n_in * n_out))
 
-    def _entering(self, X: Array, batch: int) -> Source:
+    def _entering(self, X: AnyArray, batch: int) -> Source:
         """A sample of a large X tells whether to skip its zeros."""
         plan = self.plan
         if len(X) < self._sampled_rows or not self._sharing(tasks.prediction(plan), batch).packs:
@@ -408,7 +408,7 @@ class CpuEngine(ArrayEngine):
         self._programs[key] = program = record(self.target, self.plan, *details)
         return program
 
-    def _readable(self, array: Array) -> Array:
+    def _readable(self, array: AnyArray) -> AnyArray:
         if self.plan.sparse and type(array) is SparseRows:
             return array
         array = np.asarray(array)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..aliases import Array, DType
+from ..aliases import AnyArray, Array, DType
 from ..arrays.engine import ArrayEngine
 from ..arrays.operations import compute
 from ..backend import ArrayBackend
@@ -41,13 +41,13 @@ class CudaBackend(ArrayBackend):
         self.card.leave_queued()
         return compute(self, operation, operands)
 
-    def permutation(self, items: Array, seed: int) -> Array:
+    def permutation(self, items: Array, seed: int) -> AnyArray:
         """By sorting hashes, which never tie, so that the card and the host give one order."""
         xp = self.xp if self.holds(items) else np
         low, high = np.random.SeedSequence(seed).generate_state(2)
         return xp.argsort(scramble(scramble(xp.arange(len(items), dtype=np.uint32) ^ low) + high))
 
-    def column_sums(self, D: Array) -> Array:
+    def column_sums(self, D: Array) -> AnyArray:
         # This is a product, since CuPy's own sums are tuned for the contiguous axis.
         return self.matmul(self.xp.ones((1, len(D)), D.dtype), D)[0]
 
@@ -57,13 +57,13 @@ class CudaBackend(ArrayBackend):
         self.card.multiply(a, b, out, self.precision)
         return out
 
-    def exact_matmul(self, a: Array, b: Array) -> Array:
+    def exact_matmul(self, a: Array, b: Array) -> AnyArray:
         self.card.multiply(a, b, out := self.xp.empty((len(a), b.shape[1]), a.dtype), "full")
         return out
 
     def sparse_product(
         self, rows: Array, columns: Array, values: Array, B: Array, height: int
-    ) -> Array:
+    ) -> AnyArray:
         """Computed by atomic additions that are all exact, so that their order changes no bit.
 
         CuPy's cuSPARSE would need a column-major copy of B, and cannot be recorded in a graph.
@@ -82,13 +82,13 @@ class CudaBackend(ArrayBackend):
     def apply(self, formula: Formula, *operands: Array) -> tuple[Array, ...]:
         return elementwise.run(self.card, expression_of(formula, len(operands)), operands)
 
-    def asarray(self, array: Array, dtype: DType) -> Array:
+    def asarray(self, array: Array, dtype: DType) -> AnyArray:
         if not self.holds(array):
             # CuPy reads pinned memory in place, and its owner is free to change it afterwards.
             return self.xp.asarray(super().asarray(array, dtype), blocking=True)
         return self.xp.ascontiguousarray(array, dtype)
 
-    def adopt(self, argument: str, device_array: Any) -> Array:
+    def adopt(self, argument: str, device_array: Any) -> AnyArray:
         if (index := device_array.__dlpack_device__()[1]) != self.card.index:
             raise ValueError(f"{argument} must be on GPU {self.card.index}, got one on GPU {index}")
         if self.holds(device_array):
@@ -98,13 +98,13 @@ class CudaBackend(ArrayBackend):
     def holds(self, array: object) -> bool:
         return isinstance(array, self.xp.ndarray)
 
-    def to_host(self, array: Array) -> Array:
+    def to_host(self, array: AnyArray) -> AnyArray:
         return array.get() if self.holds(array) else array
 
-    def empty_beside(self, X: Array, width: int, dtype: DType) -> Array:
+    def empty_beside(self, X: Array, width: int, dtype: DType) -> AnyArray:
         return self.module_of(X).empty((len(X), width), dtype)
 
-    def beside(self, original: Array, result: Array) -> Array:
+    def beside(self, original: Array, result: Array) -> AnyArray:
         return self.to_host(result) if self.module_of(original) is np else self.xp.asarray(result)
 
     def active(self) -> AbstractContextManager[None]:

@@ -18,7 +18,7 @@ import cupyx
 import numpy as np
 from cupy import _core, cuda
 
-from ..aliases import Array
+from ..aliases import AnyArray, Array
 from .codegen.compiler import GpuTarget
 
 # No process-wide setting can lower the precision of a pedantic product.
@@ -189,7 +189,7 @@ class Card:
         if call := _current_call.get():
             call.waits = False
 
-    def borrow(self, foreign: Any) -> Array:
+    def borrow(self, foreign: Any) -> AnyArray:
         """A view of another library's array, which lives until the work of this call is done.
 
         That library knows nothing of our stream, and would reuse the memory at once.
@@ -240,7 +240,7 @@ class Card:
         one, zero = np.ones(1, out.dtype), np.zeros(1, out.dtype)
 
         # cuBLAS is column-major, so it is asked for outᵀ = bᵀ aᵀ.
-        def operand(matrix: Array) -> tuple[Any, ...]:
+        def operand(matrix: AnyArray) -> tuple[Any, ...]:
             if matrix.flags.c_contiguous:
                 return cublas.CUBLAS_OP_N, c_void_p(matrix.data.ptr), kind, matrix.shape[1]
             return cublas.CUBLAS_OP_T, c_void_p(matrix.data.ptr), kind, matrix.shape[0]
@@ -370,7 +370,7 @@ def nccl_sum(ranks: int, identity: Any, rank: int) -> Callable[[Array], None]:
     nccl = importlib.import_module("cupy.cuda.nccl")
     communicator = nccl.NcclCommunicator(ranks, identity, rank)
 
-    def add_up(array: Array) -> None:
+    def add_up(array: AnyArray) -> None:
         kind = nccl.NCCL_FLOAT32 if array.dtype == np.float32 else nccl.NCCL_FLOAT64
         address, stream = array.data.ptr, cuda.get_current_stream().ptr
         communicator.allReduce(address, address, array.size, kind, nccl.NCCL_SUM, stream)

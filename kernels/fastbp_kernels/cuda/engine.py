@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..aliases import Array
+from ..aliases import AnyArray, Array, Scalar
 from ..arrays.engine import ArrayEngine
 from ..backend import ArrayBackend
 from ..engine import FEWEST_IN_CHUNK, Route, Rows, Stages, Training, row_count, spans
@@ -69,7 +69,7 @@ class CudaEngine(ArrayEngine):
             [first, *(kernel.source for kernel in (update.kernels if update else ()))]
         )
 
-    def predict(self, theta: Array, X: Array) -> tuple[Array, Array]:
+    def predict(self, theta: Array, X: AnyArray) -> tuple[Array, Scalar]:
         # A fused kernel needs no chunks.
         if self._reads(X) and len(X) and isinstance(self._predictor(), FusedKernel):
             out = self.xp.empty((len(X), self.plan.prediction_width), self.plan.dtype)
@@ -77,8 +77,8 @@ class CudaEngine(ArrayEngine):
         return super().predict(theta, X)
 
     def sums(
-        self, theta: Array, rows: Rows, coefficients: Array, per_row: Array = None
-    ) -> tuple[Array, Array]:
+        self, theta: Array, rows: Rows, coefficients: Array, per_row: Array | None = None
+    ) -> tuple[Array, Scalar]:
         # A fused kernel needs no chunks, unless more than a column has to be converted for it.
         if self._reads(rows.X) and all(self._reads(a) or a.shape[1] == 1 for a in rows.arrays):
             fused = self._kernels(rows.observed, inputs=per_row is not None).fused
@@ -88,8 +88,8 @@ class CudaEngine(ArrayEngine):
         return super().sums(theta, rows, coefficients, per_row)
 
     def _apply_stages(
-        self, stages: Stages, gradient: Array, theta: Array, state: Array, coefficients: Array
-    ) -> Array:
+        self, stages: Stages, gradient: Array, theta: Array, state: AnyArray, coefficients: Array
+    ) -> Scalar:
         update = routing.fused_update(self.card, self.plan, stages, False)
         if isinstance(update, str):
             return super()._apply_stages(stages, gradient, theta, state, coefficients)
@@ -128,9 +128,9 @@ class CudaEngine(ArrayEngine):
         self,
         trainings: Sequence[Training],
         rows: Rows,
-        orders: Sequence[Array],
+        orders: Sequence[Array | None],
         tables: Sequence[Array],
-    ) -> Sequence[Array]:
+    ) -> Sequence[Scalar]:
         if len(trainings) == 1:
             return super()._steps_of_each(trainings, rows, orders, tables)
         first, cache = trainings[0], self._cache(trainings[0])
@@ -180,14 +180,14 @@ class CudaEngine(ArrayEngine):
         alone = routing.fused_update(card, plan, stages, False) if stages else None
         return CallKernels(None, alone if isinstance(alone, FusedUpdate) else None, reason=fused)
 
-    def _predict(self, theta: Array, X: Array, out: Array) -> Array:
+    def _predict(self, theta: Array, X: AnyArray, out: Array) -> Scalar:
         if isinstance(fused := self._predictor(), str):
             return super()._predict(theta, X, out)
         return fused.run(theta, Rows(self._on_card(X)), out=out).sum()
 
     def _gradient(
-        self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array
-    ) -> Array:
+        self, theta: Array, rows: Rows, coefficients: Array, out: Array, per_row: Array | None
+    ) -> Scalar:
         fused, update, _ = self._kernels(rows.observed, inputs=per_row is not None)
         if not (fused and update):
             return super()._gradient(theta, rows, coefficients, out, per_row)
@@ -196,7 +196,7 @@ class CudaEngine(ArrayEngine):
         update.run(partials, coefficients, totals, theta=theta, gradient=out)
         return totals.sum()
 
-    def _steps(self, training: Training, rows: Rows, order: Array, table: Array) -> Array:
+    def _steps(self, training: Training, rows: Rows, order: Array | None, table: Array) -> Scalar:
         if rotates(training.stages) or not self._replays(rows, training.batch_size):
             return super()._steps(training, rows, order, table)
         steps = functools.partial(self._queue_steps, self._kernels(rows.observed, training.stages))
@@ -209,7 +209,7 @@ class CudaEngine(ArrayEngine):
         return is_small and batch_size <= self._rows_at_once(rows.X)
 
     def _copied_pieces(
-        self, rows: Rows, order: Array, batch_size: int
+        self, rows: Rows, order: Array | None, batch_size: int
     ) -> Iterator[tuple[Rows, slice]]:
         """From the host, each piece sets off while the one before it computes."""
         pieces = super()._copied_pieces(rows, order, batch_size)
@@ -223,7 +223,7 @@ class CudaEngine(ArrayEngine):
 
     def _queue_steps(
         self, kernels: CallKernels, training: Training, rows: Rows, table: Array
-    ) -> Array:
+    ) -> Scalar:
         """Queue the steps that a graph records. Either route uses the fused update if it can."""
         (fused, update, _), (theta, state) = kernels, training.working
         totals = update.new_totals() if update else self.xp.zeros(1, np.float64)
@@ -244,7 +244,7 @@ class CudaEngine(ArrayEngine):
                 )
         return totals.sum()
 
-    def _chunks(self, rows: Rows, out: Array = None) -> Iterator[tuple[slice, Rows, Array]]:
+    def _chunks(self, rows: Rows, out: AnyArray = None) -> Iterator[tuple[slice, Rows, AnyArray]]:
         if self.backend.holds(rows.X):
             yield from super()._chunks(rows, out)
             return
@@ -263,7 +263,7 @@ class CudaEngine(ArrayEngine):
             if part is not None:
                 out[span] = self.backend.beside(out, part)
 
-    def _rows_at_once(self, X: Array) -> int:
+    def _rows_at_once(self, X: AnyArray) -> int:
         if self.backend.holds(X):
             return self.chunk_rows
         if isinstance(X, SparseRows):

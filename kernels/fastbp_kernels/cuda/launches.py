@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ..aliases import Array
+from ..aliases import AnyArray, Array
 from ..engine import Rows, Stages, coefficient_names
 from ..graph.plan import Plan
 from .codegen import compiler, kernels, updates
@@ -75,7 +75,9 @@ class FusedKernel(NamedTuple):
         """The most rows that one launch can take."""
         return MOST_PARTIALS // (self.job.sums + 1) * MOST_TRIPS * self.tuning.tile_rows
 
-    def run(self, theta: Array, rows: Rows, coefficients: Array = None, out: Array = None) -> Array:
+    def run(
+        self, theta: Array, rows: Rows, coefficients: Array | None = None, out: Array | None = None
+    ) -> AnyArray:
         """Queue the kernel on contiguous float32 rows. Returns each program's sums and cost.
 
         With several members, each has an equal share of the rows, one after another.
@@ -120,7 +122,7 @@ class FusedUpdate:
         self._bounds = [end for own in ranges for each in own for end in (each.start, each.stop)]
         self._blocks = plan.size // updates.block_size(summing) + 1
 
-    def new_totals(self, *members: int) -> Array:
+    def new_totals(self, *members: int) -> AnyArray:
         """An array of zeros, to which each call of `run` adds its cost."""
         return self._xp.zeros((*members, self._blocks), np.float64)
 
@@ -131,8 +133,8 @@ class FusedUpdate:
         totals: Array,
         *,
         theta: Array,
-        state: Array = None,
-        gradient: Array = None,
+        state: Array | None = None,
+        gradient: Array | None = None,
     ) -> None:
         """Queue the kernels. If no stage updates theta, the result is stored in `gradient`."""
         xp, size, members = self._xp, self.plan.size, math.prod(theta.shape[:-1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..aliases import Array
+from ..aliases import AnyArray, Array, Scalar
 from ..engine import Rows, Training, Vectors, spans
 from .launches import FusedKernel, FusedUpdate
 from .replay import Replay
@@ -25,16 +25,16 @@ class Stack:
             *(self._xp.empty((members, *vector.shape), vector.dtype) for vector in like.working)
         )
         self._training = Training(
-            stacked, stacked, like.stages, members * like.batch_size, table=None
+            stacked, stacked, like.stages, members * like.batch_size, like.table
         )
 
     def train(
         self,
         trainings: Sequence[Training],
         rows: Rows,
-        orders: Sequence[Array],
+        orders: Sequence[AnyArray],
         tables: Sequence[Array],
-    ) -> Array:
+    ) -> AnyArray:
         """Returns each member's cost, or NaN after overflow. The orders have the same length."""
         xp, stacked, batch = self._xp, self._training, trainings[0].batch_size
         thetas, states = stacked.working
@@ -51,7 +51,7 @@ class Stack:
             training.working.assign(Vectors(thetas[i], states[i]))
         return costs
 
-    def _queue_steps(self, stacked: Training, rows: Rows, table: Array) -> Array:
+    def _queue_steps(self, stacked: Training, rows: Rows, table: Array) -> Scalar:
         totals, (thetas, states) = self._update.new_totals(self.members), stacked.working
         batches = map(rows.select, spans(len(rows.X), stacked.batch_size))
         for batch, coefficients in zip(batches, table, strict=True):

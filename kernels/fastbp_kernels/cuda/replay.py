@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from ..aliases import Array
+from ..aliases import AnyArray, Array, Scalar
 from ..engine import Rows, Training, spans
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ MOST_STEPS, MOST_ELEMENTS = 64, 1 << 24
 
 KEPT_GRAPHS = 8
 
-Steps: TypeAlias = Callable[[Training, Rows, Array], Array]
+Steps: TypeAlias = Callable[[Training, Rows, Array], Scalar]
 """Queues a step for each row of a table of coefficients, and returns their cost."""
 
 
@@ -28,7 +28,7 @@ class Recording(NamedTuple):
     """None if the steps could not be captured."""
     rows: Rows
     table: Array
-    cost: Array
+    cost: Scalar
     vectors: tuple[Array, Array]
     """The parameters and the optimizer's state."""
 
@@ -43,8 +43,8 @@ class Replay:
         """Why a capture has failed. No other is tried after that."""
 
     def run(
-        self, steps: Steps, training: Training, rows: Rows, order: Array, table: Array
-    ) -> Array:
+        self, steps: Steps, training: Training, rows: Rows, order: Array | None, table: Array
+    ) -> Scalar:
         """Replay `steps` on the rows with the indices `order`, or on all. They are on the card."""
         xp, batch, total = self._card.xp, training.batch_size, 0.0
         batch_elements = batch * sum(array.shape[1] for array in rows.arrays)
@@ -76,7 +76,8 @@ class Replay:
     def _recording(
         self, steps: Steps, training: Training, like: Rows, count: int, table: Array
     ) -> Recording:
-        vectors, xp = training.working, self._card.xp
+        xp = self._card.xp
+        vectors: tuple[AnyArray, AnyArray] = training.working
         addresses = tuple(vector.data.ptr for vector in vectors)
         settings = training.stages, training.batch_size, count, like.observed
         key = addresses, settings, self._card.cache_token()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..aliases import Array
+from ..aliases import AnyArray, Array
 from ..arrays.engine import NumpyBackend
 from ..formulas import Formula
 from ..formulas.tracing import expression_of
@@ -14,7 +14,7 @@ TANH_BITS = 11
 """The hardware's tanh is accurate to so many."""
 
 
-def rounded(x: Array, bits: int) -> Array:
+def rounded(x: Array, bits: int) -> AnyArray:
     """The nearest numbers with so many significant bits."""
     fraction, exponent = np.frexp(x)
     return np.ldexp(np.rint(np.ldexp(fraction, bits)), exponent - bits)

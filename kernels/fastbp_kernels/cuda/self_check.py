@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..aliases import Array
+from ..aliases import AnyArray, Array
 from ..arrays.engine import ArrayEngine, NumpyBackend
 from ..engine import Rows, Vectors, coefficient_names
 from ..formulas import Namespace
@@ -39,7 +39,7 @@ def kernel_agrees(fused: FusedKernel) -> bool:
 def update_agrees(update: FusedUpdate, xp: Namespace) -> bool:
     plan, stages, random = update.plan, update.stages, np.random.default_rng(0)
 
-    def draw(*shape: int) -> Array:
+    def draw(*shape: int) -> AnyArray:
         # The numbers are small, or a clipped gradient would vanish beside the other vectors.
         return (0.1 + random.random(shape, np.float32)) * (4 / plan.size**0.5)
 
@@ -93,7 +93,7 @@ def _sample(job: FusedJob, count: int, lowest: float) -> tuple[Array, Rows]:
             slot.view(theta)[:] = random.normal(0, slot.shape[1] ** -0.5, slot.shape)
     rows = Rows(random.uniform(lowest, 1, (count, plan.n_in)))
     if observed is not None:
-        y: Array = random.uniform(0.1, 1, (count, observed.y_width))
+        y: AnyArray = random.uniform(0.1, 1, (count, observed.y_width))
         if (
             isinstance(plan.loss, TermwiseLoss)
             and plan.loss.takes_labels

@@ -58,7 +58,7 @@ _broadcast = functools.lru_cache(maxsize=256)(np.broadcast_shapes)
 @functools.lru_cache(maxsize=256)
 def _prepared(
     expression: Expression, dtype: DType, shape: tuple[int, ...]
-) -> tuple[list[Array], list[_NumpyCall]]:
+) -> tuple[list[Any], list[_NumpyCall]]:
     """Each instruction's value if it is a constant, and the calls that compute the others."""
     instructions, calls = expression.instructions, list[_NumpyCall]()
     constants = [_constant(instruction, dtype) for instruction in instructions]
@@ -74,7 +74,7 @@ def _prepared(
     return constants, calls
 
 
-def _constant(instruction: Instruction, dtype: DType) -> Array | None:
+def _constant(instruction: Instruction, dtype: DType) -> Any:
     kind = {"constant": dtype.type, "word": np.uint32}.get(instruction.op)
     return kind and kind(instruction.value)
 

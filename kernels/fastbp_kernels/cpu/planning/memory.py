@@ -1,8 +1,10 @@
 """Hands out a program's memory: the caller's arrays, constants, and scratch."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...aliases import Array, DType
 from ..microkernels.copies import CACHE_LINE
@@ -58,13 +60,13 @@ class Allocator:
         region = tables.FIRST_ARGUMENT + list(self.regions).index(name)
         return Matrix(region, 0, row_stride, column_stride, rows, Size(columns))
 
-    def constant(self, values: Array) -> Matrix:
+    def constant(self, values: Array | Sequence[float]) -> Matrix:
         """One row, repeated for each of the tile's."""
         self.constants.append(np.ascontiguousarray(values, self._dtype))
         address = address_of(self.constants[-1])
         return Matrix(tables.ABSOLUTE, address, 0, self._itemsize, TILE_ROWS, Size(len(values)))
 
-    def integers(self, rows: Array) -> Matrix:
+    def integers(self, rows: ArrayLike) -> Matrix:
         """A table of constants in int64."""
         self.constants.append(table := np.array(rows, np.int64, order="C"))
         (row_stride, column_stride), (height, width) = table.strides, table.shape

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...aliases import Array
+from ...aliases import AnyArray, Array
 from ..codegen import compiler
 from ..codegen.target import host
 from . import native, workers
@@ -36,7 +36,7 @@ class Series:
         spares: list[Workspace],
         rows: int,
         batch_rows: int,
-        arrays: Mapping[str, Array],
+        arrays: Mapping[str, AnyArray],
     ) -> float:
         """Record a `Program.run`. This returns 0, and the real totals come from `run`."""
         workspace, job = program.job(spares, rows, batch_rows, arrays)
