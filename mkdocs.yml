@@ -22,10 +22,8 @@ plugins:
         python:
           paths: [., kernels]
           options:
-            docstring_style: numpy
-            # Results have their types in the signature, and some entries share a line.
-            docstring_options: {warn_missing_types: false}
-            docstring_section_style: list
+            docstring_style: null
+            extensions: [scripts/mkdocs_docstrings.py]
             # A page names the members to show, since many are for the package's own use.
             filters: ["!.*"]
             members_order: source

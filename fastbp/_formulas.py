@@ -173,7 +173,7 @@ class Activation(Custom):
     Parameters
     ----------
     value : callable
-        `value(xp, z)` is f(z). `xp` has NumPy's elementwise functions.
+        `value(xp, z)` is f(z). `xp` has `exp`, `where` and other elementwise functions.
     derivative : callable, optional
         `derivative(xp, z, a)` is f′(z), given a = f(z). It is checked numerically. By default it is
         derived from `value`. One that uses only `a` saves keeping Z.
@@ -219,7 +219,7 @@ class Loss(Custom):
     Parameters
     ----------
     value : callable
-        `value(xp, a, y)` is one output's term of L. `xp` has NumPy's elementwise functions.
+        `value(xp, a, y)` is one output's term of L. `xp` is as for `Activation`.
     derivative : callable, optional
         `derivative(xp, a, y)` is its ∂L/∂a. It is checked numerically. By default it is derived
         from `value`.

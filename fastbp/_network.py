@@ -67,6 +67,8 @@ class Network:
     activation : str or Activation, or a sequence of them, default "relu"
         One for all the hidden layers, or one for each hidden width and each `Residual`.
     loss : str, CrossEntropy, Huber, Quantile, Loss or RowLoss, default "squared_error"
+        The names are "squared_error", "absolute_error", "huber", "quantile", "gaussian",
+        "poisson", "logistic" and "cross_entropy".
     output : str or Activation, optional
         The last layer's activation. By default, the one that suits `loss`.
     constants : mapping of str to float, optional
@@ -189,7 +191,7 @@ class Network:
         backend : {"auto", "cupy", "numba", "numpy"} or Backend, optional
         dtype : {"float32", "float64"}, optional
         **placement
-            `threads`, `device` or `precision`. Those that are not given are kept.
+            `threads`, `device` or `precision`. Whatever is not given is kept.
 
         Returns
         -------
@@ -472,7 +474,7 @@ class Network:
         mask : array-like of bool, like y, optional
             Which targets are known. The others add nothing to the loss, and may be NaN. The mean is
             still over the rows. Cross-entropy, a `RowLoss` and `class_weight` take no mask, since
-            they work on whole rows: give a row a `sample_weight` of 0 instead.
+            they work on whole rows: give a row any finite target and a `sample_weight` of 0.
         inputs : bool, default False
             Whether to give ∂J/∂X too.
         comm : mpi4py communicator, optional
@@ -678,9 +680,9 @@ class Network:
             One rate for all the hidden layers, or one for each.
         validation : float or tuple, optional
             A share of the rows to hold out, by class for a classifier; or (X, y), or up to
-            (X, y, sample_weight, mask). Its loss is recorded after each epoch, with class weights
-            but no L2. The seed decides which rows a share holds out, so they are the same in every
-            call.
+            (X, y, sample_weight, mask), such as (X, y, None, mask). Its loss is recorded after each
+            epoch, with class weights but no L2. The seed decides which rows a share holds out, so
+            they are the same in every call.
         metric : {"accuracy", "r2"} or callable, optional
             A score such as ``f(y, predictions)``, for which higher is better. It is recorded after
             each epoch, on `validation` if that is given, and otherwise on the training rows. With

@@ -25,7 +25,8 @@ from ._base import BaseMLP
 class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     """scikit-learn's `MLPClassifier`, with `backend`, `dropout`, `class_weight` and more.
 
-    It also has every parameter of scikit-learn's, with the same meaning and default.
+    It also has every parameter of scikit-learn's, with the same meaning and default. With
+    `early_stopping`, `validation_loss_curve_` has the validation loss of each epoch.
 
     Parameters
     ----------

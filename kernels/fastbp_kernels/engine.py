@@ -90,7 +90,14 @@ def _gathered(array: Array, indices: Array) -> Array:
 
 
 class Route(NamedTuple):
-    """How a task runs, "fused" or "per-layer", and why.
+    """How a task runs, and why.
+
+    Attributes
+    ----------
+    name : {"fused", "per-layer"}
+        "fused" takes each tile of rows through all the layers. "per-layer" takes all the rows
+        through one operation at a time.
+    reason : str
 
     Examples
     --------
