@@ -79,6 +79,20 @@ class Ensemble:
         """For each member, whether its last fit diverged. The mean leaves those out."""
         return list(self._diverged)
 
+    @property
+    def frozen(self) -> int | list[str]:
+        """What does not learn in any of the members, as for `Network.frozen`."""
+        first, *others = each = [member.frozen for member in self._members]
+        if any(other != first for other in others):
+            raise ValueError(f"the members have different layers frozen, {each}: ask each of them")
+        return first
+
+    @frozen.setter
+    def frozen(self, given: int | Iterable[str]) -> None:
+        self._members[0].frozen = given
+        for member in self._members[1:]:
+            member.frozen = self._members[0].frozen
+
     def fit(
         self,
         X: ArrayLike | Iterable[Any],

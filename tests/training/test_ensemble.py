@@ -409,3 +409,14 @@ def test_dropout_that_could_be_by_member_or_by_layer_is_refused():
         ensemble.fit(X, Y, dropout=[0.2, 0])
     for clear in ([(0.2, 0.2), (0, 0)], [0.2, (0, 0)], (0.2, 0), [0.2, 0.2]):
         assert len(ensemble.fit(X, Y, epochs=1, dropout=clear)) == 2
+
+
+def test_freezing_an_ensemble_reaches_every_member():
+    net = fastbp.Network([3, 4, 1], seed=0)
+    net.frozen = 1
+    ensemble = fastbp.Ensemble(net, 2)
+    ensemble.frozen = iter(["biases.1"])
+    assert [ensemble.frozen, *(member.frozen for member in ensemble.members)] == [["biases.1"]] * 3
+    ensemble.members[1].frozen = 0
+    with pytest.raises(ValueError, match="different layers frozen"):
+        ensemble.frozen  # noqa: B018
