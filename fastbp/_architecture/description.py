@@ -117,7 +117,9 @@ def architecture_from(
         for agree, candidate in itertools.product((operator.eq, _agree), named):
             if _is_described(candidate, entry, agree):
                 return candidate
-        problem = "the one given has other values" if named else "pass it in formulas=[...]"
+        problem = "the one given has other values"
+        if not named:
+            problem = f"pass it in formulas=[...], as a fastbp.{kind.__name__} of that name"
         what = {Activation: "activation", Formula: "Formula"}.get(kind, "loss")
         raise Refusal(f"needs the custom {what} {entry['custom']!r}: {problem}")
 

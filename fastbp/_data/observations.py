@@ -234,7 +234,7 @@ def _row_targets(
 def _refuse_mask(used: str) -> NoReturn:
     raise ValueError(
         f"mask needs a term for each target, but {used} works on whole rows: to leave a row out, "
-        "give it a sample_weight of 0"
+        "give it any finite target and a sample_weight of 0"
     )
 
 

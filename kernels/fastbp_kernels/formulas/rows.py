@@ -103,8 +103,9 @@ class _NoArithmetic:
 
     def _refuse(self, other: object) -> NoReturn:
         raise TypeError(
-            "a row is read one number at a time: write a loop, such as sum((a - y) ** 2 for a, y "
-            "in zip(row.a, row.y)), or to join two slices write [*row.x[:2], *row.a[:2]]"
+            "a row is read one number at a time: give every index, as in row.d2a[0, 0, 0], or "
+            "write a loop, such as sum((a - y) ** 2 for a, y in zip(row.a, row.y)), or to join "
+            "two slices write [*row.x[:2], *row.a[:2]]"
         )
 
     __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __eq__ = __ne__ = _refuse
