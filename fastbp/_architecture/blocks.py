@@ -157,8 +157,8 @@ class Scaled(Block):
     Notes
     -----
     The mean and the spread do not learn. A float32 network refuses a column that it would blur by
-    over 1% of its spread, such as Unix times within an hour. If it was made from a frame and is in a
-    list of first layers, give the first `fit` a frame whose columns are in the list's order.
+    over 1% of its spread, such as Unix times within an hour. If it was made from a frame and is in
+    a list of first layers, give the first `fit` a frame whose columns are in the list's order.
 
     Behind a last `Scaled`, a `Loss` or `RowLoss` of your own reads y's units. If that makes its
     gradient very small or very large, Adam's `epsilon` and the `tolerance` of `LBFGS` are scaled to
