@@ -1,5 +1,7 @@
 """The functions of formulas that are written in terms of others, against mpmath."""
 
+import pickle
+
 import mpmath
 import numpy as np
 import pytest
@@ -60,3 +62,18 @@ def test_a_fractional_power_at_zero_and_below():
 def test_refusals(function, message):
     with pytest.raises(TypeError, match=message):
         fastbp.Activation(function)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "numba"])
+@pytest.mark.parametrize(("power", "z"), [(1.5, 1e-20), (1.5, 1e20), (3.5, 1e10), (0.7, 1e-25)])
+def test_a_powers_derivatives_are_right_wherever_float32_holds_them(power, z, backend):
+    got = derivatives(lambda xp, z: z**power, [z], backend, "float32")[0]
+    wanted = [z**power, power * z ** (power - 1), power * (power - 1) * z ** (power - 2)]
+    np.testing.assert_allclose(got, wanted, rtol=2e-5, equal_nan=False)
+
+
+def test_a_file_keeps_a_fractional_power(tmp_path):
+    power = fastbp.Activation(lambda xp, z: xp.softplus(z) ** 1.5, name="power")
+    (net := fastbp.Network([1, 3, 1], power, seed=0)).save(tmp_path / "net")
+    for copy in (fastbp.load(tmp_path / "net", formulas=[power]), pickle.loads(pickle.dumps(net))):
+        assert copy.hessian([[0.3]]) == net.hessian([[0.3]])

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from . import Namespace, Quantity
-from .tracing import GUARDED_PRODUCT, OVERRIDE, Instruction, Symbol, Tracer, ancestors
+from .tracing import GUARDED_PRODUCT, OVERRIDE, POWER, Instruction, Symbol, Tracer, ancestors
 
 Rule: TypeAlias = Callable[..., Quantity] | None
 """`rule(xp, d, result, *operands)` is d times the result's derivative by one of the operands.
@@ -36,6 +36,12 @@ def _times(xp: Tracer, d: Symbol, factor: Symbol) -> Quantity:
 
 def _sqrt_derivative(xp: Tracer, root: Symbol) -> Quantity:
     return xp.where(root == 0, 0, 0.5 / root) if xp.guarded else 0.5 / root
+
+
+def _power_derivative(xp: Tracer, x: Symbol, exponent: Symbol) -> Quantity:
+    """Through exp and log it would be p xᵖ / x, whose parts overflow long before it does."""
+    p = xp.instructions[exponent.index].value
+    return xp.where(x == 0, 0, p * x ** (p - 1))
 
 
 def _if_above(xp: Namespace, d: Quantity, x: Quantity, y: Quantity) -> Quantity:
@@ -61,6 +67,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "negative": (lambda xp, d, r, x: -d,),
     "abs": (lambda xp, d, r, x: xp.where(x > 0, d, xp.where(x < 0, -d, 0)),),
     "sqrt": (lambda xp, d, r, x: _times(xp, d, _sqrt_derivative(xp, r)),),
+    POWER: (None, lambda xp, d, r, a, x, p: _times(xp, d, _power_derivative(xp, x, p)), None),
     "exp": (lambda xp, d, r, x: _times(xp, d, r),),
     "expm1": (lambda xp, d, r, x: _times(xp, d, r + 1),),
     "log": (lambda xp, d, r, x: _times(xp, d, 1 / x),),

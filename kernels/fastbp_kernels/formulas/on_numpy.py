@@ -8,7 +8,7 @@ import numpy as np
 
 from ..aliases import Array, DType
 from ..forks import uninterrupted
-from .tracing import ROW_REDUCTIONS, Expression, Instruction, ancestors
+from .tracing import ROW_REDUCTIONS, Expression, Instruction, ancestors, lowered
 
 
 @functools.cache
@@ -41,14 +41,14 @@ class _NumpyCall(NamedTuple):
 def evaluate(expression: Expression, *operands: Array) -> tuple[Array, ...]:
     """Every result has the shape that the operands broadcast to, and the first one's dtype."""
     dtype, shape = operands[0].dtype, _broadcast(*[operand.shape for operand in operands])
-    constants, calls = _prepared(expression, dtype, shape)
+    constants, calls, outputs = _prepared(expression, dtype, shape)
     known = constants.copy()
     known[: len(operands)] = operands
     for result, function, places, spent in calls:
         known[result] = function(*[known[i] for i in places])
         for i in spent:
             known[i] = None
-    results = [known[index] for index in expression.outputs]
+    results = [known[index] for index in outputs]
     return tuple([x if x.shape == shape else np.full(shape, x, dtype) for x in results])
 
 
@@ -58,8 +58,9 @@ _broadcast = functools.lru_cache(maxsize=256)(np.broadcast_shapes)
 @functools.lru_cache(maxsize=256)
 def _prepared(
     expression: Expression, dtype: DType, shape: tuple[int, ...]
-) -> tuple[list[Any], list[_NumpyCall]]:
-    """Each instruction's value if it is a constant, and the calls that compute the others."""
+) -> tuple[list[Any], list[_NumpyCall], tuple[int, ...]]:
+    """Each constant instruction's value, the calls that compute the others, and the outputs."""
+    expression = lowered(expression)
     instructions, calls = expression.instructions, list[_NumpyCall]()
     constants = [_constant(instruction, dtype) for instruction in instructions]
     for index in ancestors(instructions, expression.outputs, range(expression.arity)):
@@ -71,7 +72,7 @@ def _prepared(
     last_readers = {i: call for call in calls for i in call.operands}
     for i in last_readers.keys() - expression.outputs:
         last_readers[i].spent.append(i)
-    return constants, calls
+    return constants, calls, expression.outputs
 
 
 def _constant(instruction: Instruction, dtype: DType) -> Any:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from .rows import Reading, RowFormula
-from .tracing import ARITHMETIC, COMPARISONS, FUNCTIONS, Expression, Instruction
+from .tracing import ARITHMETIC, COMPARISONS, FUNCTIONS, POWER, Expression, Instruction
 
-OPS = ARITHMETIC | COMPARISONS | FUNCTIONS | {"input", "constant"}
+OPS = ARITHMETIC | COMPARISONS | FUNCTIONS | {POWER, "input", "constant"}
 """The operations of users' formulas. Any other is refused, since names go into generated source."""
 
 

@@ -29,6 +29,9 @@ ROW_REDUCTIONS = frozenset({"max", "sum"})
 OVERRIDE = "override"
 """An instruction on (a, z) whose result is a. It holds an expression for da/dz, of z and a."""
 
+POWER = "power"
+"""An instruction on (a, z, p) whose result is a, which is z to the constant power p."""
+
 GUARDED_PRODUCT = "guarded_product"
 """A product that is zero if either factor is, even if the other is infinite or NaN."""
 
@@ -139,7 +142,7 @@ class Symbol:
         if power == 0.5:
             return xp.sqrt(self)
         if not power.is_integer():
-            return xp.exp(power * xp.log(self))
+            return xp.apply(POWER, xp.exp(power * xp.log(self)), self, power)
         # Whole powers are products, so that a negative number may have them too.
         if power <= 0:
             return (1 / self) ** -power if power else xp.number(1)
@@ -287,13 +290,13 @@ def expression_of(formula: Formula, arity: int) -> Expression:
 
 
 def lowered(expression: Expression) -> Expression:
-    """The formula without the two kinds of instruction that only differentiation needs."""
-    if not expression.uses(frozenset({OVERRIDE, GUARDED_PRODUCT})):
+    """The formula without the kinds of instruction that only differentiation needs."""
+    if not expression.uses(frozenset({OVERRIDE, POWER, GUARDED_PRODUCT})):
         return expression
     xp = Tracer(expression.guarded)
 
     def copy(instruction: Instruction, symbols: list[Symbol]) -> Symbol:
-        if instruction.op == OVERRIDE:
+        if instruction.op in (OVERRIDE, POWER):
             return symbols[0]
         if instruction.op == GUARDED_PRODUCT:
             x, y = symbols
