@@ -120,10 +120,11 @@ class Gradients:
 
     def __getstate__(self) -> list[Any]:
         """Copies of the arrays are no longer views of one vector, so the packing stays behind."""
-        return [self.loss, self.weights, self.biases, self.inputs, self.others]
+        return [self.loss, self.weights, self.biases, self.inputs, self.others, _notes(self)]
 
     def __setstate__(self, state: list[Any]) -> None:
-        Gradients.__init__(self, *state)
+        Gradients.__init__(self, *state[:5])
+        vars(self).update(*state[5:])  # A pickle from 0.3.0 has no notes.
 
     def _by(self, number: object, operation: Callable[[Any, float], Any]) -> "Gradients":
         if isinstance(number, str | Gradients) or getattr(number, "shape", ()) != ():
@@ -191,11 +192,6 @@ def packed(gradients: Gradients, plan: Plan, backend: ArrayBackend) -> AnyArray:
 
 def _combined(function: Callable[..., Any], *terms: Gradients) -> Gradients:
     """`function` of the terms' losses, and of each of their arrays."""
-    notes = {
-        "_magnitude": max(g._magnitude for g in terms),  # A sum is as large as its largest term.
-        "_fault": next((g._fault for g in terms if g._fault), ""),
-        "_lacks_loss": any(g._lacks_loss for g in terms),
-    }
     loss, inputs = function(*(g.loss for g in terms)), [g.inputs for g in terms]
     shapes = {None if dX is None else dX.shape for dX in inputs}
     dX = function(*inputs) if len(shapes) == 1 and None not in shapes else None
@@ -209,8 +205,17 @@ def _combined(function: Callable[..., Any], *terms: Gradients) -> Gradients:
         with packings[0].backend.active():
             flat = function(*(packing.flat for packing in packings))
             combined = from_flat(loss, flat, packings[0].plan, packings[0].backend, dX)
-    vars(combined).update(notes)
+    vars(combined).update(_notes(*terms))
     return combined
+
+
+def _notes(*terms: Gradients) -> dict[str, Any]:
+    """What a sum or a copy must know of its terms, beside their fields."""
+    return {
+        "_magnitude": max(g._magnitude for g in terms),  # A sum is as large as its largest term.
+        "_fault": next((g._fault for g in terms if g._fault), ""),
+        "_lacks_loss": any(g._lacks_loss for g in terms),
+    }
 
 
 def _intact(gradients: Gradients) -> _Packing | None:

@@ -302,7 +302,11 @@ def test_a_line_search_over_backward_needs_the_true_loss(optimizer):
         errors = net.predict(X) - np.sin(X)
         return net.backward(X, errors, loss=(errors**2).sum() / 2 if says_loss else None) / len(X)
 
-    for bad in (lambda: objective(False), lambda: objective() + 0 * objective(False)):
+    for bad in (
+        lambda: objective(False),
+        lambda: objective() + 0 * objective(False),
+        lambda: pickle.loads(pickle.dumps(objective(False))),
+    ):
         with pytest.raises(ValueError, match=r"backward\(X, dA, loss=value\)"):
             net.minimize(bad, optimizer)
     wanted = twin.fit(X, np.sin(X), optimizer=optimizer, epochs=10).loss
