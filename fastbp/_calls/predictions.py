@@ -8,6 +8,7 @@ import numpy as np
 
 from fastbp_kernels.aliases import AnyArray, Array
 from fastbp_kernels.engine import Engine, Rows, spans
+from fastbp_kernels.graph import tasks
 from fastbp_kernels.graph.plan import Query
 
 from .._data import inputs
@@ -82,6 +83,8 @@ def _answers(call: Call, queries: Sequence[Query], theta: Array, X: Array) -> Ar
     """A row for each of X's, which is its Jacobian or Hessian in C order."""
     plan, start = call.plan, 0
     engines = [call.choice.changed(query=query).engine(plan) for query in queries]
+    if not any("X" in tasks.prediction(engine.plan).reads for engine in engines):
+        inputs.refuse_bad_features(plan, X)  # The derivative is constant, so no kernel checks X.
     if len(queries) == 1 and (queries[0].reverse or plan.n_in == 1):
         return _piece(engines[0], theta, X, slice(0, len(X)))
     widths = [engine.plan.prediction_width for engine in engines]

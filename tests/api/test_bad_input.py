@@ -206,3 +206,9 @@ def test_a_keyword_that_can_have_no_effect_is_refused():
             call()
     for options in ({}, {"batch_size": None}, {"batch_size": 300}):
         assert network.fit(rows, rows[:, 0], optimizer=fastbp.BFGS(), **options).reason
+
+
+@pytest.mark.parametrize(("layers", "task"), [([5, 1], "jacobian"), ([5, 4, 1], "hessian")])
+def test_a_derivative_that_is_constant_still_refuses_nan(backend, layers, task):
+    with pytest.raises(ValueError, match="X must be finite"):
+        getattr(fastbp.Network(layers, backend=backend), task)(spoilt(X, np.nan))
