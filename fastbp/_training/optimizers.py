@@ -258,7 +258,7 @@ class SOAP(AdamW):
 
     The bases start as the identity. One power iteration moves them after 1, 2, 4 and so on steps,
     and then every `refresh` steps. A millionth of its trace is first added to the diagonal of the
-    matrix that is iterated on.
+    matrix that is iterated on, and the basis is sorted by its estimated eigenvalues.
 
     Examples
     --------
