@@ -28,7 +28,7 @@ MAX_WIDTH = 1 << 24
 MOST_ROUNDING = 0.01
 """The share of a column's spread that a network's dtype may blur."""
 
-LEAST_MEAN = 1e-30
+MEAN_OF_ZEROS = 1e-30
 """It stands in for the mean of counts that are all zero, which has no logarithm."""
 
 LEAST_LOG_VARIANCE = -87.0
@@ -214,8 +214,8 @@ class Scaled(Block):
             name = self.names[i] if self.names else i
             raise ValueError(
                 f"float32 cannot tell apart the values in column {name!r} of Scaled's data, which "
-                f"are {self.mean[i]:.6g} ± {self.spread[i]:.3g}: subtract an offset, change its "
-                'units, or pass dtype="float64"'
+                f"lie around {self.mean[i]:.6g}: subtract an offset, change its units, or pass "
+                'dtype="float64"'
             )
         mean[:] = self.mean
 
@@ -237,7 +237,7 @@ class Scaled(Block):
                 f"{self!r} with the output 'exp' multiplies by each column's mean, which must not "
                 f"be negative, got {min(self.mean):.3g}"
             )
-        return self._with(spread=tuple(max(mean, LEAST_MEAN) for mean in self.mean))
+        return self._with(spread=tuple(mean or MEAN_OF_ZEROS for mean in self.mean))
 
     def _as_first(self) -> Self:
         """A constant column of X needs no care, so a first layer does not record them."""

@@ -268,7 +268,8 @@ def _refuse_varying(rows: Rows, constant: tuple[int, ...], means: Array) -> None
     columns = [column for column in constant if column < rows.y.shape[1]]
     for first_row, piece in pieces(rows.y):
         y = on_host(piece)[:, columns]
-        differs = (y.astype(means.dtype) != means[columns]) & np.isfinite(y)
+        dtype = y.dtype if y.dtype == np.float32 else means.dtype  # The coarser of the two.
+        differs = (y.astype(dtype) != means[columns].astype(dtype)) & np.isfinite(y)
         if rows.mask is not None:
             differs &= on_host(rows.mask[first_row : first_row + len(y)])[:, columns] != 0
         for row, place in np.argwhere(differs)[:1]:

@@ -167,3 +167,19 @@ def test_counts_that_are_constant_or_have_a_negative_mean():
     np.testing.assert_allclose(net.predict(X)[:, :2], y[:, :2], rtol=1e-6, atol=1e-29)
     with pytest.raises(ValueError, match="must not be negative"):
         fastbp.Network([4, fastbp.Scaled(-y)], loss="poisson")
+
+
+def test_counts_in_tiny_units_train_as_any_others():
+    def predictions(unit):
+        y = unit * np.exp(X[:, :1].astype(float))
+        net = Network([3, 8, Scaled(y)], "tanh", "poisson", seed=0, dtype="float64")
+        net.fit(X, y, epochs=3)
+        return net.predict(X) / unit
+
+    assert_close(predictions(1e-50), predictions(1), 1e-9)
+
+
+def test_a_float64_network_takes_its_constant_column_in_float32():
+    y = np.column_stack([Y[:, 0], np.full(len(Y), 0.1)])
+    net = Network([3, Scaled(y)], seed=0, dtype="float64")
+    assert_close(net.gradients(X, y.astype(np.float32)).loss, net.gradients(X, y).loss, 1e-5)
