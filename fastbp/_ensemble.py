@@ -16,6 +16,7 @@ from ._architecture.description import refuse_unlike
 from ._architecture.formula_block import Formula
 from ._backends import Placement
 from ._calls.binding import joined
+from ._data.columns import Columns, names_of, refuse_other_features, refuse_reordered_targets
 from ._data.observations import ClassWeight, Given
 from ._formulas import Activation, Loss
 from ._network import Network, _placement
@@ -192,6 +193,8 @@ class Ensemble:
             validation_rows=validation_rows,
         )
         models = [member._model for member in self._members]
+        if hasattr(X, "shape") and names_of(X) is None:
+            refuse_other_features(_columns(self._members))
         histories, given = [History() for _ in models], Given(X, y, sample_weight, mask)
         with contextlib.ExitStack() as stack:
             for model in models:
@@ -224,7 +227,9 @@ class Ensemble:
         -------
         array of shape (m, n_out), or with `each` (members, m, n_out)
         """
-        first, *others = self._members if each else self._in_mean()
+        first, *others = members = self._members if each else self._in_mean()
+        if names_of(X) is None:
+            refuse_other_features(_columns(members))
         (backend, _), count = first._model.dispatcher.choose(X), 1 + len(others)
         with backend.active():
             result = first.predict(X, logits=logits)
@@ -258,7 +263,7 @@ class Ensemble:
         >>> f([0.1, 0.2, 0.3]).shape
         (2,)
         """
-        return to_function([member._model for member in self._in_mean()], task)
+        return to_function([member._model for member in self._exported()], task)
 
     def to(
         self,
@@ -331,13 +336,24 @@ class Ensemble:
     def _in_mean(self) -> list[Network]:
         if all(self._diverged):
             self._refuse_all_diverged()
-        return [m for m, lost in zip(self._members, self._diverged, strict=True) if not lost]
+        members = [m for m, lost in zip(self._members, self._diverged, strict=True) if not lost]
+        refuse_reordered_targets(_columns(members))
+        return members
+
+    def _exported(self) -> list[Network]:
+        """The members of the mean, for a function that takes columns by position."""
+        refuse_other_features(_columns(members := self._in_mean()))
+        return members
 
     def _refuse_all_diverged(self) -> None:
         raise FloatingPointError(
             "every member diverged, and each is as its last whole epoch left it: fit again with a "
             "lower learning rate, with clip_norm, or with X and y standardised by Scaled layers"
         )
+
+
+def _columns(members: Sequence[Network]) -> list[Columns]:
+    return [member._model.progress.columns for member in members]
 
 
 def load(

@@ -1,5 +1,6 @@
 """The names of data frames' columns: remembering them, matching by them, and errors with them."""
 
+import itertools
 import numbers
 from collections import Counter
 from collections.abc import Iterable
@@ -120,6 +121,27 @@ def names_side_by_side(parts: Iterable[tuple[Names, int]]) -> Names:
     counts = Counter(names)
     names = [name if counts[name] == 1 else None for name in names]
     return None if set(names) == {None} else tuple(names)
+
+
+def refuse_other_features(members: Iterable[Columns]) -> None:
+    """Where X goes by position, a position must mean one thing to all of an ensemble."""
+    known = [X for X in dict.fromkeys(each.X for each in members) if X and not _is_numbered(X)]
+    if len(known) > 1:
+        raise ValueError(
+            f"one member knows the columns of X as {list(known[0])}, and another as "
+            f"{list(known[1])}: only a frame can serve both, and not an array or an export"
+        )
+
+
+def refuse_reordered_targets(members: Iterable[Columns]) -> None:
+    """A mean would add one member's output to another's for a different target."""
+    known = filter(None, dict.fromkeys(each.y for each in members))
+    for first, second in itertools.combinations(known, 2):
+        if _is_permutation(first, second):
+            raise ValueError(
+                f"one member knows the columns of y as {list(first)}, and another as "
+                f"{list(second)}, so they have no mean: use predict(each=True)"
+            )
 
 
 def refuse_misplaced_in_rows(argument: str, rows: Any, known: Names) -> None:

@@ -74,7 +74,7 @@ def export(
     if (path := Path(path)).suffix != ".c":
         raise ValueError(f'path must end in ".c", got {str(path)!r}')
     refuse_unusable(name)
-    networks = network._in_mean() if isinstance(network, Ensemble) else [network]
+    networks = network._exported() if isinstance(network, Ensemble) else [network]
     code = COperations(members_of(networks), name)
     n_in, n_out = code.plan.n_in, code.plan.n_out
     parameters = f"const {TYPES[code.plan.row_dtype.name]} *x, {code.real} *out"

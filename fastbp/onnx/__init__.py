@@ -63,7 +63,7 @@ def _graph(model: object) -> Any:
     if hasattr(type(model), "network_"):
         model = cast(MLPEstimator, model).network_
     if isinstance(model, Ensemble):
-        refuse_too_large(members := model._in_mean())
+        refuse_too_large(members := model._exported())
         return mean_graph(members)
     if isinstance(model, Network):
         refuse_too_large([model])

@@ -420,3 +420,23 @@ def test_freezing_an_ensemble_reaches_every_member():
     ensemble.members[1].frozen = 0
     with pytest.raises(ValueError, match="different layers frozen"):
         ensemble.frozen  # noqa: B018
+
+
+def test_members_that_order_their_columns_differently_do_not_go_by_position(tmp_path):
+    frame = pytest.importorskip("pandas").DataFrame(X[:, :2], columns=["a", "b"])
+    swapped, y = frame[["b", "a"]], X[:, 0]
+    ensemble = fastbp.Ensemble([fastbp.Network([fastbp.Scaled(f), 1]) for f in (frame, swapped)])
+    ensemble.fit(frame, y, epochs=1)
+    assert_close(ensemble.predict(frame), ensemble.predict(swapped), 1e-6)
+    for by_position in (
+        lambda: ensemble.predict(X[:, :2]),
+        lambda: ensemble.fit(X[:, :2], y),
+        ensemble.to_function,
+        lambda: fastbp.c.export(ensemble, tmp_path / "model.c"),
+    ):
+        with pytest.raises(ValueError, match=r"X as \['a', 'b'\], and another as \['b', 'a'\]"):
+            by_position()
+
+    ensemble = fastbp.Ensemble([fastbp.Network([5, fastbp.Scaled(f)]) for f in (frame, swapped)])
+    with pytest.raises(ValueError, match="the columns of y"):
+        ensemble.predict(X)
