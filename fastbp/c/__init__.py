@@ -31,7 +31,8 @@ extern "C" {{
 
 _DECLARATION = """\
 /* x has {n_in} numbers, and out gets {result}.
-   It uses about {stack} bytes of stack, not counting calls to math.h. */
+   Its arrays take about {stack} bytes of stack. A compiler can add as much again, or more
+   if it does not optimise: GCC's -fstack-usage gives the whole. */
 {signature};
 """
 
@@ -51,15 +52,16 @@ def export(
         It ends in ".c". The header goes beside it, and ends in ".h". Each is written atomically.
     name : str, default "model"
         The function's name, an identifier that starts with a letter. The keywords of C and C++ and
-        the names of `math.h` are refused. Avoid those of other libraries that you link to.
+        the names of C99's `math.h` are refused. Avoid the rest of the standard library's.
     jacobian : bool, default False
         Whether to add `model_jacobian`, which gives an (n_out, n_in) matrix row by row.
 
     Notes
     -----
     The functions allocate nothing and keep no state, so threads may call them at once, and `out`
-    may be x itself. The header says how much stack each uses, and lists the columns' names if the
-    network knows them. In float32, x is `double` only if an `Embedding` has over 2²⁴ categories.
+    may be x itself. The header says how much stack their arrays take, and lists the columns' names
+    if the network knows them. In float32, x is `double` only if an `Embedding` has over 2²⁴
+    categories.
 
     A compiler can vectorise every activation but those that use sin, cos, log or sqrt, which call
     `math.h` for each unit. A Jacobian takes one pass for each output, or for each input if those

@@ -25,7 +25,7 @@ sqrt trunc
 _OTHERS = r"""
 (FP|M|MATH)_[A-Z0-9_]+ HUGE_VAL[FL]? INFINITY NAN (float|double)_t fpclassify math_errhandling
 signgam is(finite|normal|unordered|(less|greater)(equal)?|lessgreater) l{0,2}abs mem(cpy|move|set)
-signbit main linux unix
+signbit main linux unix std NULL
 """
 """The rest of math.h, the functions that a compiler may call unasked, and its own names."""
 
