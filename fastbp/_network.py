@@ -413,8 +413,9 @@ class Network:
         unless the layers need over 64 KiB of scratch memory, which takes thousands of units and is
         too much for a thread's stack.
 
-        A wrong length raises `ValueError`. Inside `prange`, Numba turns an exception into
-        `SystemError` or loses it, so check lengths before such a loop.
+        A wrong length raises `ValueError`. When compiled code raises, Numba does not free its
+        arguments, and inside `prange` it may lose the exception, so check lengths beforehand.
+        Compiled code cannot return the function itself to Python.
 
         Examples
         --------

@@ -248,3 +248,20 @@ if __name__ == "__main__":
 @pytest.mark.slow
 def test_prange_other_processes_and_no_allocation(tmp_path):
     run(PARALLEL, tmp_path, NUMBA_NRT_STATS="1")
+
+
+def test_a_refused_call_keeps_nothing_alive(net):
+    f, x = net.to_function(), np.zeros(3, np.float32)
+    for arguments in ((x[:2],), (x, np.zeros(6, np.float32)[::2])):
+        with pytest.raises(ValueError, match="must"):
+            f(*arguments)
+    references = weakref.ref(f), weakref.ref(x)
+    del f, x, arguments
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_a_row_of_a_mapped_file(net, tmp_path):
+    np.save(tmp_path / "X.npy", X)
+    f = net.to_function()
+    assert (f(np.load(tmp_path / "X.npy", mmap_mode="r")[1]) == f(X[1])).all()

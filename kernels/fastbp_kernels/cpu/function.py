@@ -39,7 +39,7 @@ class Function:
 
     def __init__(self, kernel: RowKernel, weights: Any) -> None:
         self._kernel = kernel
-        self._shape, self._dtype = kernel.signature.shape, kernel.signature.dtype
+        self._n_in, _, self._shape, self._dtype, _ = kernel.signature
         memory = np.empty(len(weights) + CACHE_LINE, np.uint8)
         self._weights = memory[-memory.ctypes.data % CACHE_LINE :][: len(weights)]
         self._weights[:] = weights
@@ -56,6 +56,9 @@ class Function:
         if type(x) is not np.ndarray or x.ndim != 1 or not (call := self._callers.get(x.dtype)):
             x = _as_row(x)
             call = self._callers[x.dtype] = _caller(self._numba_type_, x.dtype)
+        # Compiled code checks these too, but Numba never frees the arguments of a call that raises.
+        if len(x) != self._n_in:
+            raise ValueError(f"x must have length {self._n_in}, got {len(x)}")
         if out is None:
             out = np.empty(self._shape, self._dtype)
         elif type(out) is not np.ndarray or out.dtype != self._dtype or not out.flags.writeable:
@@ -64,6 +67,8 @@ class Function:
             )
         elif out.shape != self._shape:
             raise ValueError(f"out must have shape {self._shape}, got {out.shape}")
+        elif not out.flags.c_contiguous:
+            raise ValueError(f"out must be C-contiguous, got strides {out.strides}")
         call(self, x, out)
         return out
 
@@ -76,7 +81,7 @@ class Function:
 
 def _as_row(x: Any) -> Array:
     """Other containers are refused, since their masks or labels would be lost."""
-    row = np.asarray(x) if type(x) in (np.ndarray, list, tuple) else None
+    row = np.asarray(x) if type(x) in (np.ndarray, np.memmap, list, tuple) else None
     if row is None or row.dtype.kind not in "biuf":
         hint = ": for solve_ivp, pass lambda t, y: f(y)" if np.isscalar(x) else ""
         raise TypeError(f"x must be a NumPy array or a list of real numbers, got {x!r:.60}{hint}")
