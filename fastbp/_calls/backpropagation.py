@@ -30,10 +30,11 @@ def _gradients(
 ) -> Gradients:
     """`X_for_inputs` is the user's own X, if ∂J/∂X is wanted."""
     engine, scale, dX, fault = call.engine, 1.0, None, ""
-    plan, backend = engine.plan, engine.backend
+    plan, backend, sums = engine.plan, engine.backend, call.bound
     if plan.loss is not UPSTREAM:
         observations = observe(plan, backend, rows, class_weight, ranks)
-        rows = observations.rows
+        if observations.rows.weights is not rows.weights:
+            rows, sums = observations.rows, engine.sums  # The call was bound to other weights.
         scale = 1 / observations.positive_weight if takes_mean else observations.weight_divisor
     if X_for_inputs is not None:
         dX = backend.empty_beside(rows.X, plan.n_in, plan.dtype)
@@ -41,7 +42,7 @@ def _gradients(
         ranks.insist_on("settings", (l2, takes_mean, plan.loss.name))
         ranks.copy_first(model.backend, model.theta)
         theta, l2 = backend.asarray(model.theta, plan.dtype), 0 if ranks.rank else l2
-    flat, cost = ranks.add_up(backend, *engine.gradients(theta, rows, scale, l2, dX, call.bound))
+    flat, cost = ranks.add_up(backend, *engine.gradients(theta, rows, scale, l2, dX, sums))
     if not math.isfinite(cost):
         refuse_bad_rows(plan, rows)
         fault = bad_row(engine, theta, rows) or ""

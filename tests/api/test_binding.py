@@ -9,7 +9,7 @@ from fastbp import Network
 from fastbp._calls import binding
 from fastbp_kernels.cpu.runtime.program import Program
 
-from ..helpers import assert_close
+from ..helpers import Case, assert_close, assert_same_gradients
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.standard_normal((20, 3)), RANDOM.standard_normal(20)
@@ -62,3 +62,16 @@ def test_a_repeated_call_follows_the_strides():
     for same in (X, np.asfortranarray(X), wide[:, 3:], X[::-1].copy()[::-1]) * 2:
         assert_close(network.predict(same), wanted, 1e-12)
         assert_close(network.evaluate(same, np.c_[Y, Y][:, 1]), losses, 1e-12)
+
+
+@pytest.mark.parametrize("class_weight", [None, [0.5, 2, 3]])
+@pytest.mark.parametrize("size", [None, 1, 1e-9, 1e9])
+def test_weights_that_a_call_replaces_are_read_as_they_are_then(class_weight, size):
+    """Class weights and extreme sample weights give a new array, of another dtype and stride."""
+    case = Case(loss="cross_entropy")
+    (X, y), net = case.data(), case.network("numba")
+    weights = size and (size * np.arange(1, 1 + 3 * len(X), dtype=np.float32))[::3]
+    options = {"sample_weight": weights, "class_weight": class_weight}
+    wanted = case.network("numpy").gradients(X, y, **options)
+    for _ in range(2):
+        assert_same_gradients(net.gradients(X, y, **options), wanted, 1e-5)
