@@ -243,4 +243,5 @@ def test_pickles_name_only_public_modules():
     things = [network, history, network.gradients(X, Y), network.trace(X, Y), *KINDS]
     things.append(MLPRegressor(max_iter=1).partial_fit(X, Y))
     texts = {text for _, text, _ in pickletools.genops(pickle.dumps(things)) if type(text) is str}
-    assert {text for text in texts if text.startswith("fastbp")} == {"fastbp", "fastbp.sklearn"}
+    modules = {text.partition(":")[0] for text in texts if text.startswith("fastbp")}
+    assert modules == {"fastbp", "fastbp.sklearn"}
