@@ -137,7 +137,9 @@ class RowLoss(RowFunction):
     takes time in proportion. Any `output` may go with it, "softmax" included.
 
     Like a `Loss`, it keeps the values that its Python variables have when it is made, so you can
-    make several in a loop. If it cannot keep one that then changes, it raises an error.
+    make several in a loop. If it needs a width, as `len(row.a)` does, it cannot keep an attribute
+    of a module or a class, or an array of over 16 MB, so leave those unchanged. A change raises an
+    error if it shows when the function is tried on rows of up to eight columns.
 
     Parameters
     ----------
