@@ -107,11 +107,11 @@ class Resident(Dataset):
         observations: Observations,
         observe: Callable[[], Observations] | None = None,
         gathers: bool = False,
-        next_order: Callable[[], Array] | None = None,
+        epoch_order: Callable[[], Array] | None = None,
     ) -> None:
-        """`gathers` is as for `make_resident`. `next_order` may give each epoch's order of rows."""
+        """`gathers` is as for `make_resident`. `epoch_order` may give each epoch's shuffle."""
         self.engine, self.observations = engine, observations
-        self._gathers, self._next_order = gathers, next_order
+        self._gathers, self._epoch_order = gathers, epoch_order
         self._observe = observe or (lambda: observations)
         observations.positive_weight  # noqa: B018 (It raises if the rows weigh nothing.)
         self.rows = (
@@ -120,8 +120,8 @@ class Resident(Dataset):
 
     def parts(self, seeds: Sequence[int], batch_size: int) -> Iterator[Part]:
         indices = None
-        if self._next_order:
-            indices = self.engine.backend.module_of(self.rows.X).asarray(self._next_order())
+        if self._epoch_order:
+            indices = self.engine.backend.module_of(self.rows.X).asarray(self._epoch_order())
         yield Part(self.rows, self.mean_weight, indices, seeds)
 
     def reread(self) -> None:

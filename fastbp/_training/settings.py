@@ -44,7 +44,7 @@ class FitSettings(NamedTuple):
     restart: bool = False
     rows: Any = None
     validation_rows: Any = None
-    next_order: Callable[[], Array] | None = None
+    epoch_order: Callable[[], Array] | None = None
     """In place of `shuffle`, an estimator may give each epoch's order of rows."""
     callback_may_edit_rows: bool = True
 

@@ -120,8 +120,8 @@ class TrainingData:
                     observations = loaded(observations)
                     read = functools.partial(self._reader.read, self._given, fetch=loaded)
                 gathers = any(s.shuffles(observations.total) for s in self._settings)
-                gathers |= bool(first.next_order)
-                data = Resident(engine, observations, read, gathers, first.next_order)
+                gathers |= bool(first.epoch_order)
+                data = Resident(engine, observations, read, gathers, first.epoch_order)
         return self._keep("all", data)
 
     def _indexable_rows(self) -> Dataset:

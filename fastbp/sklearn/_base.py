@@ -236,6 +236,7 @@ class BaseMLP(Fitted):
             """scikit-learn's records, its changes of rate, and its rule for stopping."""
             nonlocal best
             offset = batch_mean(constants, rows.weights, batching.order, size)
+            batching.end_epoch()
             self.loss_ = history.loss[-1] + offset
             self.loss_curve_.append(self.loss_)
             self.n_iter_, self.t_ = len(history.loss), self.t_ + count
@@ -257,7 +258,7 @@ class BaseMLP(Fitted):
             loss=loss,
             l2=alpha,
             dropout=self.dropout,
-            next_order=batching.next_order if self.shuffle else None,
+            epoch_order=batching.epoch_order if self.shuffle else None,
             callback=after_epoch,
             callback_may_edit_rows=False,
         )

@@ -98,12 +98,18 @@ class Batching:
         self.order, self.size = np.arange(count), size
         self._weights, self._random = weights, random
         self._batch_weights: Array | None = None
+        self._is_shuffled = False
 
-    def next_order(self) -> Array:
+    def epoch_order(self) -> Array:
+        """It stays the same until the epoch ends, since the CPU may repeat a failed card's."""
         assert self._random is not None
-        self._random.shuffle(self.order)
-        self._batch_weights = None
+        if not self._is_shuffled:
+            self._random.shuffle(self.order)
+            self._batch_weights, self._is_shuffled = None, True
         return self.order
+
+    def end_epoch(self) -> None:
+        self._is_shuffled = False
 
     def batch_weights(self, steps: Batches) -> Array:
         """The total weight of each of these batches of the epoch at hand."""

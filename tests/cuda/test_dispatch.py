@@ -270,6 +270,16 @@ def test_an_estimators_lbfgs_ends_on_the_cpu_too(emulator):
 
 
 @pytest.mark.usefixtures("small_jobs_repay")
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_an_estimator_whose_card_fails_keeps_its_order_of_rows(emulator):
+    options = {"max_iter": 3, "random_state": 0, "batch_size": 64}
+    emulator.failing["cudaGraphLaunch"] = Status.INVALID_VALUE
+    with pytest.warns(RuntimeWarning, match="the GPU failed"):
+        ours = MLPClassifier([4], **options).fit(X, Y)
+    assert ours.loss_curve_ == MLPClassifier([4], backend="numba", **options).fit(X, Y).loss_curve_
+
+
+@pytest.mark.usefixtures("small_jobs_repay")
 def test_no_epoch_is_taken_twice_if_the_card_fails_after_a_commit(emulator, monkeypatch):
     def fail(*_):
         raise RuntimeError("while it validates")
