@@ -6,6 +6,7 @@ No card and no Apple core has been timed, so the figures here come from arithmet
 import functools
 import math
 import platform
+import traceback
 import warnings
 from collections.abc import Callable, Sized
 from typing import NamedTuple, TypeVar
@@ -50,6 +51,9 @@ OLDEST_CUPY = "14.3.0"
 
 WIDE, LARGE_BATCH = 512, 512
 """From so many weights for each unit, and so many rows, nearly all work is in large products."""
+
+NOT_THE_CARDS_FAULT = ValueError, TypeError, FloatingPointError, Warning
+"""Bad input, divergence, and a warning that the user has turned into an error."""
 
 card_failure = ""
 """Once a card that was only chosen has failed, why. The process then chooses none again."""
@@ -112,11 +116,13 @@ class Dispatcher:
         try:
             with card.active():
                 return call(card)
-        except Exception as error:
-            # Bad input and divergence would end the CPU's call in the same way.
-            if isinstance(error, ValueError | TypeError | FloatingPointError):
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # Their variables hold the card's memory.
+            if not isinstance(error, Exception) or isinstance(error, NOT_THE_CARDS_FAULT):
                 raise
             if not is_repeatable():
+                if card.is_card_error(error):
+                    _give_up_cards(repr(error))
                 raise
             failure = repr(error)
         finally:

@@ -135,6 +135,10 @@ class ArrayBackend(ABC):
     def free_cached_memory(self) -> None:  # noqa: B027
         """Give back the card's memory that no array uses."""
 
+    def is_card_error(self, error: Exception) -> bool:
+        """Whether CUDA or cuBLAS raised it."""
+        return False
+
     @abstractmethod
     def engine(self, plan: Plan) -> Any:
         """An `Engine` for the plan."""

@@ -293,6 +293,27 @@ def test_no_epoch_is_taken_twice_if_the_card_fails_after_a_commit(emulator, monk
 
 
 @pytest.mark.usefixtures("small_jobs_repay")
+@pytest.mark.parametrize("function", ["cuLaunchKernel", "cublasGemmEx"])
+def test_a_card_that_fails_after_an_epoch_is_not_chosen_again(emulator, function):
+    def spoil_the_card(_):
+        emulator.failing[function] = Status.INVALID_VALUE
+
+    network = CASE.network("auto")
+    with pytest.warns(RuntimeWarning, match="the GPU failed"), pytest.raises(RuntimeError):
+        network.fit(X, Y, validation=(X, Y), callback=spoil_the_card, **IN_ORDER)
+    assert backend_of(network, rows=len(X)) == "numba"
+
+
+@pytest.mark.usefixtures("small_jobs_repay")
+@pytest.mark.filterwarnings("error")
+def test_a_warning_that_is_raised_is_no_failure_of_the_card(emulator):
+    emulator.failing["cudaGraphInstantiate"] = Status.INVALID_VALUE
+    with pytest.raises(RuntimeWarning, match=r"^capturing a CUDA graph failed"):
+        CASE.network("auto").fit(X, Y, epochs=2, shuffle=False)
+    assert not _dispatch.card_failure
+
+
+@pytest.mark.usefixtures("small_jobs_repay")
 @pytest.mark.parametrize("kind", [RuntimeError, MemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("where", ["callback", "metric", "chunks"])
 def test_the_users_own_error_is_no_failure_of_the_card(emulator, where, kind):
@@ -349,6 +370,22 @@ def test_a_chosen_card_gets_its_memory_back(emulator, call):
         assert len(emulator.pinned) <= before[1]
     finally:
         gc.enable()
+
+
+@pytest.mark.usefixtures("small_jobs_repay")
+@pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt])
+def test_a_chosen_card_gets_its_memory_back_from_a_fit_that_raises(emulator, kind):
+    """A notebook keeps the last traceback, as `caught` does here."""
+
+    def fail(_):
+        raise kind
+
+    CASE.network("auto").fit(X, Y, **IN_ORDER)
+    before = emulator.used_bytes
+    with pytest.raises(kind) as caught:
+        CASE.network("auto").fit(X, Y, callback=fail, **IN_ORDER)
+    assert caught.tb
+    assert emulator.used_bytes <= before
 
 
 def test_on_apple_silicon_large_products_go_to_numpy(monkeypatch):

@@ -116,6 +116,9 @@ class CudaBackend(ArrayBackend):
     def free_cached_memory(self) -> None:
         self.card.free_cached_memory()
 
+    def is_card_error(self, error: Exception) -> bool:
+        return self.card.is_card_error(error)
+
     def engine(self, plan: Plan) -> Engine:
         if plan.sparse:  # Each batch has a size of its own, so its steps cannot be replayed.
             return ArrayEngine(plan, self)

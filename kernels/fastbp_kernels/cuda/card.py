@@ -232,6 +232,9 @@ class Card:
             cupy.get_default_memory_pool().free_all_blocks()
             cupy.get_default_pinned_memory_pool().free_all_blocks()
 
+    def is_card_error(self, error: Exception) -> bool:
+        return isinstance(error, (*_CUDA_ERRORS, cuda.cublas.CUBLASError))
+
     def multiply(self, a: Array, b: Array, out: Array, precision: str) -> None:
         """Queue out = a b. `out` is row-major, and a and b may also be column-major."""
         cublas, single = cuda.cublas, out.dtype == np.float32
