@@ -293,9 +293,17 @@ class Network:
 
         The dense layers' come first, as "weights.0", "biases.0" and so on. Blocks' others follow,
         such as "layers.2.gain", and then any constants, such as "constants.nu".
+
+        Given another network's `parameters`, `update` also copies the B of any `Fourier`.
         """
-        others = self._model.plan.others(self._model.theta)
-        return NamedViews(by_name(self.weights, self.biases, others), self._backend)
+        plan, theta = self._model.plan, self._model.theta
+        views = by_name(self.weights, self.biases, plan.others(theta))
+        frequencies = {
+            name: slot.view(theta)
+            for name, slot in plan.slots.items()
+            if name.startswith("layers.") and name.endswith(".frequencies")
+        }
+        return NamedViews(views, frequencies, self._backend)
 
     def route(self, /, task: str = "gradients", *, rows: int = 256, **settings: Any) -> Route:
         """How a task runs, on arrays on the host.
@@ -614,9 +622,10 @@ class Network:
         Parameters
         ----------
         source : Network
-            With the same layers, on any backend and in any dtype.
+            With the same layers, on any backend and in any dtype. Its activations and loss may
+            differ, and are not copied.
         rate : float, default 1
-            From 0 to 1. The default makes an exact copy.
+            From 0 to 1. The default copies the parameters exactly.
         """
         if not isinstance(source, Network):
             raise TypeError(f"source must be a Network, got a {type(source).__name__}")

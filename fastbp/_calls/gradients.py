@@ -183,7 +183,7 @@ def packed(gradients: Gradients, plan: Plan, backend: ArrayBackend) -> AnyArray:
     flat = backend.xp.zeros(plan.size, plan.dtype)
     Views("gradients.weights", plan.weights(flat), backend)[:] = gradients.weights
     Views("gradients.biases", plan.biases(flat), backend)[:] = gradients.biases
-    others = NamedViews(plan.others(flat), backend)
+    others = NamedViews(plan.others(flat), {}, backend)
     if list(others) != list(gradients.others):
         raise ValueError(f"gradients.others must have {list(others)}, got {list(gradients.others)}")
     others.update(gradients.others)

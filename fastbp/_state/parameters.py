@@ -38,11 +38,16 @@ class Views(list[Array]):
 
 
 class NamedViews(dict[str, Array]):
-    """Views of a flat vector, by name. Assigning to an item writes into the vector."""
+    """Views of a flat vector, by name. Assigning to an item writes into the vector.
 
-    def __init__(self, views: Mapping[str, Array], backend: ArrayBackend) -> None:
+    `frequencies` has each Fourier's B, which does not learn and so is not among the items.
+    """
+
+    def __init__(
+        self, views: Mapping[str, Array], frequencies: Mapping[str, Array], backend: ArrayBackend
+    ) -> None:
         super().__init__(views)
-        self._backend = backend
+        self._frequencies, self._backend = frequencies, backend
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.update({name: value})
@@ -51,12 +56,16 @@ class NamedViews(dict[str, Array]):
     def update(self, values: Mapping[str, Any]) -> None:  # type: ignore[override]
         if unknown := [name for name in values if name not in self]:
             raise KeyError(f"there is no parameter {unknown[0]!r}, only {', '.join(self)}")
-        copies = {name: self._checked_copy(name, value) for name, value in values.items()}
+        views = {**self, **self._frequencies}
+        # Weights that were trained on a Fourier's random waves mean nothing on other waves.
+        if isinstance(values, NamedViews):
+            values = {**values, **{n: B for n, B in values._frequencies.items() if n in views}}
+        copies = {name: self._checked_copy(name, views[name], values[name]) for name in values}
         for name, array in copies.items():
-            self[name][...] = array
+            views[name][...] = array
 
-    def _checked_copy(self, name: str, value: Any) -> Array:
-        view, backend = self[name], self._backend
+    def _checked_copy(self, name: str, view: Array, value: Any) -> Array:
+        backend = self._backend
         if view.ndim == 0:  # The check of its numbers needs an axis.
             value = _inputs.shaped(name, value, backend, ()).reshape(1)
         array = _inputs.finite(name, value, backend, view.shape or (1,), view.dtype)
