@@ -4,7 +4,7 @@ import secrets
 
 import numpy as np
 
-from fastbp_kernels.graph.slots import Aside
+from fastbp_kernels.graph.slots import Aside, Role
 
 from .._architecture.architecture import Architecture, initial_parameters
 from .progress import Progress
@@ -19,8 +19,9 @@ def redrawn(original: Snapshot, count: int) -> list[Snapshot]:
     """What `drawn` gives for each of so many seeds, but with the original's frozen layers."""
     architecture, before = original.architecture, original.progress
     plan = architecture.plan_with(before.frozen)
-    # A frozen layer keeps what is fixed in it too, such as Fourier's frequencies.
     kept = [s for s in plan.slots.values() if s.layer < plan.frozen or s.name in plan.frozen_slots]
+    if before.frozen:  # Frozen weights need the same Fourier frequencies, which have no name.
+        kept += [slot for slot in plan.slots.values() if slot.role == Role.FIXED]
     snapshots = []
     for seed in np.random.SeedSequence(before.seed).generate_state(count, np.uint64).tolist():
         new = _drawn(architecture, seed, is_chosen=before.seed is not None)

@@ -273,3 +273,29 @@ def test_a_grid_with_no_bounds_takes_coordinates_within_rounding(backend, dtype)
     for outside in (-1e-6, 1 + 1e-6):
         with pytest.raises(ValueError, match=r"from 0 to 1, got .* at row 0, column 1"):
             net.predict([[0.5, outside]])
+
+
+@pytest.mark.parametrize("first", [Fourier(2, 8), [1, Fourier(1, 8)]])
+def test_parameters_bring_their_frequencies_to_another_network(first):
+    X = np.random.default_rng(0).random((20, 2))
+    encoder = Network([first, 6, 4, 1], "tanh", seed=0)[:2]
+    net = Network([*encoder.layers, 3], "tanh", seed=1)
+    net.parameters.update(encoder.parameters)
+    np.testing.assert_array_equal(net[:2].predict(X), encoder.predict(X))
+
+
+def test_parameters_whose_frequencies_do_not_fit_change_nothing():
+    net, other = (Network([Fourier(n_in, 8), 1], seed=n_in) for n_in in (2, 3))
+    before = net.predict([[0.1, 0.2]])
+    with pytest.raises(ValueError, match="frequencies"):
+        net.parameters.update(other.parameters)
+    np.testing.assert_array_equal(net.predict([[0.1, 0.2]]), before)
+
+
+@pytest.mark.parametrize("frozen", [1, ["weights.0", "biases.0"]])
+def test_new_members_keep_the_frequencies_under_frozen_weights(frozen):
+    X = np.random.default_rng(0).random((20, 2))
+    net = Network([Fourier(2, 8), 6, 1], "tanh", seed=0)
+    net.frozen = frozen
+    for member in fastbp.Ensemble(net, 2).members:
+        np.testing.assert_array_equal(member[:1].predict(X), net[:1].predict(X))
