@@ -20,7 +20,9 @@ def redrawn(original: Snapshot, count: int) -> list[Snapshot]:
     architecture, before = original.architecture, original.progress
     plan = architecture.plan_with(before.frozen)
     kept = [s for s in plan.slots.values() if s.layer < plan.frozen or s.name in plan.frozen_slots]
-    if before.frozen:  # Frozen weights need the same Fourier frequencies, which have no name.
+    # Frozen weights were trained on the original's Fourier frequencies. Those do not learn, so a
+    # user cannot list them in `frozen`.
+    if before.frozen:
         kept += [slot for slot in plan.slots.values() if slot.role == Role.FIXED]
     snapshots = []
     for seed in np.random.SeedSequence(before.seed).generate_state(count, np.uint64).tolist():
